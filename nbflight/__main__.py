@@ -1,0 +1,3 @@
+from nbflight.cli import main
+
+raise SystemExit(main())

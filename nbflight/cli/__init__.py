@@ -1,0 +1,29 @@
+"""The ``nbflight`` command. Each module here adds its subcommands and imports what they need late."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from nbflight import __version__
+from nbflight.cli import analyze, demo, export, jobs, run
+from nbflight.errors import FlightError
+
+UNUSABLE_INPUT = 2
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="nbflight", description="Find the rank and the line behind a hang in distributed PyTorch."
+    )
+    parser.add_argument("--version", action="version", version=f"nbflight {__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for module in (demo, run, analyze, export, jobs):
+        module.add_commands(commands)
+    arguments = parser.parse_args(argv)
+    try:
+        return int(arguments.handler(arguments))
+    except FlightError as error:
+        print(f"nbflight: {error}", file=sys.stderr)
+        return UNUSABLE_INPUT

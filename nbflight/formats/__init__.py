@@ -1,0 +1,1 @@
+"""Files that hold a recording: one module for each format."""

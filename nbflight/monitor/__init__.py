@@ -1,0 +1,1 @@
+"""The process that watches a job from outside, and how to reach it."""

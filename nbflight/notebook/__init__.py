@@ -1,0 +1,1 @@
+"""Magics, rank kernels and the widget. The only part of nbflight that imports IPython."""
