@@ -1,0 +1,54 @@
+"""Which operations a browser lacks, given the cursor that it was last sent."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from nbflight.diagnosis.findings import Diagnosis
+from nbflight.recording.model import Recording, Table
+from nbflight.recording.states import OpState
+
+
+class Window:
+    """The operations of one snapshot that a browser may hold: each rank's latest ``limit``."""
+
+    def __init__(self, recording: Recording, limit: int) -> None:
+        self._rows = recording.operations
+        self._ids = np.ascontiguousarray(self._rows["id"])
+        bounds = np.searchsorted(self._rows["rank"], np.arange(recording.world_size + 1))
+        self._starts, self._ends = bounds[:-1].tolist(), bounds[1:].tolist()
+        self._limit = limit
+
+    def changes(self, cursor: dict[str, Any], diagnosis: Diagnosis) -> tuple[Table, dict[str, Any]]:
+        """The rows that are new or have changed, and the cursor that follows them."""
+        following = list(cursor.get("next") or [0] * len(self._starts))
+        watched = self._find(cursor.get("open", []))
+        parts = [np.array([row for row, entry in watched if self._open_entry(row) != entry], np.int64)]
+        if not cursor:
+            # The first divergence can be older than the window.
+            evidence = self._find([list(pair) for finding in diagnosis.findings for pair in finding.evidence])
+            parts.append(np.array([row for row, _ in evidence], np.int64))
+        for rank, (start, end) in enumerate(zip(self._starts, self._ends, strict=True)):
+            if end > start and self._ids[end - 1] >= following[rank]:
+                parts.append(np.arange(max(self._seek(rank, following[rank]), end - self._limit), end))
+                following[rank] = int(self._ids[end - 1]) + 1
+        sent = np.unique(np.concatenate(parts))
+        known = np.union1d(sent, np.array([row for row, _ in watched], np.int64))
+        still_open = known[self._rows["state"][known] <= OpState.STARTED].tolist()
+        return self._rows[sent], {"next": following, "open": [self._open_entry(row) for row in still_open]}
+
+    def _seek(self, rank: int, operation: int) -> int:
+        start = self._starts[rank]
+        return int(start + np.searchsorted(self._ids[start : self._ends[rank]], operation))
+
+    def _find(self, entries: list[list[int]]) -> list[tuple[int, list[int]]]:
+        rows = ((self._seek(entry[0], entry[1]), entry) for entry in entries)
+        return [
+            (row, entry) for row, entry in rows if row < self._ends[entry[0]] and self._ids[row] == entry[1]
+        ]
+
+    def _open_entry(self, row: int) -> list[int]:
+        operation = self._rows[row]
+        return [int(operation[name]) for name in ("rank", "id", "state", "flags")]
