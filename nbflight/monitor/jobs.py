@@ -1,0 +1,273 @@
+"""Job folders: making, joining, finding and cleaning them, and starting their monitors.
+
+Ranks and ``%load_ext`` import this, so it needs neither NumPy nor ZeroMQ.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from nbflight.errors import FlightError
+from nbflight.monitor import processes
+from nbflight.settings import Settings
+
+DESCRIPTION = "job.json"
+JOURNAL = "journal.json"
+OVER = "over"  # The monitor has left for good, and the rings are kept as a black box.
+ENDING = "ending"  # The monitor is ending the ranks, so their launcher must not restart them.
+KEPT_CRASHES = 5
+
+_PACKAGE_PARENT = str(Path(__file__).resolve().parents[2])
+_START = "import sys; sys.path.append(sys.argv[1]); from nbflight.monitor.main import main; main(sys.argv[2])"
+_own: dict[Path, JobFolder] = {}
+
+
+class JobFolder:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path).absolute()
+        self.id = self.path.name
+        try:
+            described = json.loads((self.path / DESCRIPTION).read_bytes())
+            self.settings = Settings(**described["settings"])
+            self.name: str = described["name"]
+            self.kind: str = described["kind"]
+            self.world_size: int = described["world_size"]
+            self.origin_pid: int = described["origin_pid"]
+            self.created_ns: int = described["created_ns"]
+            self.directory = Path(described["directory"])  # Relative paths in the settings start here.
+            self.key: str = described["key"]
+            self.owner: tuple[int, int] | None = described["owner"] and tuple(described["owner"])
+            # How long a suspected fault may last before the job is ended; 0 for its group's timeout.
+            self.abort_after: float | None = described["abort_after"]
+        except (OSError, ValueError, KeyError, TypeError):
+            raise FlightError(f"{self.path} is not the folder of a job, or the job has ended") from None
+
+    def __repr__(self) -> str:
+        return f"<Job {self.id}: {self.name}>"
+
+    def adopt(self) -> None:
+        """Count this job among the process's own."""
+        _own[self.path] = self
+
+    @property
+    def running(self) -> bool:
+        if (self.path / OVER).exists() or not self.path.exists():
+            return False
+        with self._monitor_lock() as free:
+            return free is None or self.owner_lives() or bool(self.members())
+
+    def owner_lives(self) -> bool:
+        return self.owner is not None and processes.is_alive(*self.owner)
+
+    def members(self) -> dict[int, int]:
+        """The living processes that joined, each with the time at which it last did."""
+        found: dict[int, int] = {}
+        for file in self.path.glob("member-*"):
+            pid, started, joined_ns = map(int, file.name.split("-")[1:])
+            if processes.is_alive(pid, started):
+                found[pid] = max(joined_ns, found.get(pid, 0))
+        return found
+
+    def read(self, name: str) -> dict[str, Any]:
+        """One of the folder's JSON files, or nothing if it is not there."""
+        try:
+            return dict(json.loads((self.path / name).read_bytes()))
+        except (OSError, ValueError):
+            return {}
+
+    def write(self, name: str, value: dict[str, Any]) -> None:
+        _write_json(self.path / name, value)
+
+    def ensure_monitor(self) -> None:
+        """Start the monitor unless it runs or the job is over. Does not wait for it."""
+        with self._monitor_lock() as lock, suppress(OSError):
+            if lock is not None and not (self.path / OVER).exists():
+                self._start_monitor(lock)
+
+    @contextmanager
+    def _monitor_lock(self) -> Iterator[int | None]:
+        """The locked descriptor, or None while a monitor holds the lock."""
+        lock = None
+        try:
+            lock = os.open(self.path / DESCRIPTION, os.O_RDONLY)
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            free = True
+        except OSError:
+            free = False
+        try:
+            yield lock if free else None
+        finally:
+            if lock is not None:
+                os.close(lock)
+
+    @property
+    def has_terminal(self) -> bool:
+        """Whether the monitor prints its messages itself. In a notebook, the kernel shows them."""
+        return self.kind != "notebook" and not self.origin_pid
+
+    def _start_monitor(self, lock: int) -> None:
+        environment = {name: value for name, value in os.environ.items() if name != "NBFLIGHT_JOB"}
+        # The monitor inherits the lock, so no second one starts while it loads. The shell leaves at
+        # once, so the monitor is nobody's child: no zombie, and no launcher's teardown reaches it.
+        subprocess.run(
+            ["/bin/sh", "-c", '"$@" &', "sh", sys.executable, "-c", _START, _PACKAGE_PARENT, str(self.path)],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            stderr=None if self.has_terminal else subprocess.DEVNULL,
+            cwd=self.path.parent,
+            env=environment | {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"},
+            pass_fds=[lock],
+            start_new_session=True,
+            check=False,
+        )
+
+    def remove(self) -> None:
+        # The description goes first: without it nothing starts a monitor here or lists the job.
+        with suppress(OSError):
+            (self.path / DESCRIPTION).unlink()
+        shutil.rmtree(self.path, ignore_errors=True)
+
+
+def root() -> Path:
+    """The folder of this user's jobs."""
+    base = "/dev/shm" if os.access("/dev/shm", os.W_OK) else tempfile.gettempdir()
+    path = Path(os.environ.get("NBFLIGHT_DIR") or f"{base}/nbflight-{os.getuid()}").expanduser().absolute()
+    try:
+        path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if {path.lstat().st_uid, path.stat().st_uid} != {os.getuid()}:
+            raise FlightError(f"{path} belongs to another user; set NBFLIGHT_DIR to a folder of your own")
+        if path.stat().st_mode & 0o077:
+            path.chmod(0o700)
+    except OSError as error:
+        raise FlightError(f"cannot keep jobs in {path} ({error.strerror}); set NBFLIGHT_DIR") from None
+    return path
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Held on the root to join a job or to end one, so that nobody joins one that is ending."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        fcntl.flock(descriptor, fcntl.LOCK_UN)  # A fork may have copied the descriptor meanwhile.
+        os.close(descriptor)
+
+
+def create_job(
+    name: str, kind: str, settings: Settings, world_size: int = 0, abort_after: float | None = None
+) -> JobFolder:
+    """A job of kind "notebook" or "run", which the calling process owns. Its monitor is starting."""
+    owner = processes.identity(os.getpid())
+    origin_pid = os.getpid() if kind == "notebook" else 0
+    with _changing_root():
+        folder = _make(
+            name,
+            kind,
+            settings,
+            world_size=world_size,
+            owner=owner,
+            origin_pid=origin_pid,
+            abort_after=abort_after,
+        )
+    return _enter(folder)
+
+
+def join_job(key: str, name: str, settings: Settings, origin_pid: int = 0) -> JobFolder:
+    """The job of this host's living processes that gave the same key, or else a new one."""
+    with _changing_root():
+        joined = (job for job in list_jobs() if job.key == key and job.members() and job.running)
+        folder = next(joined, None) or _make(name, "script", settings, key=key, origin_pid=origin_pid)
+        pid, started = processes.identity(os.getpid())
+        (folder.path / f"member-{pid}-{started}-{time.time_ns()}").touch()
+    return _enter(folder)
+
+
+@contextmanager
+def _changing_root() -> Iterator[None]:
+    try:
+        with locked(root()):
+            yield
+    except OSError as error:
+        raise FlightError(f"cannot make a job in {root()} ({error.strerror}); set NBFLIGHT_DIR") from None
+
+
+def _enter(folder: JobFolder) -> JobFolder:
+    folder.adopt()
+    folder.ensure_monitor()
+    return folder
+
+
+def _make(name: str, kind: str, settings: Settings, **fields: Any) -> JobFolder:
+    clean(keep=KEPT_CRASHES)
+    path = root() / os.urandom(4).hex()
+    described = {"name": name, "kind": kind, "settings": asdict(settings), "created_ns": time.time_ns()}
+    defaults = {"world_size": 0, "owner": None, "key": "", "abort_after": None, "directory": str(Path.cwd())}
+    path.mkdir(mode=0o700)
+    try:
+        _write_json(path / DESCRIPTION, described | defaults | fields)
+    except OSError:
+        path.rmdir()
+        raise
+    return JobFolder(path)
+
+
+def _write_json(path: Path, value: dict[str, Any]) -> None:
+    unfinished = path.with_suffix(f".{threading.get_native_id()}")
+    try:
+        unfinished.write_text(json.dumps(value), encoding="utf-8")
+        unfinished.replace(path)
+    finally:
+        unfinished.unlink(missing_ok=True)
+
+
+def list_jobs() -> list[JobFolder]:
+    """This user's jobs on this host, running and crashed, oldest first."""
+    jobs = []
+    for description in root().glob(f"*/{DESCRIPTION}"):
+        with suppress(FlightError):
+            jobs.append(JobFolder(description.parent))
+    return sorted(jobs, key=lambda job: job.created_ns)
+
+
+def find_job(wanted: str | None = None) -> JobFolder:
+    """The job whose id starts with ``wanted``; without it the only running job, or else the only job."""
+    jobs = [job for job in list_jobs() if job.id.startswith(wanted or "")]
+    if not wanted:
+        jobs = [job for job in jobs if job.running] or jobs
+    if len(jobs) > 1:
+        raise FlightError("say which job: " + ", ".join(f"{job.id} ({job.name})" for job in jobs))
+    if not jobs:
+        missing = f"there is no job {wanted!r}; `nbflight jobs` lists them"
+        raise FlightError(missing if wanted else "no job is running on this host")
+    return jobs[0]
+
+
+def own_jobs() -> list[JobFolder]:
+    """The jobs that this process created, joined or is a rank of, while their folders last."""
+    for path in [path for path in list(_own) if not path.exists()]:
+        _own.pop(path, None)
+    return list(_own.values())
+
+
+def clean(keep: int = 0) -> list[JobFolder]:
+    """Remove what crashed jobs left, but for the latest ``keep``."""
+    crashed = [job for job in list_jobs() if not job.running]
+    removed = crashed[: max(len(crashed) - keep, 0)]
+    for job in removed:
+        job.remove()
+    return removed
