@@ -1,0 +1,145 @@
+"""The .nbflight file: a zip of one JSON document and raw columns. docs/file-format.md describes it."""
+
+from __future__ import annotations
+
+import json
+import os
+import zipfile
+import zlib
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+from nbflight.errors import FlightError
+from nbflight.formats import limits
+from nbflight.formats.atomic import replacing
+from nbflight.formats.typed_json import decoder, encoder
+from nbflight.recording.model import (
+    NONE,
+    OPERATION,
+    PROGRESS,
+    Change,
+    Group,
+    Job,
+    Mark,
+    Rank,
+    Recording,
+    Signature,
+    Stack,
+    Table,
+)
+from nbflight.recording.states import OpState
+
+SUFFIX = ".nbflight"
+VERSION = 1
+DOCUMENT = "recording.json"
+# zipfile raises RuntimeError for encryption and NotImplementedError, its subclass, for unknown methods.
+ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError)
+
+_PARTS: dict[str, Any] = {
+    "job": Job,
+    "ranks": list[Rank],
+    "groups": list[Group],
+    "signatures": list[Signature],
+    "stacks": list[Stack],
+    "changes": list[Change],
+    "marks": list[Mark],
+}
+_TABLES = {"operations": OPERATION, "progress": PROGRESS}
+
+
+def write(recording: Recording, path: str | os.PathLike[str]) -> None:
+    document = {"format": "nbflight", "version": VERSION}
+    document |= {name: encoder(hint)(getattr(recording, name)) for name, hint in _PARTS.items()}
+    document["rows"] = {name: len(getattr(recording, name)) for name in _TABLES}
+    with (
+        replacing(path) as file,
+        zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive,
+    ):
+        archive.writestr(DOCUMENT, json.dumps(document, separators=(",", ":")))
+        for name, dtype in _TABLES.items():
+            for column in dtype.names or ():
+                archive.writestr(f"{name}/{column}", getattr(recording, name)[column].tobytes())
+
+
+def read(path: str | os.PathLike[str]) -> Recording:
+    try:
+        with Path(path).open("rb") as file:
+            return read_stream(file, str(path))
+    except OSError as error:
+        raise FlightError(f"cannot read {path}: {error.strerror or error}") from None
+
+
+def read_stream(file: IO[bytes], name: str) -> Recording:
+    try:
+        size = file.seek(0, os.SEEK_END)
+        with zipfile.ZipFile(file) as archive:
+            limits.check_expansion(name, size, sum(member.file_size for member in archive.infolist()))
+            recording = _unpack(archive, name)
+        _check(recording)
+    except (*ZIP_ERRORS, KeyError, TypeError, ValueError, OverflowError) as error:
+        cause = f"it lacks a part ({error.args[0]})" if isinstance(error, KeyError) else error
+        raise FlightError(f"{name} is damaged or is no .nbflight file: {cause}") from None
+    return recording
+
+
+def _unpack(archive: zipfile.ZipFile, name: str) -> Recording:
+    limits.check_size(name, archive.getinfo(DOCUMENT).file_size)
+    document = json.loads(_member(archive, DOCUMENT))
+    if decoder(int)(document["version"]) > VERSION:
+        raise FlightError(f"{name} has format version {document['version']}: upgrade nbflight to read it")
+    limits.check_count(name, len(document["ranks"]), limits.MAX_RANKS, "ranks")
+    parts = {part: decoder(hint)(document[part]) for part, hint in _PARTS.items()}
+    for table, dtype in _TABLES.items():
+        rows = decoder(int)(document["rows"][table])
+        limits.check_count(name, rows, limits.MAX_OPERATIONS, "operations")
+        parts[table] = _read_table(archive, table, dtype, rows)
+    return Recording(**parts)
+
+
+def _member(archive: zipfile.ZipFile, name: str) -> bytes:
+    """With no size given, zipfile would inflate all there is before it compared that with the header."""
+    member = archive.getinfo(name)
+    if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+        raise ValueError(f"{name} is neither stored nor deflated")
+    with archive.open(member) as stream:
+        return stream.read(member.file_size + 1)
+
+
+def _read_table(archive: zipfile.ZipFile, name: str, dtype: np.dtype[Any], rows: int) -> Table:
+    columns = dtype.names or ()
+    for column in columns:
+        if archive.getinfo(f"{name}/{column}").file_size != rows * dtype[column].itemsize:
+            raise ValueError(f"{name}/{column} does not have {rows} rows")
+    table = np.empty(rows, dtype)
+    for column in columns:
+        table[column] = np.frombuffer(_member(archive, f"{name}/{column}"), dtype[column])
+    return table
+
+
+def _check(recording: Recording) -> None:
+    """Every reference must hold, since all other code follows them without looking."""
+    operations, progress, world = recording.operations, recording.progress, recording.world_size
+    if [rank.rank for rank in recording.ranks] != list(range(world)):
+        raise ValueError("its ranks are not numbered from 0")
+    references = {
+        "an operation's rank": (operations["rank"], 0, world),
+        "an operation's group": (operations["group"], 0, len(recording.groups)),
+        "an operation's signature": (operations["signature"], 0, len(recording.signatures)),
+        "an operation's stack": (operations["stack"], NONE, len(recording.stacks)),
+        "an operation's state": (operations["state"], 0, len(OpState)),
+        "an operation's sequence number": (operations["seq"], 0, 2**62),
+        "a counter's rank": (progress["rank"], 0, world),
+        "a counter's group": (progress["group"], 0, len(recording.groups)),
+        "a counter": (progress["issued"], NONE, 2**62),
+        "a group's member": ([rank for group in recording.groups for rank in group.ranks], 0, world),
+        "a change's rank": ([change.rank for change in recording.changes], 0, world),
+        "a mark's rank": ([mark.rank for mark in recording.marks], NONE, world),
+    }
+    for what, (values, low, high) in references.items():
+        if len(values) and not (low <= np.min(values) and np.max(values) < high):
+            raise ValueError(f"{what} is out of range")
+    ranks, ids = operations["rank"], operations["id"]
+    if np.any((ranks[1:] < ranks[:-1]) | ((ranks[1:] == ranks[:-1]) & (ids[1:] <= ids[:-1]))):
+        raise ValueError("its operations are out of order")
