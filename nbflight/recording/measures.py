@@ -1,0 +1,152 @@
+"""Sizes and times worked out for each operation, for tables, figures and traces."""
+
+from __future__ import annotations
+
+import heapq
+import math
+import re
+from dataclasses import dataclass
+
+import numpy as np
+
+from nbflight.recording.model import SETUP, Recording, Shape, Signature, Table
+from nbflight.recording.states import OpFlag, OpState
+
+
+@dataclass
+class Measures:
+    """Columns beside ``Recording.operations``. NaN stands for unknown."""
+
+    size_bytes: Table  # Of its inputs or its outputs, whichever is larger.
+    duration_s: Table
+    late_s: Table  # How long after the first of its ranks this one arrived.
+    transfer_s: Table  # The shortest duration among its ranks: that of the one that waited least.
+    bus_bytes_per_s: Table
+
+    @property
+    def wait_s(self) -> Table:
+        return np.asarray(self.duration_s - self.transfer_s)
+
+
+def measure(recording: Recording) -> Measures:
+    operations = recording.operations
+    meeting = meetings(recording)
+    ranks = _rank_counts(recording, meeting)
+    # Until every rank is there, the first and the fastest may be among those not seen.
+    whole = (np.bincount(meeting)[meeting] == ranks) & (operations["seq"] > 0)
+    size = np.array([_size(call) for call in recording.signatures], float)[operations["signature"]]
+    duration, arrival = _durations(recording), _arrivals(recording)
+    transfer = np.where(whole, _least(duration, meeting), np.nan)
+    late = np.where(whole, arrival - _least(arrival, meeting), np.nan)
+    moved = -_least(-size, meeting) * _bus_factors(recording, ranks)
+    return Measures(size, duration, late, transfer, np.where(moved > 0, moved, np.nan) / transfer)
+
+
+def meetings(recording: Recording) -> Table:
+    """A number for each operation, which its partners on the other ranks share."""
+    operations = recording.operations
+    rank, signature = operations["rank"], operations["signature"]
+    send, recv = is_call(recording, "send"), is_call(recording, "recv")
+    peer = np.array([call.peer for call in recording.signatures], np.int64)[signature]
+    tag = np.array([call.tag for call in recording.signatures], np.int64)[signature]
+    ends = [np.select([send, recv], pair, -2) for pair in ([rank, peer], [peer, rank])]
+    keys = np.stack([operations["group"], operations["seq"], tag, *ends])
+    order = np.lexsort(keys)
+    meeting = np.zeros(len(operations), np.int64)
+    meeting[order[1:]] = np.diff(keys[:, order]).any(axis=0).cumsum()
+    return meeting
+
+
+def is_call(recording: Recording, *prefixes: str) -> Table:
+    """Which operations have a name that begins with one of ``prefixes``."""
+    chosen = np.array([call.op.startswith(prefixes) for call in recording.signatures], bool)
+    return np.asarray(chosen[recording.operations["signature"]])
+
+
+def extents(recording: Recording, last_ns: int) -> tuple[Table, Table]:
+    """Where each operation begins and ends on a timeline that runs until ``last_ns``."""
+    operations = recording.operations
+    begin = np.where(operations["started_ns"] > 0, operations["started_ns"], operations["issued_ns"])
+    end = np.where(operations["state"] <= OpState.STARTED, last_ns, operations["ended_ns"])
+    return begin, np.maximum(end, begin)
+
+
+def lanes(ranks: Table, begin: Table, end: Table) -> Table:
+    """For each operation, the first lane of its rank that is free when it begins."""
+    order = np.lexsort((begin, ranks))
+    chosen, current = [], None
+    busy: list[tuple[int, int]] = []
+    free: list[int] = []
+    for rank, start, stop in zip(*(column[order].tolist() for column in (ranks, begin, end)), strict=True):
+        if rank != current:
+            current, busy, free = rank, [], []
+        while busy and busy[0][0] <= start:
+            heapq.heappush(free, heapq.heappop(busy)[1])
+        chosen.append(heapq.heappop(free) if free else len(busy))
+        heapq.heappush(busy, (stop, chosen[-1]))
+    lane = np.zeros(len(order), np.int64)
+    lane[order] = chosen
+    return lane
+
+
+def _least(values: Table, meeting: Table) -> Table:
+    """The smallest value in each one's meeting; NaN if any of them is."""
+    least = np.full(len(values), np.inf)
+    with np.errstate(invalid="ignore"):
+        np.minimum.at(least, meeting, values)
+    return np.asarray(least[meeting])
+
+
+def _rank_counts(recording: Recording, meeting: Table) -> Table:
+    """How many ranks take part in each operation. A group of unknown size is as large as it was seen."""
+    group = recording.operations["group"]
+    sizes = np.array([len(each.ranks) for each in recording.groups], np.int64)
+    np.maximum.at(sizes, group, np.bincount(meeting)[meeting])
+    return np.where(is_call(recording, "send", "recv"), 2, sizes[group])
+
+
+def _durations(recording: Recording) -> Table:
+    operations = recording.operations
+    begin, end = extents(recording, 0)
+    # PyTorch notes an end only when its watchdog next looks, which says little about a short operation.
+    watched = end - begin if recording.job.source != "pytorch" else 0
+    nanoseconds = np.where(operations["gpu_ns"] > 0, operations["gpu_ns"], watched)
+    return np.where((operations["state"] == OpState.COMPLETED) & (nanoseconds > 0), nanoseconds / 1e9, np.nan)
+
+
+def _arrivals(recording: Recording) -> Table:
+    """On a GPU the CPU runs ahead, so a rank has arrived when its stream reaches the operation."""
+    operations = recording.operations
+    timed = (operations["flags"] & OpFlag.TIMED > 0) & (recording.job.source != "pytorch")
+    time_ns = np.where(timed, operations["started_ns"], operations["issued_ns"])
+    setup = np.array([group.backend == SETUP for group in recording.groups], bool)[operations["group"]]
+    # Relative to the latest, since a float cannot hold the nanoseconds of a date.
+    return np.where((time_ns > 0) & ~setup, (time_ns - time_ns.max(initial=0)) / 1e9, np.nan)
+
+
+def _bus_factors(recording: Recording, ranks: Table) -> Table:
+    """Bytes over the busiest link for each byte of the message, as nccl-tests defines them."""
+    share = (ranks - 1) / np.maximum(ranks, 1)
+    spread = is_call(recording, "all_gather", "reduce_scatter", "all_to_all", "gather", "scatter")
+    once = is_call(recording, "broadcast", "reduce", "send", "recv")
+    return np.select([is_call(recording, "all_reduce"), spread, once], [2 * share, share, ranks > 1], np.nan)
+
+
+def _size(call: Signature) -> float:
+    inputs, outputs = (call.input_shapes, call.input_dtypes), (call.output_shapes, call.output_dtypes)
+    return float(np.maximum(_bytes(*inputs), _bytes(*outputs)))
+
+
+def _bytes(shapes: tuple[Shape, ...], dtypes: tuple[str, ...]) -> float:
+    if len(dtypes) < len(shapes):
+        return math.nan
+    total = sum(
+        math.prod(map(float, shape)) * _width(dtype) for shape, dtype in zip(shapes, dtypes, strict=False)
+    )
+    return total if 0 <= total < math.inf else math.nan
+
+
+def _width(dtype: str) -> float:
+    """Every name of a dtype but ``bool`` holds its bits. Those narrower than a byte are packed."""
+    bits = re.search(r"\d{1,3}", "8" if dtype == "bool" else dtype)
+    return max(int(bits[0]) / 8, 1) if bits else math.nan

@@ -1,0 +1,87 @@
+"""Every program of the gallery, on real ranks, through the real monitor."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+import nbflight
+from nbflight.diagnosis.report import describe
+from nbflight.recording.states import OpState
+from tests.gallery.programs import PROGRAMS, SCRIPT, differences
+from tests.gallery.stage import Stage
+from tests.support.waiting import wait_for
+
+STALL_S = 1.0
+KEPT = os.environ.get("NBFLIGHT_KEEP_DUMPS")
+
+pytestmark = pytest.mark.xdist_group("gallery")
+
+
+@pytest.fixture(scope="module")
+def stage(backend, tmp_path_factory):
+    stage = Stage(tmp_path_factory.mktemp("gallery"), backend, STALL_S)
+    yield stage
+    stage.close()
+
+
+def status_of(recording):
+    diagnosis = recording.diagnose()
+    return {"diagnosis": diagnosis.to_dict(), "verdict": describe(diagnosis)}
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_program(stage, name):
+    program = PROGRAMS[name]
+    if program.needs_gpu and stage.backend != "nccl":
+        pytest.skip("only NCCL can show this")
+    run = stage.begin(program)
+    problems = check_snapshots(run) if name == "in_mid_collective" else []
+    problems += run.wait_for_verdict()
+    report = run.report()
+    problems += [f"in its dump, {problem}" for problem in differences(program, status_of(run.dump(KEPT)))]
+    problems += [
+        f"for a while, {finding} was called proven"
+        for findings in run.history
+        for finding in findings
+        if finding[2] and finding[0] not in (program.kind, "straggler")
+    ]
+    try:
+        run.finish()
+    except (AssertionError, nbflight.FlightError) as error:
+        problems.append(f"afterwards: {error}")
+    if problems:
+        pytest.fail("\n".join([*problems, report]), pytrace=False)
+    if program.ends != "never":
+        wait_for(lambda: run.monitor.status()["diagnosis"]["status"] == "healthy", "the finding to clear", 20)
+    if name == "wrong_shape" and stage.backend == "gloo":
+        assert "[8]" in run.cells[0].text + run.cells[0].error
+        assert "raised" in {
+            change.state.value for change in run.dump().changes if change.time_ns > run.began_ns
+        }
+
+
+def check_snapshots(run):
+    """Dump again and again while the cell runs. Only a wait as long as the stall time may be suspected."""
+    problems, caught = [], 0
+    while not run.done and not problems and caught < 20:
+        recording = run.dump()
+        issued = recording.operations["issued_ns"][recording.operations["state"] <= OpState.STARTED]
+        issued = issued[issued > run.began_ns]
+        caught += len(issued) > 0
+        if len(issued) and recording.job.taken_ns - issued.min() < STALL_S * 1e9:
+            problems += differences(run.program, status_of(recording))
+    return problems if caught else ["no dump had an open operation"]
+
+
+def test_a_rank_that_never_reaches_init_process_group(backend, tmp_path):
+    options = ["--out", tmp_path / "out", "--stall-after", "1", "--on-hang", "abort", "--abort-after", "3"]
+    launch = ["--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "2", SCRIPT.path, backend]
+    command = [sys.executable, "-m", "nbflight", "run", *options, *launch]
+    ended = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=150, check=False)
+    output = ended.stdout + ended.stderr
+    assert ended.returncode, output
+    assert "init_process_group" in output, output
+    status = status_of(nbflight.load(tmp_path / "out"))
+    assert not differences(SCRIPT, status), f"{status}\n{output}"
