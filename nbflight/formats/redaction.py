@@ -57,11 +57,11 @@ def _detail(state: RankState, text: str) -> str:
 
 
 def _stack(stack: Stack) -> Stack:
-    return tuple(Frame(_shorten(frame.file), frame.line, frame.function) for frame in stack)
+    return tuple(Frame(without_folders(frame.file), frame.line, frame.function) for frame in stack)
 
 
 @lru_cache(maxsize=4096)
-def _shorten(path: str) -> str:
+def without_folders(path: str) -> str:
     """Folders name users and hosts. Keep only those that tell a library's frame from the user's."""
     parts = path.replace("\\", "/").split("/")[-_MAX_FOLDERS:]
     endings = ("/".join(parts[first:]) for first in reversed(range(len(parts))))

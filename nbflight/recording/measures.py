@@ -129,7 +129,8 @@ def _bus_factors(recording: Recording, ranks: Table) -> Table:
     share = (ranks - 1) / np.maximum(ranks, 1)
     spread = is_call(recording, "all_gather", "reduce_scatter", "all_to_all", "gather", "scatter")
     once = is_call(recording, "broadcast", "reduce", "send", "recv")
-    return np.select([is_call(recording, "all_reduce"), spread, once], [2 * share, share, ranks > 1], np.nan)
+    twice = is_call(recording, "all_reduce")
+    return np.asarray(np.select([twice, spread, once], [2 * share, share, ranks > 1], np.nan))
 
 
 def _size(call: Signature) -> float:

@@ -3,6 +3,7 @@
 import ast
 from dataclasses import dataclass
 
+from nbflight.diagnosis.report import describe
 from tests.support.kernel import REPOSITORY
 
 FOLDER = REPOSITORY / "gallery"
@@ -91,6 +92,11 @@ SECTIONS = {
     "A rank dies": [Program("killed_rank", "dead", (2,), True, "dist.all_reduce(", ("SIGKILL",), "never")],
 }
 PROGRAMS = {each.name: each for section in SECTIONS.values() for each in section if each is not SCRIPT}
+
+
+def status_of(recording):
+    diagnosis = recording.diagnose()
+    return {"diagnosis": diagnosis.to_dict(), "verdict": describe(diagnosis)}
 
 
 def differences(program, status):

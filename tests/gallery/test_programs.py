@@ -7,9 +7,8 @@ import sys
 import pytest
 
 import nbflight
-from nbflight.diagnosis.report import describe
 from nbflight.recording.states import OpState
-from tests.gallery.programs import PROGRAMS, SCRIPT, differences
+from tests.gallery.programs import PROGRAMS, SCRIPT, differences, status_of
 from tests.gallery.stage import Stage
 from tests.support.waiting import wait_for
 
@@ -24,11 +23,6 @@ def stage(backend, tmp_path_factory):
     stage = Stage(tmp_path_factory.mktemp("gallery"), backend, STALL_S)
     yield stage
     stage.close()
-
-
-def status_of(recording):
-    diagnosis = recording.diagnose()
-    return {"diagnosis": diagnosis.to_dict(), "verdict": describe(diagnosis)}
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
