@@ -88,7 +88,10 @@ _switch = _one_of(
 )
 _Parser = Callable[[str], Any]
 _VARIABLES: dict[str, tuple[_Parser, dict[str, _Parser]]] = {
-    "buffer_size": (_size, {"TORCH_FR_BUFFER_SIZE": _torch_size, "TORCH_NCCL_TRACE_BUFFER_SIZE": _torch_size}),
+    "buffer_size": (
+        _size,
+        {"TORCH_FR_BUFFER_SIZE": _torch_size, "TORCH_NCCL_TRACE_BUFFER_SIZE": _torch_size},
+    ),
     "timing": (_switch, {"TORCH_NCCL_ENABLE_TIMING": _switch}),
     "stall_after": (seconds, {}),
     "watchdog_interval": (seconds, {}),

@@ -34,7 +34,11 @@ class RingReader(ring.RingFile):
         with path.open("r+b") as file:
             header = np.frombuffer(file.read(16).ljust(16, b"\0"), "<i8")
             magic, capacity = int(header[ring.AT_MAGIC]), int(header[ring.AT_CAPACITY])
-            if magic != ring.MAGIC or capacity < 2 or os.fstat(file.fileno()).st_size != ring.file_size(capacity):
+            if (
+                magic != ring.MAGIC
+                or capacity < 2
+                or os.fstat(file.fileno()).st_size != ring.file_size(capacity)
+            ):
                 raise ValueError(f"{path.name} is not a whole ring file of this version of nbflight")
             super().__init__(file.fileno(), capacity)
         self.path = path

@@ -64,13 +64,28 @@ class RingWriter(ring.RingFile):
         start = self.log_offset + position % ring.LOG_BYTES
         self.memory[start : start + len(data)] = data
 
-    def append(self, group: int, signature: int, stack: int, seq: int, batch: int, now: int, flags: int) -> int:
+    def append(
+        self, group: int, signature: int, stack: int, seq: int, batch: int, now: int, flags: int
+    ) -> int:
         """Write a scheduled operation and return its id. It counts only once the head has moved."""
         id_ = self.head
         check = (id_ + group + signature + stack + seq + batch + now) ^ CHECK_SALT
         offset = RECORDS_OFFSET + id_ % self.capacity * RECORD.size
         RECORD.pack_into(
-            self.memory, offset, id_, group, signature, stack, seq, batch, now, check, 0, 0, 0, flags << FLAGS_SHIFT
+            self.memory,
+            offset,
+            id_,
+            group,
+            signature,
+            stack,
+            seq,
+            batch,
+            now,
+            check,
+            0,
+            0,
+            0,
+            flags << FLAGS_SHIFT,
         )
         self.head = self.words[AT_HEAD] = id_ + 1
         return id_

@@ -21,6 +21,8 @@ class OpFlag(IntFlag):
     END_IS_BOUND = 4
     # nbflight raised instead of issuing it, because a peer's size differs.
     REFUSED = 8
+    # The library raised without issuing it (a bad argument), so the rank's next operation has its seq.
+    REJECTED = 16
 
 
 class RankState(str, Enum):

@@ -1,0 +1,182 @@
+"""A rank's part in an abort. docs/abort.md gives the order of the steps and the reasons for it."""
+
+from __future__ import annotations
+
+import itertools
+import signal
+import threading
+import time
+from contextlib import suppress
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import psutil
+
+from nbflight.errors import Aborted
+from nbflight.rank import stacks
+from nbflight.rank.recorder import ABORTED, warn
+from nbflight.rank.status import THREAD_PREFIX
+from nbflight.recording.states import RankState
+
+if TYPE_CHECKING:
+    from nbflight.rank.session import Session
+
+SIGNAL = signal.SIGRTMIN + 7  # Launchers and schedulers have claimed the usual ones.
+QUIET_S = 0.2
+_QUIET_BYTES = 1 << 20
+
+
+@dataclass
+class Abort:
+    epoch: int
+    reason: str
+    cut_ordered: threading.Event = field(default_factory=threading.Event)
+    was_cut: threading.Event = field(default_factory=threading.Event)
+    written: list[int] = field(default_factory=list)  # Addresses that aborted operations wrote to.
+    reached_main: bool = False
+    restored: bool = False
+
+
+class Aborter:
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._latest: Abort | None = None
+        self._thread: threading.Thread | None = None
+        self.refusing: Abort | None = None  # While set, new operations raise.
+        self._can_signal = threading.current_thread() is threading.main_thread()
+        if self._can_signal:
+            signal.signal(SIGNAL, self._on_signal)
+
+    def obey(self, order: dict[str, Any]) -> None:
+        if order["epoch"] > (self._latest.epoch if self._latest else self._session.epoch):
+            before = self._latest
+            self._latest = self.refusing = Abort(order["epoch"], order["reason"])
+            if before is not None:
+                before.cut_ordered.set()
+            name, arguments = f"{THREAD_PREFIX}abort", (self._latest, self._thread)
+            self._thread = threading.Thread(target=self._carry_out, args=arguments, name=name, daemon=True)
+            self._thread.start()
+        if self._latest is not None and order["phase"] == "cut":
+            self._latest.cut_ordered.set()
+
+    def resume(self) -> None:
+        """Take new operations again. A notebook's ranks wait for this, to begin again together."""
+        if self.refusing is not None:
+            self._restore(self.refusing)
+            self.refusing = None
+
+    def refuse(self, abort: Abort) -> NoReturn:
+        """Called in place of an operation, by any thread."""
+        if threading.current_thread() is threading.main_thread():
+            self._restore(abort)
+        abort.was_cut.wait()
+        raise Aborted(abort.reason) from None
+
+    def _carry_out(self, abort: Abort, earlier: threading.Thread | None) -> None:
+        if earlier is not None:
+            earlier.join()
+        settings = self._session.settings
+        try:
+            self._report(abort, "holding")
+            self._let_traffic_stop()
+            self._signal_main()
+            self._each_library("rescue")
+            self._report(abort, "held")
+            abort.cut_ordered.wait(settings.rescue_wait + 2 * settings.abort_wait)
+            self._cut(abort)
+        finally:
+            abort.was_cut.set()
+        self._report(abort, "cut")
+        if self._free_main(abort):
+            self._report(abort, "freed")
+
+    def _report(self, abort: Abort, phase: str) -> None:
+        self._session.status.publish(abort={"epoch": abort.epoch, "phase": phase})
+
+    def _let_traffic_stop(self) -> None:
+        """Gloo can stay blocked for good if its sockets are cut in mid-transfer."""
+        recorder, deadline = self._session.recorder, time.monotonic() + self._session.settings.abort_wait
+        while time.monotonic() < deadline:
+            finished, written = recorder.finished, _bytes_written()
+            time.sleep(QUIET_S)
+            if not recorder.open or (
+                finished == recorder.finished and _bytes_written() - written < _QUIET_BYTES
+            ):
+                return
+
+    def _cut(self, abort: Abort) -> None:
+        session = self._session
+        for operation in list(session.recorder.open.values()):
+            abort.written += operation.written
+            session.recorder.finish(operation, ABORTED)
+        session.begin_epoch(abort.epoch)
+        self._each_library("cut")
+
+    def _each_library(self, step: str, *arguments: Any) -> None:
+        for library in self._session.libraries:
+            try:
+                getattr(library, step)(*arguments)
+            except Exception as error:
+                warn(f"[rank {self._session.rank}] the abort's {step} step failed: {error!r}")
+
+    def _free_main(self, abort: Abort) -> bool:
+        session, raised_at = self._session, time.monotonic()
+        while self._latest is abort and not session.closed.is_set():
+            in_cell = session.in_notebook and session.status.state is RankState.RUNNING
+            if not self._can_signal or (abort.restored and not (in_cell and self.refusing)):
+                return True
+            # The cell may have swallowed the exception, or have been just about to begin.
+            if not abort.reached_main or time.monotonic() - raised_at > 1:
+                raised_at = time.monotonic()
+                self._signal_main()
+            time.sleep(0.01)
+        return False
+
+    def _signal_main(self) -> None:
+        if self._can_signal:
+            signal.pthread_kill(threading.main_thread().ident or 0, SIGNAL)
+
+    def _on_signal(self, _number: int, frame: FrameType | None) -> None:
+        """Runs as soon as a blocked call returns, before the program can use its wrong result."""
+        abort, session = self.refusing, self._session
+        if abort is None or session.recorder.ring.lock._is_owned():  # type: ignore[attr-defined]
+            return
+        if abort.reached_main and not abort.restored:
+            return
+        if not abort.reached_main and any(library.must_finish(frame) for library in session.libraries):
+            return
+        self._restore(abort)
+        if self._is_program(frame):
+            raise Aborted(abort.reason) from None
+
+    def _restore(self, abort: Abort) -> None:
+        """Keeps the main thread still while state is rescued, and puts that state back."""
+        if abort.restored:
+            return
+        abort.reached_main = True
+        while not abort.restored:
+            # An interrupt here would leave the weights as the aborted work wrote them.
+            with suppress(KeyboardInterrupt):
+                abort.was_cut.wait()
+                self._each_library("restore", abort.written)
+                abort.restored = True
+        if self._session.status.state is RankState.RAISED and self._session.has_cells:
+            self._session.status.enter(RankState.IDLE)
+        if not self._session.in_notebook and self.refusing is abort:
+            self.refusing = None
+
+    def _is_program(self, frame: FrameType | None) -> bool:
+        """An exception in a kernel's own event loop would end the kernel."""
+        codes = [caller.f_code for caller in stacks.outwards(frame)]
+        if self._session.has_cells:
+            return any(stacks.is_cell(code) or code.co_name == "finish_cell" for code in codes)
+        in_kernel = any("/ipykernel/" in code.co_filename for code in codes)
+        pairs = itertools.pairwise(code.co_name for code in codes)
+        return not in_kernel or ("<module>", "run_code") in pairs
+
+
+def _bytes_written() -> int:
+    with suppress(psutil.Error, AttributeError, ValueError):
+        return int(psutil.Process().io_counters().write_chars)
+    return 0

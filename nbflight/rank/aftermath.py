@@ -1,0 +1,96 @@
+"""Puts the ranks' reports on an abort into sentences for the user."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from nbflight.diagnosis.wording import rank_list
+
+Report = dict[str, Any]
+
+
+def explain(reports: list[Report]) -> list[str]:
+    """The warnings come first."""
+    return [*_losses(reports), *_replicas(reports), *_shards(reports), *_written(reports), *_kept(reports)]
+
+
+def _by_value(pairs: Iterable[tuple[int, Any]]) -> dict[Any, list[int]]:
+    ranks = defaultdict(list)
+    for rank, value in pairs:
+        ranks[value].append(rank)
+    return ranks
+
+
+def _having(reports: list[Report], key: str) -> dict[Any, list[int]]:
+    values = ((report["rank"], report[key]) for report in reports if report.get(key))
+    return _by_value((rank, tuple(value) if isinstance(value, list) else value) for rank, value in values)
+
+
+def _names(names: Iterable[str]) -> str:
+    return ", ".join(f"`{name}`" for name in names)
+
+
+def _losses(reports: list[Report]) -> Iterator[str]:
+    for reason, ranks in _having(reports, "lost").items():
+        at_risk = sorted(
+            {name for report in reports if report["rank"] in ranks for name in report["at_risk"]}
+        )
+        yield (
+            f"{_names(at_risk) or 'Models and optimizers'} could not be rescued on {rank_list(ranks)}: {reason}. "
+            "Work queued behind the hang may have written wrong values to them. Load a checkpoint or, for DDP, "
+            "copy them from a rank that is whole with `%flight repair --from RANK`."
+        )
+    for models, ranks in _having(reports, "unmended").items():
+        yield f"On {rank_list(ranks)}, {', '.join(models)} could not be reset: wrap the model again."
+    for groups, ranks in _having(reports, "dropped").items():
+        yield (
+            f"On {rank_list(ranks)}, groups that not all of their members have were not rebuilt "
+            f"({', '.join(groups)}): make them again, on all ranks."
+        )
+
+
+def _replicas(reports: list[Report]) -> Iterator[str]:
+    digests = defaultdict(list)
+    for report in reports:
+        for name, replica in report.get("replicas", {}).items():
+            digests[name, tuple(replica["ranks"])].append((report["rank"], replica["digest"]))
+    lost = {report["rank"] for report in reports if report.get("lost")}
+    for (name, _), pairs in digests.items():
+        sides = sorted(_by_value(pairs).values(), key=lambda ranks: (ranks[0] in lost, -len(ranks)))
+        if len(sides) > 1:
+            yield (
+                f"The replicas of `{name}` differ, in weights or optimizer state: "
+                f"{' against '.join(map(rank_list, sides))}. `%flight repair --from {sides[0][0]}` makes them one again."
+            )
+
+
+def _shards(reports: list[Report]) -> Iterator[str]:
+    for name in sorted({name for report in reports for name in report.get("steps", {})}):
+        counts = _by_value(
+            (each["rank"], each["steps"][name]) for each in reports if name in each.get("steps", {})
+        )
+        if len(counts) > 1:
+            sides = "; ".join(f"{rank_list(ranks)}: {count}" for count, ranks in sorted(counts.items()))
+            yield (
+                f"`{name}` has not taken the same number of steps on every rank ({sides}), so the shards of its "
+                "model are from different steps. No rank has a copy of another's shard: load a checkpoint if that matters."
+            )
+
+
+def _written(reports: list[Report]) -> Iterator[str]:
+    for names, ranks in _having(reports, "written").items():
+        yield f"An aborted operation was writing to {_names(names)} on {rank_list(ranks)}: do not trust the values."
+    if ranks := _having(reports, "queued").get(True, []):
+        yield f"Whatever else {rank_list(ranks)} computed on the GPU behind the hang may hold wrong values."
+
+
+def _kept(reports: list[Report]) -> Iterator[str]:
+    if ranks := [report["rank"] for report in reports if report.get("rescued")]:
+        yield f"Parameters, buffers and optimizer state on {rank_list(ranks)} are back as they were at the hang."
+    for count, ranks in _having(reports, "undone").items():
+        steps = "1 queued optimizer step was" if count == 1 else f"{count} queued optimizer steps were"
+        yield f"On {rank_list(ranks)}, {steps} undone; loop counters and learning-rate schedulers still count that far."
+    if _having(reports, "gradients"):
+        yield "The gradients of the unfinished step were dropped."

@@ -1,0 +1,140 @@
+"""Begins to record a process when it makes its first group. Imports neither torch nor CuPy itself."""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+from importlib import import_module
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from nbflight.monitor import jobs
+from nbflight.rank import stacks
+from nbflight.rank.import_hooks import AfterImport
+from nbflight.settings import Settings
+
+if TYPE_CHECKING:
+    from nbflight.rank.session import Session
+
+OLDEST_TORCH = (2, 11)
+# For each library: the module whose import is the moment, and nbflight's module with its ``Setup``.
+_LIBRARIES = {"torch": "nbflight.rank.pytorch.setup", "cupy.cuda.nccl": "nbflight.rank.cupy.setup"}
+
+_hooks: list[AfterImport] = []
+_setups: dict[str, Any] = {}
+_kernel_pid = 0
+_cell: tuple[int, str, str] | None = None  # The kernel's running cell: number, file name and source.
+
+
+def record() -> None:
+    """Record this process's collectives, whatever launched it.
+
+    Call it on every rank, before ``init_process_group`` or at the same point after it.
+    ``nbflight status`` then shows the job, and a fault leaves a dump.
+    """
+    Settings.from_environment()  # A bad setting is the caller's to hear of, and now.
+    if "RANK" in os.environ and (path := os.environ.pop("NBFLIGHT_JOB", "")):
+        # The variable goes, so that this rank's own subprocesses do not take themselves for it.
+        _open_launched(path)
+    _watch_libraries()
+    if "torch" in _setups:
+        _setups["torch"].adopt_world()
+
+
+def _open_launched(path: str) -> None:
+    sessions = import_module("nbflight.rank.session")
+    try:
+        session = sessions.Session(
+            jobs.JobFolder(path), int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+        )
+        session.takes_over = os.environ.get("NBFLIGHT_TAKE_OVER") == "1"
+    except Exception as error:
+        _warn(f"[rank {os.environ['RANK']}] this rank is not recorded: {error}")
+
+
+def arm() -> None:
+    """Record the groups that this notebook kernel, or a fork of it, makes from now on."""
+    global _kernel_pid  # noqa: PLW0603 - there is one kernel in a process.
+    _kernel_pid = os.getpid()
+    _watch_libraries()
+
+
+def disarm() -> None:
+    global _kernel_pid  # noqa: PLW0603
+    _kernel_pid = 0
+    while _hooks:
+        _hooks.pop().cancel()
+    if session := _current():
+        if session.libraries:
+            session.recorder.mark("off", "nbflight was unloaded")
+        session.close()
+    while _setups:
+        _setups.popitem()[1].remove()
+
+
+def begin_cell(number: int, name: str, source: str = "") -> None:
+    global _cell  # noqa: PLW0603
+    _cell = (number, name, source)
+    stacks.name_cell(name, number)
+    if session := _current():
+        session.begin_cell(*_cell)
+
+
+def end_cell(error: BaseException | None) -> list[str]:
+    """Returns what the user must know, if the cell's job was aborted."""
+    global _cell  # noqa: PLW0603
+    _cell = None
+    session = _current()
+    if session is None:
+        return []
+    session.end_cell(error)
+    reports = [report for library in session.libraries if (report := library.mend())]
+    if not session.libraries:  # Its groups are destroyed, so its job is over.
+        session.close()
+    return list(import_module("nbflight.rank.aftermath").explain(reports)) if reports else []
+
+
+def _current() -> Session | None:
+    return getattr(sys.modules.get("nbflight.rank.session"), "current", None)
+
+
+def _warn(message: str) -> None:
+    import_module("nbflight.rank.recorder").warn(message)
+
+
+def _watch_libraries() -> None:
+    if not _hooks:
+        _hooks.extend(AfterImport(name, lambda name=name: _set_up(name)) for name in _LIBRARIES)  # type: ignore[misc]
+
+
+def _set_up(name: str) -> None:
+    library = sys.modules[name.partition(".")[0]]
+    try:
+        if name == "torch" and tuple(map(int, re.findall(r"\d+", library.__version__)[:2])) < OLDEST_TORCH:
+            raise ImportError(f"it needs {'.'.join(map(str, OLDEST_TORCH))} or later")
+        _setups[name] = import_module(_LIBRARIES[name]).Setup(_open_session)
+    except Exception as error:
+        _warn(
+            f"{library.__name__} {library.__version__} is not supported, so its groups are not recorded: {error}"
+        )
+
+
+def _open_session(address: str, rank: int, world_size: int) -> Session | None:
+    """A process is one rank of one job at a time."""
+    session = _current()
+    if session is not None:
+        same_job = session.folder.kind != "script" or session.folder.key == address or session.libraries
+        if same_job and (session.rank, session.world_size) == (rank, world_size):
+            return session
+        if session.libraries or session.in_notebook:
+            return None
+        session.close()
+    name = "kernel" if _kernel_pid else Path(sys.argv[0]).name
+    folder = jobs.join_job(address, name, Settings.from_environment(), origin_pid=_kernel_pid)
+    had_groups = "torch" in _setups and sys.modules["torch"].distributed.is_initialized()
+    opened: Session = import_module("nbflight.rank.session").Session(folder, rank, world_size, had_groups)
+    opened.takes_over = opened.has_cells = _kernel_pid == os.getpid()
+    if _cell is not None:
+        opened.begin_cell(*_cell)
+    return opened

@@ -1,0 +1,38 @@
+"""Environment variables for the ranks that nbflight starts itself."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+# With these PyTorch neither ends the process nor polls the store for dumps: nbflight does both.
+ERROR_HANDLING_OFF = {
+    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
+    "TORCH_NCCL_ENABLE_MONITORING": "0",
+    "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
+    "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0",
+}
+
+
+def sharing_environment(rank: int) -> dict[str, str]:
+    """NCCL refuses two ranks on one GPU, unless it takes them for separate hosts."""
+    return {"NCCL_HOSTID": f"nbflight-{rank}", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
+
+
+def rank_environment(backend: str, rank: int, shared: bool) -> dict[str, str]:
+    # A notebook's ranks are on one host, so their libraries need listen on no other interface.
+    local = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+    return local | (sharing_environment(rank) if backend == "nccl" and shared else {})
+
+
+@contextmanager
+def environment(variables: dict[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in variables}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                del os.environ[name]
+            else:
+                os.environ[name] = value

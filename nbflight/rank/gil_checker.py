@@ -1,0 +1,76 @@
+"""Gets the stacks of a process whose GIL is stuck. docs/architecture.md explains the gated pipe."""
+
+from __future__ import annotations
+
+import ctypes
+import faulthandler
+import fcntl
+import os
+import threading
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+from operator import methodcaller
+from pathlib import Path
+from typing import Any
+
+PIPE_BYTES = 1 << 16
+
+_libc = ctypes.PyDLL(None)  # Its calls keep the GIL.
+_arm, _cancel = faulthandler.dump_traceback_later, faulthandler.cancel_dump_traceback_later
+
+
+def _run_keeping_the_gil(steps: list[Callable[[], Any]]) -> None:
+    """No bytecode runs between these C calls, so no other Python thread can."""
+    deque(map(methodcaller("__call__"), steps), maxlen=0)
+
+
+class GilChecker:
+    def __init__(self, path: Path, after: float) -> None:
+        os.mkfifo(path, 0o600)
+        self.lock = threading.RLock()
+        self._reader = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+        self._writer = os.open(path, os.O_WRONLY)
+        self._ours = True
+        drain = partial(_libc.read, self._reader, ctypes.create_string_buffer(PIPE_BYTES), PIPE_BYTES)
+        # Cancelling waits for the timer's thread, so one that is blocked at the gate is let through first.
+        self._open_gate = [partial(_libc.fcntl, self._writer, fcntl.F_SETFL, os.O_NONBLOCK), drain]
+        self._arm_behind_gate = [
+            partial(_arm, after, file=self._writer),
+            drain,
+            partial(_libc.write, self._writer, bytes(PIPE_BYTES), PIPE_BYTES),
+            partial(_libc.fcntl, self._writer, fcntl.F_SETFL, 0),
+        ]
+        # A process has one such timer. A program that wants it gets it, until it cancels.
+        faulthandler.dump_traceback_later = self._yield_timer
+        faulthandler.cancel_dump_traceback_later = self._take_timer_back
+
+    def rearm(self) -> None:
+        with self.lock:
+            if self._ours:
+                _run_keeping_the_gil([*self._open_gate, *self._arm_behind_gate])
+
+    def disarm(self) -> None:
+        with self.lock:
+            if self._ours:
+                _run_keeping_the_gil([*self._open_gate, _cancel])
+
+    def _yield_timer(self, *arguments: Any, **options: Any) -> None:
+        with self.lock:
+            self.disarm()
+            self._ours = False
+        _arm(*arguments, **options)
+
+    def _take_timer_back(self) -> None:
+        with self.lock:
+            self.disarm()
+            _cancel()
+            self._ours = self._writer >= 0
+
+    def close(self) -> None:
+        """Disarm it first, except in a forked child, which has no timer."""
+        faulthandler.dump_traceback_later, faulthandler.cancel_dump_traceback_later = _arm, _cancel
+        self._ours = False
+        os.close(self._reader)
+        os.close(self._writer)
+        self._writer = -1

@@ -1,0 +1,184 @@
+"""What a notebook asks of each rank kernel that it starts. All of it runs in the kernel's main thread."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections import Counter
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from nbflight.errors import FlightError
+from nbflight.monitor.jobs import JobFolder
+from nbflight.rank import autostart, cuda_driver
+from nbflight.rank import session as sessions
+from nbflight.rank.environment import environment
+from nbflight.rank.pytorch import replicas, tap
+from nbflight.rank.pytorch.inventory import Inventory
+from nbflight.rank.pytorch.private import c10d, models
+from nbflight.rank.recorder import COLLECTIVES
+from nbflight.rank.session import Session
+from nbflight.recording.states import RankState
+
+
+def join(
+    job_path: str,
+    rank: int,
+    world_size: int,
+    backend: str,
+    gpu: int | None,
+    namespace: dict[str, Any],
+    epoch: int = 0,
+    timeout: float | None = None,
+) -> None:
+    """With ``epoch`` above 0 it takes the place of a lost rank, and meets the others in ``recover``."""
+    folder = JobFolder(job_path)
+    try:
+        session = Session(folder, rank, world_size)
+    except OSError as error:
+        raise FlightError(
+            f"rank {rank} cannot keep its ring in {folder.path} ({error.strerror}); set NBFLIGHT_DIR"
+        ) from None
+    session.in_notebook = session.has_cells = session.takes_over = True
+    session.namespace, session.epoch = namespace, epoch
+    sizes = dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(world_size))
+    os.environ.update(sizes, RANK=str(rank), LOCAL_RANK=str(rank if gpu is None else gpu))
+    autostart.record()
+    device = torch.device("cpu") if gpu is None else torch.device("cuda", gpu)
+    try:
+        _make_world(session, backend, device, None if timeout is None else timedelta(seconds=timeout))
+    except Exception as error:
+        where = f"rank {rank}" if gpu is None else f"rank {rank} on GPU {gpu}"
+        raise FlightError(
+            f"{where} could not join the {backend} group: {str(error).strip().splitlines()[0]}"
+        ) from None
+    namespace.update(torch=torch, dist=dist, rank=rank, world_size=world_size, device=device)
+    session.end_cell(None)
+
+
+def _make_world(session: Session, backend: str, device: torch.device, timeout: timedelta | None) -> None:
+    bound = device if backend == "nccl" else None
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+        torch.zeros(1, device=device)
+        session.use_gpu(cuda_driver.gpu(device.index))
+    # A file, so that the store opens no port and outlives any one rank.
+    store = dist.FileStore(str(session.folder.path / "store"), -1)
+    store.set_timeout(timeout or c10d.default_timeout(backend))
+    options: dict[str, Any] = {
+        "store": store,
+        "rank": session.rank,
+        "world_size": session.world_size,
+        "timeout": timeout,
+    }
+    if not session.epoch:
+        dist.init_process_group(backend, device_id=bound, **options)
+        total = torch.ones(1, device=device)
+        dist.all_reduce(total)
+        if total.item() != session.world_size:
+            raise RuntimeError(f"a trial all_reduce gave {total.item()} instead of {session.world_size}")
+        return
+    # This world never connects: it stands in for the one that the others have aborted.
+    with environment({"TORCH_GLOO_LAZY_INIT": "1"}):
+        dist.init_process_group(backend, **options)
+    c10d.groups()[0].bound_device_id = bound
+    for library in session.libraries:
+        library.cut()
+
+
+def _session() -> Session:
+    if sessions.current is None:
+        raise FlightError("this kernel is not a rank")
+    return sessions.current
+
+
+def begin_cell(number: int, cell_id: str = "", source: str = "") -> None:
+    _session().begin_cell(number, f"<cell {number}>", source, cell_id)
+
+
+def finish_cell() -> None:
+    """NCCL only queues an operation. Wait as Gloo would have, so that a hang shows in the cell that made it."""
+    gpu = _session().gpu
+    if gpu is not None:
+        done, pause = gpu.record(c10d.current_stream(gpu.index)), 0.0002
+        try:
+            while not gpu.probe(done):
+                time.sleep(pause)
+                pause = min(pause * 2, 0.01)
+        finally:
+            gpu.release(done)
+
+
+def end_cell(error: BaseException | None) -> None:
+    _session().end_cell(error)
+
+
+def counts() -> dict[str, Any]:
+    """How far this rank has come, for ``steps.out_of_step``."""
+    session, world = _session(), tap.world
+    groups = world.all_groups() if world else []
+    session.poll()
+    collectives, sent, received = {}, Counter[str](), Counter[str]()
+    for counted in session.status.groups:
+        group = counted.group
+        name = f"{group.name} {group.backend} {group.ranks}"
+        for (sender, receiver, tag), seq in counted.seqs.items():
+            if (sender, receiver, tag) == COLLECTIVES:
+                collectives[name] = seq
+            else:  # Not by sender, which a recv may leave open.
+                (sent if sender == session.rank else received)[f"{name} {receiver} {tag}"] += seq
+    broken = any(group.broken or group.aborted for group in groups)
+    return {
+        "open": len(session.recorder.open),
+        "broken": broken or bool(world and world.works.has_failed),
+        "collectives": collectives | {"groups made": c10d.group_count()},
+        "sent": dict(sent),
+        "received": dict(received),
+    }
+
+
+def survey() -> dict[str, Any]:
+    """What the ranks must agree on before they rebuild."""
+    session, world = _session(), tap.world
+    return {
+        "rank": session.rank,
+        "groups": [[group.name, list(group.ranks)] for group in (world.all_groups() if world else [])],
+        "groups_made": c10d.group_count(),
+        "settled": all(map(models.is_settled, world.recovery.inventory().replicas if world else [])),
+    }
+
+
+def recover(surveys: list[dict[str, Any]]) -> dict[str, Any]:
+    """Rebuild the groups and mend the models. Every rank calls it, with every rank's survey."""
+    session, world = _session(), tap.world
+    session.aborter.resume()
+    if session.status.state is RankState.RAISED:
+        session.status.enter(RankState.IDLE)
+    reports = [library.mend() for library in session.libraries if library is not world]
+    if world is None:
+        return next(filter(None, reports), {"rank": session.rank})
+    # Names come from this count, which drifts when only some ranks reach a new_group.
+    c10d.set_group_count(max(each["groups_made"] for each in surveys))
+    held, dropped = {each["rank"]: each["groups"] for each in surveys}, []
+    for group in world.all_groups():
+        if not all([group.name, list(group.ranks)] in held[rank] for rank in group.ranks):
+            dropped.append(f"{group.description or group.name} {list(group.ranks)}")
+            group.drop()
+        elif group.aborted:
+            group.rebuild()
+    inventory = world.recovery.inventory()
+    report = world.recovery.mend(all(each["settled"] for each in surveys))
+    report["written"] = [
+        *report.get("written", []),
+        *(name for each in reports if each for name in each["written"]),
+    ]
+    return report | {"dropped": dropped} | replicas.fingerprints(inventory, world.recovery.steps.taken)
+
+
+def repair(source: int) -> list[str]:
+    """Copy the DDP models that have a name, and their optimizers, from one rank. Every rank calls it."""
+    copied = replicas.copy_from(source, Inventory(_session().namespace))
+    return [f"`{name}` and its optimizers are now as on rank {source}." for name in copied]

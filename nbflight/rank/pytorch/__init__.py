@@ -1,0 +1,1 @@
+"""Records, aborts and rebuilds PyTorch's own process groups."""

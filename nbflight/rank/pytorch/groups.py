@@ -1,0 +1,84 @@
+"""A process group of the user's, which stays the same object through aborts.
+
+Subgroup variables, device meshes, DDP and FSDP2 all hold that object. After an abort the tap sends
+its operations to a fresh group that stands behind it.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import torch.distributed as dist
+
+from nbflight.rank.pytorch.lanes import GlooLane, Lane, NcclLane
+from nbflight.rank.pytorch.private import c10d
+
+if TYPE_CHECKING:
+    from nbflight.rank.pytorch.world import World
+
+_LANES: dict[str, type[Lane]] = {"gloo": GlooLane, "nccl": NcclLane}
+
+watched: dict[Any, WatchedGroup] = {}  # By the user's object.
+
+
+class WatchedGroup:
+    def __init__(self, world: World, group: Any, ranks: tuple[int, ...]) -> None:
+        self.world = world
+        self.group = self.target = group
+        self.boxed_target: Any = None  # Set once a fresh group stands behind the user's.
+        self.name: str = group.group_name
+        self.description: str = "" if group.group_desc == "undefined" else group.group_desc
+        self.ranks = ranks
+        self.aborted = False
+        self.broken = ""  # Why it cannot be used.
+        self.dropped = False
+        self.lanes: dict[str, Lane] = {}  # By device type. Backends other than these two are left alone.
+        self.open_lanes()
+
+    def open_lanes(self) -> None:
+        by_name: dict[str, Lane] = {}
+        lanes = {}
+        for device_type in ("cpu", "cuda"):
+            backend = c10d.backend_of(self.target, device_type)
+            name = "" if backend is None else c10d.unwrapped(backend).name()
+            if name in _LANES:
+                lanes[device_type] = by_name[name] = by_name.get(name) or _LANES[name](self, backend)
+        self.lanes = lanes
+
+    def nccl_backend(self) -> Any:
+        lane = self.lanes.get("cuda")
+        return c10d.unwrapped(lane.backend) if isinstance(lane, NcclLane) and not self.aborted else None
+
+    def rebuild(self) -> None:
+        """Blocks until every member has called it, in a way that another abort can end."""
+        meetings = self.world.meetings
+        timeout = c10d.timeout_of(c10d.unwrapped(next(iter(self.lanes.values())).backend))
+        meetings.meet(f"rebuild/{self.name}", self.ranks, timeout, everyone=True)
+        with self.world.making_groups():
+            fresh = c10d.group_like(
+                self.group, self.world.abortable(meetings.store_for(self.name)), self.ranks
+            )
+        self.target, self.boxed_target = fresh, fresh.boxed()
+        for device_type, lane in self.lanes.items():
+            lane.backend = c10d.backend_of(fresh, device_type)
+        self.aborted = False
+
+    def drop(self) -> None:
+        self.dropped = True
+        self.broken = (
+            f"Group {self.name} was not rebuilt, because not all of its ranks have it: make it again."
+        )
+        for lane in self.lanes.values():
+            self.world.session.stop_counting(lane.counted)
+
+    def forget(self) -> None:
+        watched.pop(self.group, None)
+        # The lanes refer back to this object, and PyTorch expects a destroyed group to go at once.
+        for lane in self.lanes.values():
+            self.world.session.stop_counting(lane.counted)
+            lane.backend = None
+        self.lanes, self.group, self.target, self.boxed_target = {}, None, None, None
+
+
+def target_of(group: dist.ProcessGroup) -> Any:
+    return watched[group].target if group in watched else group

@@ -1,0 +1,88 @@
+"""Finds the models and optimizers in this process, and the names that the user has for things."""
+
+from __future__ import annotations
+
+import gc
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+from nbflight.rank.pytorch.private import models
+
+
+class Inventory:
+    def __init__(self, namespace: dict[str, Any]) -> None:
+        # By type and not isinstance, which would run the __class__ of every proxy in the process.
+        everything = gc.get_objects()
+        wanted = {kind for kind in set(map(type, everything)) if issubclass(kind, _KINDS)}
+        found = [thing for thing in everything if type(thing) in wanted]
+        self.modules = [thing for thing in found if isinstance(thing, torch.nn.Module)]
+        self.optimizers = [
+            thing for thing in found if "param_groups" in vars(thing) and "state" in vars(thing)
+        ]
+        self.replicas = [
+            model
+            for model in self.modules
+            if isinstance(model, DistributedDataParallel) and "reducer" in vars(model)
+        ]
+        self.fsdp_states = [state for state in map(models.fsdp_state, self.modules) if state is not None]
+        self.variables = {name: value for name, value in list(namespace.items()) if not name.startswith("_")}
+
+    def name_of(self, thing: Any) -> str | None:
+        """Its variable, or that of a model which contains it, as a compiled one does."""
+        for name, value in self.variables.items():
+            if value is thing:
+                return name
+        holders = (name for name, value in self.variables.items() if issubclass(type(value), torch.nn.Module))
+        return next((name for name in holders if thing in self.variables[name].modules()), None)
+
+    def state(self) -> list[torch.Tensor]:
+        """Parameters, buffers and optimizer state."""
+        tensors = [tensor for module in self.modules for tensor in models.own_tensors(module).values()]
+        tensors += [shard for state in self.fsdp_states for shard in models.shards(state)]
+        tensors += [tensor for optimizer in self.optimizers for tensor in optimizer_tensors(optimizer)]
+        return [tensor for tensor in map(models.local, tensors) if _has_storage(tensor)]
+
+    def names_at(self, addresses: list[int]) -> list[str]:
+        """The variables that hold a tensor at one of these addresses."""
+
+        def is_hit(tensor: torch.Tensor) -> bool:
+            storage = tensor.untyped_storage()
+            return any(0 <= address - storage.data_ptr() < storage.nbytes() for address in addresses)
+
+        return [
+            name
+            for name, value in self.variables.items()
+            if any(is_hit(tensor) for tensor in map(models.local, _tensors_in(value)) if _has_storage(tensor))
+        ]
+
+
+_KINDS = (torch.nn.Module, torch.optim.Optimizer)
+_MAX_ITEMS = 10_000
+
+
+def parameters_of(optimizer: Any) -> list[torch.Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def optimizer_tensors(optimizer: Any) -> list[torch.Tensor]:
+    states = [optimizer.state.get(parameter, {}) for parameter in parameters_of(optimizer)]
+    return parameters_of(optimizer) + [tensor for state in states for tensor in _tensors_in(state)]
+
+
+def _tensors_in(value: Any, depth: int = 2) -> Iterator[torch.Tensor]:
+    kind = type(value)
+    if issubclass(kind, torch.Tensor):
+        yield value
+    elif issubclass(kind, torch.nn.Module):
+        yield from (tensor for module in value.modules() for tensor in models.own_tensors(module).values())
+    elif depth and issubclass(kind, list | tuple | dict) and len(value) <= _MAX_ITEMS:
+        for item in list(value.values() if isinstance(value, dict) else value):
+            yield from _tensors_in(item, depth - 1)
+
+
+def _has_storage(tensor: torch.Tensor) -> bool:
+    plain = type(tensor) in (torch.Tensor, torch.nn.Parameter)
+    return plain and tensor.layout is torch.strided and not tensor.is_meta

@@ -1,0 +1,109 @@
+"""Follows optimizer steps, so that those which were only queued behind a hang can be undone.
+
+The rescued copy undoes what a step did on the GPU. But its bookkeeping on the CPU, such as Adam's
+count of steps, was done when it was queued.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from types import FrameType
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from nbflight.rank import cuda_driver, stacks
+from nbflight.rank.pytorch.private import c10d
+from nbflight.rank.session import Session
+
+_STEP = torch.optim.Optimizer.profile_hook_step(lambda: None).__code__  # Every optimizer's step runs in it.
+
+
+class Step(NamedTuple):
+    optimizer: Any
+    parameters: list[torch.Tensor]  # Those that had a gradient.
+    states_before: int
+    gpu: cuda_driver.Gpu
+    done: cuda_driver.Event
+
+
+class OptimizerSteps:
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self.taken: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
+        self.queued: deque[Step] = deque()
+        self.frozen = False  # From the rescue on, what is queued stays queued: the abort makes it all run.
+        self._before: tuple[int, int] = (0, 0)
+        self._hooks = [
+            register_optimizer_step_pre_hook(self._pre),
+            register_optimizer_step_post_hook(self._post),
+        ]
+
+    def close(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+
+    def is_stepping(self, frame: FrameType | None) -> bool:
+        """A step that is half done can be neither kept nor undone."""
+        return any(caller.f_code is _STEP for caller in stacks.outwards(frame))
+
+    def _pre(self, optimizer: Any, *_: Any) -> None:
+        if not torch.compiler.is_compiling():
+            self._before = id(optimizer), len(optimizer.state)
+
+    def _post(self, optimizer: Any, *_: Any) -> None:
+        # Compiled steps keep their counts on the GPU. One step may also pass here twice, through super().
+        if not torch.compiler.is_compiling() and self._before[0] == id(optimizer):
+            try:
+                self._note(optimizer, self._before[1])
+            except Exception as error:
+                self._session.recorder.switch_off(error)
+
+    def _note(self, optimizer: Any, states_before: int) -> None:
+        self._before = (0, 0)
+        self.taken[optimizer] = self.taken.get(optimizer, 0) + 1
+        if not (self._session.tracker.busy or self.frozen):
+            return
+        with c10d.no_torch_function():
+            stepped = [
+                each for group in optimizer.param_groups for each in group["params"] if each.grad is not None
+            ]
+            if stepped and stepped[0].is_cuda:
+                gpu = cuda_driver.gpu(stepped[0].get_device())
+                stream = c10d.current_stream(gpu.index)
+                if not gpu.is_capturing(stream):
+                    self.queued.append(Step(optimizer, stepped, states_before, gpu, gpu.record(stream)))
+
+    def poll(self) -> None:
+        if self._session.aborter.refusing is None:
+            self.drop_done()
+
+    def drop_done(self) -> int:
+        dropped = 0
+        while self.queued and not self.frozen:
+            step = self.queued[0]
+            with step.gpu.current():
+                if not step.gpu.probe(step.done):
+                    break
+            if self.queued and self.queued[0] is step:
+                step.gpu.release(self.queued.popleft().done)
+                dropped += 1
+        return dropped
+
+    def undo_queued(self) -> int:
+        """Returns the most steps undone for any one optimizer."""
+        before = dict(self.taken)
+        while self.queued:
+            step = self.queued.pop()
+            step.gpu.release(step.done)
+            state = step.optimizer.state
+            for parameter in list(state)[step.states_before :]:
+                del state[parameter]
+            for parameter in step.parameters:
+                count = state.get(parameter, {}).get("step")
+                if count is not None and not getattr(count, "is_cuda", False):
+                    state[parameter]["step"] = count - 1
+            self.taken[step.optimizer] -= 1
+        return max((count - self.taken[optimizer] for optimizer, count in before.items()), default=0)

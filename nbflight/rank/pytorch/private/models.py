@@ -1,0 +1,97 @@
+"""What DDP and FSDP2 keep between the forward pass and the end of the backward pass."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import torch
+
+_FSDP = "torch.distributed.fsdp._fully_shard._fsdp_state"
+
+
+def local(tensor: torch.Tensor) -> torch.Tensor:
+    """This rank's part of a DTensor."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def own_tensors(module: torch.nn.Module) -> dict[str, torch.Tensor]:
+    """Its parameters and buffers, without running any code of a subclass."""
+    fields = vars(module)
+    named = {**fields.get("_parameters", {}), **fields.get("_buffers", {})}
+    return {name: tensor for name, tensor in named.items() if tensor is not None}
+
+
+def is_settled(model: Any) -> bool:
+    """Whether DDP has finished rearranging its buckets, which it does in its first two steps."""
+    return bool(model._has_rebuilt_buckets) and not model.static_graph
+
+
+def reset_ddp(model: Any, settled_everywhere: bool) -> None:
+    if settled_everywhere:
+        # This keeps the buckets, and with them the order of each sum.
+        model._update_process_group(model.process_group)
+        return
+    # Ranks may have come to different points in rearranging, so all begin again with a new reducer.
+    builtin_hook = model._get_ddp_logging_data().get("comm_hook", "").rpartition(".")[2]
+    hooks, model._comm_hooks = model._comm_hooks, []
+    model._remove_autograd_hooks()
+    parameters, sparse = model._build_params_for_reducer()
+    names = model._build_debug_param_to_name_mapping(parameters)
+    model._ddp_init_helper(parameters, sparse, names, model.static_graph)
+    model._has_rebuilt_buckets = False
+    if model.static_graph:
+        model.static_graph = False
+        model._set_static_graph()
+    for hook, state in hooks:
+        model.register_comm_hook(state, hook)
+    builtin_hooks: Any = torch.distributed.BuiltinCommHookType  # type: ignore[attr-defined]
+    if builtin_hook in builtin_hooks.__members__ and not hooks:
+        model._register_builtin_comm_hook(builtin_hooks.__members__[builtin_hook])
+
+
+def fsdp_state(module: torch.nn.Module) -> Any:
+    return sys.modules[_FSDP]._get_module_fsdp_state(module) if _FSDP in sys.modules else None
+
+
+def _param_groups(state: Any) -> list[Any]:
+    groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
+    return [group for group in groups if group is not None]
+
+
+def shards(state: Any) -> list[torch.Tensor]:
+    """During a step the module holds gathered copies in their place."""
+    return [parameter.sharded_param for group in _param_groups(state) for parameter in group.fsdp_params]
+
+
+def reset_fsdp(state: Any) -> None:
+    """Forget the step that was under way. The device must be idle."""
+    idle = type(state._training_state).IDLE
+    state._training_state = idle
+    state._modules_to_run_forward.clear()
+    state._state_ctx.iter_forward_root = None
+    state._state_ctx.post_backward_final_callback_queued = False
+    _forget(state._comm_ctx, "all_gather_state", "reduce_scatter_state", "reduce_scatter_states")
+    _forget(state._comm_ctx, "post_forward_order", "_last_post_reduce_events")
+    for group in _param_groups(state):
+        _forget(group, "_all_gather_result", "_post_reduce_event", "_reshard_after_forward_event")
+        _forget(group, "_all_reduce_state", "_partial_reduce_output", "_post_forward_indices")
+        group._training_state = idle
+        for parameter in group.fsdp_params:
+            parameter.unsharded_accumulated_grad = parameter.sharded_param.grad = None
+            if hasattr(parameter, "_unsharded_param"):
+                parameter._unsharded_param.grad = None
+            # One by one, because the abort may have come while the group was half gathered.
+            if hasattr(parameter, "_unsharded_param") or parameter.all_gather_outputs:
+                parameter.to_sharded()
+        group._sharded_state = type(group._sharded_state).SHARDED
+
+
+def _forget(owner: Any, *names: str) -> None:
+    """Which of these there are depends on the release."""
+    for name in names:
+        value = getattr(owner, name, None)
+        if type(value) in (list, dict):
+            value.clear()  # type: ignore[union-attr]
+        elif value is not None:
+            setattr(owner, name, None)

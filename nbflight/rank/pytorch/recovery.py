@@ -1,0 +1,147 @@
+"""Keeps a rank's models and optimizers whole through an abort, and reports what it could not keep."""
+
+from __future__ import annotations
+
+import os
+import threading
+import time
+from typing import Any
+
+import torch
+from torch.nn.modules.module import register_module_forward_pre_hook
+
+from nbflight.rank import aftermath
+from nbflight.rank.pytorch.inventory import Inventory, parameters_of
+from nbflight.rank.pytorch.optimizer_steps import OptimizerSteps
+from nbflight.rank.pytorch.private import c10d, models
+from nbflight.rank.pytorch.rescue import Snapshot
+from nbflight.rank.recorder import warn
+from nbflight.rank.session import Session
+from nbflight.rank.status import THREAD_PREFIX
+
+_ATTEMPTS = 5
+_BASE_WAIT_S = 5
+_SLOWEST_BYTES_PER_S = 100e6
+
+
+class Recovery:
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self.steps = OptimizerSteps(session)
+        self.report: dict[str, Any] | None = None  # Of the last abort, until the models are mended.
+        self._snapshot: Snapshot | None = None
+        self._failure = ""
+        self._hook: Any = None
+        self._inventory: Inventory | None = None
+
+    def close(self) -> None:
+        self.steps.close()
+        self._remove_hook()
+
+    def inventory(self) -> Inventory:
+        """Searching the heap is slow, so one search serves from the restoring to the mending."""
+        self._inventory = self._inventory or Inventory(self._session.namespace)
+        return self._inventory
+
+    def gpu_memory(self) -> int:
+        gpu = self._session.gpu
+        return 0 if gpu is None else int(torch.cuda.memory_reserved(gpu.index))
+
+    def rescue(self) -> None:
+        """Only a rank with an operation open on its GPU can have work queued behind the hang."""
+        self._session.tracker.poll()
+        if self.steps.frozen or not self._session.tracker.busy:
+            return
+        outcome: list[Snapshot | Exception] = []
+        sized: list[int] = []
+        thread = threading.Thread(
+            target=self._copy, args=(sized, outcome), name=f"{THREAD_PREFIX}rescue", daemon=True
+        )
+        thread.start()
+        # The copy blocks if another thread is stuck inside the driver, and the abort must not.
+        began, limit = time.monotonic(), self._session.settings.rescue_wait * 0.9
+        while thread.is_alive() and time.monotonic() - began < min(
+            _BASE_WAIT_S + sum(sized) / _SLOWEST_BYTES_PER_S, limit
+        ):
+            thread.join(0.05)
+        result = outcome[0] if outcome else TimeoutError("the GPU did not hand it over in time")
+        self._snapshot = result if isinstance(result, Snapshot) else None
+        self._failure = "" if isinstance(result, Snapshot) else str(result)
+        self.steps.frozen = True
+
+    def _copy(self, sized: list[int], outcome: list[Snapshot | Exception]) -> None:
+        session = self._session
+        try:
+            sharers = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+            snapshot = Snapshot(Inventory(session.namespace).state(), sharers)
+            for _ in range(_ATTEMPTS):
+                sized.append(snapshot.size)
+                self.steps.drop_done()
+                finished = session.recorder.finished
+                snapshot.take()
+                session.tracker.poll()
+                # The copy is of one moment only if the streams stood still all the while.
+                if finished == session.recorder.finished and not self.steps.drop_done():
+                    outcome.append(snapshot)
+                    return
+            raise RuntimeError("the GPU kept changing it")
+        except Exception as error:
+            outcome.append(error)
+
+    def restore(self, written: list[int]) -> None:
+        session = self._session
+        if session.gpu is not None:
+            session.gpu.synchronize()
+        self._inventory = None
+        inventory = self.inventory()
+        report = self.report or {"rank": session.rank, "written": [], "rescued": 0, "undone": 0, "lost": ""}
+        report["written"] = sorted({*report["written"], *inventory.names_at(written)})
+        if self._snapshot is not None:
+            self._snapshot.put_back()
+            report["rescued"] = self._snapshot.size
+            report["undone"] += self.steps.undo_queued()
+        elif self._failure:
+            held = (
+                inventory.name_of(thing) for thing in (*inventory.variables.values(),) if _holds_state(thing)
+            )
+            report["lost"], report["at_risk"] = self._failure, sorted(set(filter(None, held)))
+        report["queued"] = self.steps.frozen
+        self._snapshot, self._failure, self.steps.frozen, self.report = None, "", False, report
+        if not session.has_cells and self._hook is None:
+            # A script that catches Aborted gives no other sign that the aborted step has been left.
+            self._hook = register_module_forward_pre_hook(c10d.untraced(lambda *_: self._mend_script()))
+
+    def _mend_script(self) -> None:
+        for sentence in aftermath.explain([self.mend()]):
+            warn(sentence)
+
+    def _remove_hook(self) -> None:
+        if self._hook is not None:
+            self._hook.remove()
+            self._hook = None
+
+    def mend(self, settled_everywhere: bool = False) -> dict[str, Any]:
+        """Drop the step that was under way. Call it once the program has left that step."""
+        self._remove_hook()
+        report, self.report = self.report or {"rank": self._session.rank}, None
+        inventory, report["unmended"] = self.inventory(), []
+        self._inventory = None
+        resets = [(model, models.reset_ddp, (settled_everywhere,)) for model in inventory.replicas]
+        for thing, reset, arguments in [
+            *resets,
+            *((state, models.reset_fsdp, ()) for state in inventory.fsdp_states),
+        ]:
+            try:
+                reset(thing, *arguments)  # type: ignore[operator]
+            except Exception as error:
+                report["unmended"].append(f"{inventory.name_of(thing) or type(thing).__name__} ({error})")
+        parameters = [each for model in inventory.replicas for each in model.parameters()]
+        parameters += [each for optimizer in inventory.optimizers for each in parameters_of(optimizer)]
+        report["gradients"] = any(parameter.grad is not None for parameter in parameters)
+        for parameter in parameters:
+            parameter.grad = None
+        return report
+
+
+def _holds_state(thing: Any) -> bool:
+    return issubclass(type(thing), torch.nn.Module | torch.optim.Optimizer)

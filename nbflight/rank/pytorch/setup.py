@@ -1,0 +1,255 @@
+"""Sees ``init_process_group`` and ``new_group``, which pass no dispatcher and can hang all the same."""
+
+from __future__ import annotations
+
+import inspect
+import os
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+from urllib.parse import parse_qs, urlsplit
+
+import torch.distributed as dist
+
+from nbflight.rank.patches import Patches
+from nbflight.rank.pytorch import groups, tap
+from nbflight.rank.pytorch.private import c10d
+from nbflight.rank.pytorch.store import Meetings
+from nbflight.rank.pytorch.world import World
+from nbflight.rank.recorder import FAILED, Operation, warn
+from nbflight.rank.session import Session
+from nbflight.rank.status import THREAD_PREFIX
+from nbflight.recording.model import NONE
+
+# Gives the session for a rendezvous address, a rank and a world size; None leaves the job alone.
+Opener = Callable[[str, int, int], Session | None]
+
+
+class Setup:
+    def __init__(self, open_session: Opener) -> None:
+        self._open_session = open_session
+        self._patches = Patches()
+        self._initialising: Operation | None = None
+        self._patches.wrap(c10d.module, c10d.RENDEZVOUS, self._rendezvous)
+        self._patches.wrap(c10d.module, c10d.MAKE_GROUP, self._make_group)
+        self._patches.wrap(c10d.module, c10d.SET_WORLD, self._set_world)
+        self._patches.wrap(c10d.module, c10d.NEW_GROUP, self._new_group)
+
+    def remove(self) -> None:
+        self._patches.undo()
+        # Groups that were rebuilt work only through the tap.
+        if not any(group.boxed_target or group.aborted for group in groups.watched.values()):
+            forget_world()
+            tap.uninstall()
+
+    def adopt_world(self) -> None:
+        """Record a world that was made before."""
+        if dist.is_initialized() and tap.world is None and dist.get_backend() != "fake":
+            store = c10d.world_store()
+            if world := self._open_world(_address_of(store), dist.get_rank(), dist.get_world_size()):
+                world.meetings = Meetings(world.session, store)
+                world.all_groups()
+                _link_hosts(world, store)
+
+    def _open_world(self, address: str, rank: int, world_size: int) -> World | None:
+        try:
+            if tap.world is not None:  # The last init_process_group failed.
+                tap.world.destroy()
+                tap.world = None
+            if session := self._open_session(address, rank, world_size):
+                tap.install()
+                tap.world = World(session)
+        except Exception as error:
+            warn(f"[rank {rank}] this job is not recorded: {error}")
+        return tap.world
+
+    def _begin_init(self, address: str, rank: int, world_size: int, timeout: Any) -> None:
+        if world := self._open_world(address, rank, world_size):
+            self._initialising = _issue(world, "init_process_group", tuple(range(world_size)), (), timeout)
+
+    @contextmanager
+    def _ending_init_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            self._end_init(FAILED)
+            raise
+
+    def _end_init(self, *state: int) -> None:
+        if self._initialising is not None and tap.world is not None:
+            tap.world.session.recorder.finish(self._initialising, *state)
+        self._initialising = None
+
+    def _rendezvous(self, original: Any) -> Any:
+        def rendezvous(url: str, rank: int = -1, world_size: int = -1, **options: Any) -> Iterator[Any]:
+            with suppress(KeyError, ValueError):  # PyTorch says what is missing.
+                self._begin_init(*_identity(url, rank, world_size), options.get("timeout"))
+            with self._ending_init_on_error():
+                return iter([next(original(url, rank, world_size, **options))])
+
+        return rendezvous
+
+    def _make_group(self, original: Any) -> Any:
+        def make_group(
+            size: int, rank: int, ranks: list[int], backend: Any, store: Any, *rest: Any, **options: Any
+        ) -> Any:
+            is_world = not ranks and not dist.is_initialized() and backend not in ("fake", "mpi")
+            if is_world and self._initialising is None:
+                self._begin_init(_address_of(store), rank, size, options.get("timeout"))
+            world = tap.world
+            if world is None or world.session.closed.is_set():
+                return original(size, rank, ranks, backend, store, *rest, **options)
+            with self._ending_init_on_error(), world.making_groups():
+                if is_world:
+                    world.meetings = Meetings(world.session, store)
+                    world.meetings.announce()
+                    _link_hosts(world, store)
+                    store = world.abortable(store)
+                elif _splits_nccl(backend) and rest[0].isdigit():
+                    everyone = range(world.session.world_size)
+                    world.meetings.meet(f"split/{rest[0]}", everyone, options["timeout"])
+                return original(size, rank, ranks, backend, store, *rest, **options)
+
+        return make_group
+
+    def _set_world(self, original: Any) -> Any:
+        def set_world(group: Any) -> None:
+            original(group)
+            if group is not None:
+                self._end_init()
+            elif tap.world is not None:
+                tap.world.destroy()
+                forget_world()
+
+        return set_world
+
+    def _new_group(self, original: Any) -> Any:
+        parameters = inspect.signature(original)
+
+        def new_group(*arguments: Any, **options: Any) -> Any:
+            world = tap.world
+            if world is None or not dist.is_initialized():
+                return original(*arguments, **options)
+            if (abort := world.session.aborter.refusing) is not None:
+                world.session.aborter.refuse(abort)
+            operation = _issue_new_group(world, parameters.bind(*arguments, **options).arguments)
+            try:
+                first = world.watch(dist.group.WORLD)
+                if first is not None and first.aborted and first.group.bound_device_id is not None:
+                    first.rebuild()  # The new group is split off the world's communicator.
+                group = original(*arguments, **options)
+            except Exception as error:
+                if operation is not None:
+                    recorder = world.session.recorder
+                    recorder.reject(operation) if isinstance(error, ValueError) else recorder.finish(
+                        operation, FAILED
+                    )
+                raise
+            if operation is not None:
+                world.session.recorder.finish(operation)
+            return group
+
+        return new_group
+
+
+def forget_world() -> None:
+    tap.world = None
+    for group in list(groups.watched.values()):
+        group.forget()
+
+
+def _forget_in_child() -> None:
+    # The groups are kept, since destroying one whose threads stayed in the parent would hang.
+    _parents_groups.append((tap.world, dict(groups.watched)))
+    tap.world = None
+    groups.watched.clear()
+
+
+_parents_groups: list[Any] = []
+os.register_at_fork(after_in_child=_forget_in_child)
+
+
+def _issue(
+    world: World, op: str, ranks: tuple[int, ...], members: tuple[int, ...], timeout: Any
+) -> Operation | None:
+    recorder = world.session.recorder
+    if not recorder.on:
+        return None
+    try:
+        counted = world.setup_group(op, ranks, timeout.total_seconds() if timeout and not members else 0.0)
+        operation = recorder.issue(counted, (op, (), (), (), (), "", NONE, NONE, 0, (), (), members))
+        recorder.start(operation, operation.issued_ns)
+    except Exception as error:
+        recorder.switch_off(error)
+        return None
+    return operation
+
+
+def _issue_new_group(world: World, arguments: dict[str, Any]) -> Operation | None:
+    everyone, asked = tuple(range(world.session.world_size)), arguments.get("ranks")
+    members = (
+        everyone if asked is None else tuple(sorted(map(int, asked))) if hasattr(asked, "__len__") else ()
+    )
+    if not arguments.get("use_local_synchronization"):
+        return _issue(world, "new_group", everyone, members, None)
+    return _issue(world, "new_group", members, members, None) if world.session.rank in members else None
+
+
+def _splits_nccl(backend: Any) -> bool:
+    """A world that is bound to a device makes its NCCL subgroups at once, and needs every rank for it."""
+    return "nccl" in backend and getattr(dist.group.WORLD, "bound_device_id", None) is not None
+
+
+def _identity(url: str, rank: int, world_size: int) -> tuple[str, int, int]:
+    parts = urlsplit(url)
+    query = {name: values[0] for name, values in parse_qs(parts.query).items()}
+    if parts.scheme == "env":
+        address = _address(os.environ["MASTER_ADDR"], os.environ["MASTER_PORT"])
+    else:
+        address = parts.path if parts.scheme == "file" else _address(parts.hostname, parts.port)
+    return (
+        address,
+        rank if rank >= 0 else int(query.get("rank") or os.environ["RANK"]),
+        world_size if world_size > 0 else int(query.get("world_size") or os.environ["WORLD_SIZE"]),
+    )
+
+
+def _address(host: Any, port: Any) -> str:
+    return f"{'localhost' if host in ('127.0.0.1', '::1') else host}:{port}"
+
+
+def _address_of(store: Any) -> str:
+    """What ``_identity`` gives for the rendezvous that makes such a store."""
+    while isinstance(store, dist.PrefixStore):
+        store = store.underlying_store
+    if isinstance(store, dist.TCPStore):
+        return _address(store.host, store.port)
+    if isinstance(store, dist.FileStore):
+        return str(store.path)
+    return str(store.compare_set("nbflight/job", "", os.urandom(8).hex()).decode())
+
+
+def _link_hosts(world: World, store: Any) -> None:
+    session = world.session
+    if (
+        session.in_notebook
+        or os.environ.get("LOCAL_WORLD_SIZE") == str(session.world_size)
+        or session.world_size == 1
+    ):
+        return
+    from nbflight.monitor.link import introduce  # noqa: PLC0415 - most jobs never need it.
+
+    # A client of its own, since a store's client serves one call at a time.
+    with suppress(RuntimeError):
+        arguments = (session.folder, store.clone(), session.rank, session.world_size, world.destroyed)
+        thread = threading.Thread(
+            target=_quietly, args=(introduce, *arguments), name=f"{THREAD_PREFIX}link", daemon=True
+        )
+        thread.start()
+        world.threads.append(thread)
+
+
+def _quietly(function: Callable[..., None], *arguments: Any) -> None:
+    with suppress(Exception):  # The store has gone, and with it the job.
+        function(*arguments)

@@ -1,0 +1,98 @@
+"""Turns a size mismatch on Gloo, which would kill the process, into an exception.
+
+Before an operation each rank posts its sizes in a file that the host's ranks share, and then reads
+its peers'. Nobody waits: of two ranks that disagree, the later one sees it and does not issue.
+"""
+
+from __future__ import annotations
+
+import math
+import mmap
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+from zlib import crc32
+
+from nbflight.rank.recorder import Operation
+
+_ENTRIES = 1 << 15
+_MAX_BYTES = 1 << 44
+_NEIGHBOURS = 32  # Ranks further away than this are rarely on the same host.
+# Operations whose ranks must all give the same number of bytes, and the side that counts.
+_EVEN = {
+    **dict.fromkeys(("all_reduce", "all_reduce_coalesced", "broadcast", "reduce", "gather"), 0),
+    **dict.fromkeys(("all_gather", "all_gather_into_tensor", "reduce_scatter_tensor"), 0),
+    "scatter": 1,
+}
+# Parts of keys. They are positive because -1 and -2 have the same hash.
+_WHOLE, _SENDS, _EXPECTS = 1, 2, 3
+Key = tuple[int, ...]
+
+
+class SizeBoard:
+    """A hash table. An entry is its key's hash, and that hash with the size mixed in."""
+
+    def __init__(self, folder: Path) -> None:
+        with (folder / "sizes").open("a+b") as file:
+            os.posix_fallocate(file.fileno(), 0, 16 * _ENTRIES)
+            self._words = memoryview(mmap.mmap(file.fileno(), 16 * _ENTRIES)).cast("q")
+
+    def _post(self, key: Key, size: int) -> None:
+        code = hash(key)
+        at = code % _ENTRIES * 2
+        self._words[at + 1], self._words[at] = code ^ size, code
+
+    def _read(self, key: Key) -> int | None:
+        code = hash(key)
+        at = code % _ENTRIES * 2
+        size = self._words[at + 1] ^ code if self._words[at] == code else -1
+        return size if 0 <= size < _MAX_BYTES else None
+
+    def conflict(self, group: int, operation: Operation, signature: tuple[Any, ...], rank: int) -> str:
+        """A sentence, if a peer has begun this operation with another size. ``group`` names it on every rank."""
+        op, ranks = signature[0], operation.counted.group.ranks
+        prefix = (
+            group,
+            operation.seq,
+            operation.channel[2],
+            crc32(b"p2p" if op in ("send", "recv") else op.encode()),
+        )
+        if op in _EVEN:
+            mine, peers = (
+                _bytes(signature, _EVEN[op]),
+                [peer for peer in ranks if abs(peer - rank) <= _NEIGHBOURS],
+            )
+            self._post((*prefix, _WHOLE, rank), mine)
+            sizes = ((peer, self._read((*prefix, _WHOLE, peer))) for peer in peers)
+            differing = ((peer, size) for peer, size in sizes if size not in (None, mine))
+            return next(
+                (f"rank {rank} gives {mine} bytes and rank {peer} {size}" for peer, size in differing), ""
+            )
+        transfers = list(_transfers(signature, ranks, rank))
+        for side, pair, size in transfers:
+            self._post((*prefix, side, *pair), size)
+        for _, pair, _ in transfers:
+            sent, expected = (self._read((*prefix, side, *pair)) for side in (_SENDS, _EXPECTS))
+            # A message that is shorter than its buffer does Gloo no harm.
+            if sent is not None and expected is not None and sent > expected:
+                return f"rank {pair[0]} sends {sent} bytes and rank {pair[1]} expects {expected}"
+        return ""
+
+
+def _bytes(signature: tuple[Any, ...], side: int) -> int:
+    pairs = zip(signature[1 + side], signature[3 + side], strict=True)
+    return sum(math.prod(shape) * dtype.itemsize for shape, dtype in pairs)
+
+
+def _transfers(
+    signature: tuple[Any, ...], ranks: tuple[int, ...], rank: int
+) -> Iterator[tuple[int, Key, int]]:
+    if signature[0] == "send":
+        yield _SENDS, (rank, signature[7]), _bytes(signature, 0)
+    elif signature[0] == "recv":
+        yield _EXPECTS, (signature[7], rank), _bytes(signature, 1)
+    elif signature[0].startswith("all_to_all") and signature[3] and signature[4]:
+        for peer, sent, expected in zip(ranks, signature[9], signature[10], strict=False):
+            yield _SENDS, (rank, peer), sent * signature[3][0].itemsize
+            yield _EXPECTS, (peer, rank), expected * signature[4][0].itemsize

@@ -1,0 +1,252 @@
+"""Sees every collective and p2p call.
+
+The tap proper sits on the c10d operators of PyTorch's dispatcher, where DDP's reducer, FSDP and
+compiled code all pass. Going from C++ to Python and back is most of its cost, so the three busiest
+calls have a short cut from Python straight to the backend, taken when the dispatcher would add nothing.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from nbflight.rank.patches import Patches
+from nbflight.rank.pytorch.calls import OPERATORS, CallReader
+from nbflight.rank.pytorch.groups import target_of, watched
+from nbflight.rank.pytorch.lanes import NcclLane
+from nbflight.rank.pytorch.private import c10d
+from nbflight.rank.pytorch.private.c10d import REDUCE_OPS, dispatcher_is_watched, is_plain, untraced
+from nbflight.rank.recorder import COLLECTIVES
+
+if TYPE_CHECKING:
+    from nbflight.rank.pytorch.world import World
+
+_C10D_FILE = c10d.module.__file__
+
+world: World | None = None
+_libraries: list[Any] = []
+_patches = Patches()
+_forwarding = Patches()
+_hooked: list[bool] = []  # Not empty once the program has hooks of its own, which a short cut would miss.
+
+
+def install(short_cuts: bool = True) -> None:
+    if _libraries:
+        return
+    _libraries.extend(torch.library.Library(name, "IMPL") for name in ("c10d", "_c10d_functional"))
+    for name in OPERATORS:
+        if hasattr(torch.ops.c10d, name):
+            operator = c10d.Operator("c10d", name)
+            operator.intercept(_libraries[0], _kernel(operator))
+    wait_tensor = c10d.Operator("_c10d_functional", "wait_tensor")
+    wait_tensor.intercept(_libraries[1], _wait_tensor(wait_tensor))
+    _patches.wrap(c10d.Work, "wait", _wait)
+    wrappers: dict[str, Callable[[Any], Any]] = {
+        c10d.START_BATCH: _start_batch,
+        c10d.END_BATCH: _end_batch,
+        **dict.fromkeys(("shutdown", "abort"), _shut_down),
+        **dict.fromkeys(("register_pre_hook", "register_post_hook"), _register_hook),
+    }
+    if short_cuts:
+        wrappers[c10d.ALL_REDUCE] = _all_reduce
+        wrappers |= dict.fromkeys(
+            c10d.ALL_GATHER, partial(_between, "all_gather_into_tensor", c10d.ALL_GATHER[0])
+        )
+        wrappers |= dict.fromkeys(
+            c10d.REDUCE_SCATTER, partial(_between, "reduce_scatter_tensor", c10d.REDUCE_SCATTER[0])
+        )
+    for name, wrapper in wrappers.items():
+        if hasattr(c10d.ProcessGroup, name):
+            _patches.wrap(c10d.ProcessGroup, name, wrapper)
+
+
+def uninstall() -> None:
+    while _libraries:
+        c10d.remove_kernels(_libraries.pop())
+    _patches.undo()
+    _forwarding.undo()
+
+
+def forward_undispatched() -> None:
+    """From the first abort on, these too must reach the fresh group."""
+
+    def forward(original: Any) -> Any:
+        return untraced(
+            lambda group, *arguments, **options: original(target_of(group), *arguments, **options)
+        )
+
+    _forwarding.undo()
+    for name in c10d.UNDISPATCHED:
+        if hasattr(c10d.ProcessGroup, name):
+            _forwarding.wrap(c10d.ProcessGroup, name, forward)
+
+
+def _kernel(operator: c10d.Operator) -> Callable[..., Any]:
+    reader = CallReader(operator)
+    at = reader.group_at
+
+    def kernel(keys: Any, *arguments: Any) -> Any:
+        found = None if world is None else _look_up(world, reader, arguments)
+        if found is None:
+            return operator.pass_on(keys, arguments)
+        lane, call, device = found
+        group = lane.group
+
+        def issue() -> Any:
+            fresh = group.boxed_target
+            return operator.pass_on(
+                keys, arguments if fresh is None else (*arguments[:at], fresh, *arguments[at + 1 :])
+            )
+
+        # DDP's reducer and the functional collectives call from C++, and wait for what they issue.
+        detached = call.asynchronous and _called_from_python(sys._getframe().f_back)
+        return lane.perform(call, device, detached, issue, True)
+
+    return kernel
+
+
+def _look_up(world: World, reader: CallReader, arguments: tuple[Any, ...]) -> Any:
+    try:
+        with c10d.no_torch_function():  # Reading a shape would fire the user's TorchFunctionMode.
+            device = reader.device(arguments)
+            user_group = c10d.ProcessGroup.unbox(arguments[reader.group_at])
+            group = watched.get(user_group) or world.watch(user_group)
+            lane = None if group is None or device is None else group.lanes.get(device.type)
+            if lane is None or device is None:
+                return None
+            return (
+                lane,
+                reader.read(arguments, lane.group.ranks, world.session.rank, lane.name == "gloo"),
+                device.index,
+            )
+    except Exception as error:
+        world.session.recorder.switch_off(error)
+        return None
+
+
+def _called_from_python(caller: Any) -> bool:
+    while caller is not None and caller.f_code.co_filename == __file__:
+        caller = caller.f_back
+    return caller is not None and caller.f_code.co_filename == _C10D_FILE
+
+
+def _short_cut_lane(group: Any, tensor: Any, options: Any) -> Any:
+    known = watched.get(group)
+    if (
+        known is None
+        or _hooked
+        or not hasattr(options, "asyncOp")
+        or dispatcher_is_watched()
+        or not is_plain(tensor)
+    ):
+        return None
+    return known.lanes.get("cuda" if tensor.is_cuda else "cpu")
+
+
+def _all_reduce(original: Any) -> Any:
+    def allreduce(group: Any, *arguments: Any, **keywords: Any) -> Any:
+        usual = len(arguments) == 2 and not keywords and type(arguments[0]) is list and len(arguments[0]) == 1
+        lane = _short_cut_lane(group, arguments[0][0], arguments[1]) if usual else None
+        if lane is None:
+            return original(group, *arguments, **keywords)
+        (tensor,), options = arguments
+        shapes, dtypes, asynchronous = (tensor.shape,), (tensor.dtype,), options.asyncOp
+        signature = ("all_reduce", shapes, shapes, dtypes, dtypes, REDUCE_OPS[int(options.reduceOp.op)])
+        call = (signature, COLLECTIVES, asynchronous, (tensor.data_ptr(),))
+        return lane.perform(
+            call, tensor.get_device(), asynchronous, lambda: lane.backend.allreduce(*arguments), False
+        )
+
+    return untraced(allreduce)
+
+
+def _between(op: str, method: str, original: Any) -> Any:
+    def between(group: Any, *arguments: Any, **keywords: Any) -> Any:
+        lane = (
+            _short_cut_lane(group, arguments[0], arguments[2])
+            if len(arguments) == 3 and not keywords
+            else None
+        )
+        if lane is None or not is_plain(arguments[1]):
+            return original(group, *arguments, **keywords)
+        output, given, options = arguments
+        reduce_op = REDUCE_OPS[int(options.reduceOp.op)] if op == "reduce_scatter_tensor" else ""
+        signature = (op, (given.shape,), (output.shape,), (given.dtype,), (output.dtype,), reduce_op)
+        call = (signature, COLLECTIVES, options.asyncOp, (output.data_ptr(),))
+        return lane.perform(
+            call, output.get_device(), call[2], lambda: getattr(lane.backend, method)(*arguments), False
+        )
+
+    return untraced(between)
+
+
+def _register_hook(original: Any) -> Any:
+    def register(group: Any, *arguments: Any, **options: Any) -> Any:
+        _hooked[:] = [True]
+        return original(group, *arguments, **options)
+
+    return register
+
+
+def _wait(original: Any) -> Any:
+    def wait(work: Any, *arguments: Any, **options: Any) -> Any:
+        if world is None:
+            return original(work, *arguments, **options)
+        return world.works.wait(work, original, work, *arguments, **options)
+
+    return untraced(wait)
+
+
+def _wait_tensor(operator: c10d.Operator) -> Callable[..., Any]:
+    def wait_tensor(keys: Any, tensor: Any) -> Any:
+        if world is None or not world.works.by_address or type(tensor) is not torch.Tensor:
+            return operator.pass_on(keys, (tensor,))
+        with c10d.no_torch_function():
+            work = world.works.by_address.get(tensor.data_ptr()) if is_plain(tensor.detach()) else None
+        return world.works.wait(work, operator.pass_on, keys, (tensor,))
+
+    return wait_tensor
+
+
+def _batching_lane(group: Any, device: Any) -> NcclLane | None:
+    known = None if world is None else world.watch(group)
+    lane = None if known is None else known.lanes.get(device.type)
+    return lane if isinstance(lane, NcclLane) else None
+
+
+def _start_batch(original: Any) -> Any:
+    def start(group: Any, device: Any) -> Any:
+        lane = _batching_lane(group, device)
+        if lane is not None:
+            lane.admit()
+            if lane.group.aborted:
+                lane.group.rebuild()
+            lane.batch = []
+        return original(target_of(group), device)
+
+    return untraced(start)
+
+
+def _end_batch(original: Any) -> Any:
+    def end(group: Any, device: Any) -> Any:
+        lane, finish = _batching_lane(group, device), partial(original, target_of(group), device)
+        return finish() if lane is None else lane.end_batch(finish)
+
+    return untraced(end)
+
+
+def _shut_down(original: Any) -> Any:
+    def shut_down(group: Any) -> Any:
+        known = watched.get(group)
+        if known is None:
+            return original(group)
+        try:
+            return None if known.aborted else original(known.target)
+        finally:
+            known.forget()
+
+    return shut_down

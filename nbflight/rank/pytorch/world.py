@@ -1,0 +1,157 @@
+"""The process groups of one ``init_process_group``, as a library of the rank's session."""
+
+from __future__ import annotations
+
+import threading
+import time
+from contextlib import AbstractContextManager
+from functools import cached_property
+from types import FrameType
+from typing import Any
+
+import torch
+
+from nbflight.rank.environment import ERROR_HANDLING_OFF, environment
+from nbflight.rank.pytorch import gloo_sockets, groups, tap
+from nbflight.rank.pytorch.groups import WatchedGroup
+from nbflight.rank.pytorch.private import c10d
+from nbflight.rank.pytorch.recovery import Recovery
+from nbflight.rank.pytorch.size_board import SizeBoard
+from nbflight.rank.pytorch.store import AbortableStore, Meetings
+from nbflight.rank.pytorch.works import Works
+from nbflight.rank.recorder import Counted
+from nbflight.rank.session import Library, Session
+from nbflight.rank.status import THREAD_PREFIX
+from nbflight.recording.model import SETUP, Group
+
+_EXIT_WAIT_S = 1.0
+
+
+class World(Library):
+    meetings: Meetings  # Set as soon as there is a store.
+
+    def __init__(self, session: Session) -> None:
+        self.session = session
+        self.works = Works(session)
+        self.recovery = Recovery(session)
+        self.destroyed = threading.Event()
+        self.threads: list[threading.Thread] = []  # They end when `destroyed` is set.
+        self._stores: list[AbortableStore] = []  # C++ holds them without keeping their Python half alive.
+        self._setups: dict[tuple[str, tuple[int, ...]], Counted] = {}
+        session.libraries = [*session.libraries, self]
+        session.describe(library=_versions())
+
+    @cached_property
+    def size_board(self) -> SizeBoard:
+        return SizeBoard(self.session.folder.path)
+
+    def watch(self, group: Any) -> WatchedGroup | None:
+        ranks = c10d.ranks_of(group)
+        if group not in groups.watched and ranks is not None:
+            groups.watched[group] = WatchedGroup(self, group, ranks)
+        return groups.watched.get(group)
+
+    def all_groups(self) -> list[WatchedGroup]:
+        return [
+            group for group in map(self.watch, c10d.groups()) if group and group.lanes and not group.dropped
+        ]
+
+    def setup_group(self, op: str, ranks: tuple[int, ...], timeout_s: float) -> Counted:
+        """The stand-in group in which calls of ``init_process_group`` or ``new_group`` are counted."""
+        if (op, ranks) not in self._setups:
+            self._setups[op, ranks] = self.session.count(Group(op, "", ranks, SETUP, timeout_s))
+        return self._setups[op, ranks]
+
+    def abortable(self, store: Any) -> Any:
+        # PyTorch's own watchdog threads use the store, and must not come to need the GIL for it.
+        if not self.session.takes_over:
+            return store
+        self._stores.append(AbortableStore(self.session, store))
+        return self._stores[-1]
+
+    def making_groups(self) -> AbstractContextManager[None]:
+        """NCCL groups read their error handling from the environment when they are made."""
+        return environment(ERROR_HANDLING_OFF if self.session.takes_over else {})
+
+    def poll(self) -> None:
+        self.works.poll()
+        self.recovery.steps.poll()
+
+    def check(self) -> int:
+        if self.session.tracker.busy and self.session.aborter.refusing is None:
+            for group in list(groups.watched.values()):
+                backend = group.nccl_backend()
+                if backend is not None and backend.get_error().name == "COMM_ERROR":
+                    self.session.report_error(f"Asynchronous NCCL error in group {group.name}")
+        return self.recovery.gpu_memory()
+
+    def must_finish(self, frame: FrameType | None) -> bool:
+        return self.recovery.steps.is_stepping(frame)
+
+    def rescue(self) -> None:
+        self.recovery.rescue()
+
+    def cut(self) -> None:
+        tap.forward_undispatched()
+        everything = self.all_groups()
+        backends = [backend for group in everything if (backend := group.nccl_backend()) is not None]
+        self._setups.clear()
+        self.works.has_failed = False
+        for group in everything:
+            group.aborted, group.broken = True, ""
+            for lane in group.lanes.values():
+                self.session.stop_counting(lane.counted)
+            group.open_lanes()
+        # Together, because each abort waits for the GPU, which the other groups' kernels keep busy.
+        threads = [
+            threading.Thread(target=each.abort, name=f"{THREAD_PREFIX}cut", daemon=True) for each in backends
+        ]
+        for thread in threads:
+            thread.start()
+        gloo_sockets.cut()
+        for thread in threads:
+            thread.join()
+
+    def restore(self, written: list[int]) -> None:
+        self.recovery.restore(written)
+
+    def mend(self) -> dict[str, Any] | None:
+        return None if self.recovery.report is None else self.recovery.mend()
+
+    def close(self) -> None:
+        self._stop()
+        if not self.settle_callbacks():
+            gloo_sockets.cut()
+            self.settle_callbacks()
+
+    def _stop(self) -> None:
+        self.destroyed.set()
+        self.recovery.close()
+        for thread in self.threads:
+            thread.join(_EXIT_WAIT_S)
+
+    def settle_callbacks(self) -> bool:
+        deadline = time.monotonic() + _EXIT_WAIT_S
+        while self.works.has_callbacks() and time.monotonic() < deadline:
+            time.sleep(0.01)
+        return not self.works.has_callbacks()
+
+    def destroy(self) -> None:
+        """The user has destroyed the world. The session goes on, for the next one."""
+        session = self.session
+        self._stop()
+        self.settle_callbacks()
+        session.poll()
+        session.libraries = [library for library in session.libraries if library is not self]
+        for counted in self._setups.values():
+            session.stop_counting(counted)
+        session.generation += 1
+        # Holding the store would keep its port, and its old keys, from the next world.
+        vars(self).pop("meetings", None)
+        for store in self._stores:
+            store.inner = None
+
+
+def _versions() -> str:
+    nccl = torch.cuda.nccl.version() if torch.distributed.is_nccl_available() else ()
+    return f"torch {torch.__version__}" + (f", NCCL {'.'.join(map(str, nccl))}" if nccl else "")

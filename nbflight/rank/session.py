@@ -1,0 +1,249 @@
+"""This process's part in a job, from opening its ring to closing it."""
+
+from __future__ import annotations
+
+import atexit
+import multiprocessing.util
+import os
+import socket
+import sys
+import threading
+from contextlib import suppress
+from types import FrameType
+from typing import Any
+
+import psutil
+
+from nbflight.errors import Aborted
+from nbflight.monitor.jobs import JobFolder
+from nbflight.rank import stacks
+from nbflight.rank.abort import Aborter
+from nbflight.rank.cuda_driver import Gpu
+from nbflight.rank.gil_checker import GilChecker
+from nbflight.rank.gpu_tracker import GpuTracker
+from nbflight.rank.recorder import Counted, Recorder
+from nbflight.rank.status import Status
+from nbflight.rank.watchdog import Heartbeat, Watchdog
+from nbflight.recording import ring
+from nbflight.recording.model import Group
+from nbflight.recording.ring_writer import RingWriter
+from nbflight.recording.states import RankState
+
+MAX_CELL_LINES = 2000
+_TORCH_PIPE = "TORCH_NCCL_DEBUG_INFO_PIPE_FILE"
+
+current: Session | None = None
+_closed: list[tuple[str, int, int]] = []  # The job, generation and epoch of earlier sessions.
+
+
+class Library:
+    """What a collective library does for its rank. Each step has nothing to do by default."""
+
+    def poll(self) -> None:
+        """Every round of the watchdog."""
+
+    def check(self) -> int:
+        """About once a second: look for errors, and return the bytes of GPU memory in use."""
+        return 0
+
+    def must_finish(self, frame: FrameType | None) -> bool:
+        """Whether an abort must let the main thread run on from this frame."""
+        return False
+
+    def rescue(self) -> None:
+        """In the abort's thread, while the streams are still stuck."""
+
+    def cut(self) -> None:
+        """In the abort's thread: free whatever waits."""
+
+    def restore(self, written: list[int]) -> None:
+        """In the main thread, before it raises."""
+
+    def mend(self) -> dict[str, Any] | None:
+        """After the cell that an abort ended: make ready to go on, and report for ``aftermath``."""
+        return None
+
+    def close(self) -> None:
+        """The session is ending."""
+
+
+class Session:
+    def __init__(self, folder: JobFolder, rank: int, world_size: int, pipe_is_taken: bool = False) -> None:
+        global current  # noqa: PLW0603 - a process is one rank at a time.
+        self.folder, self.settings, self.rank, self.world_size = folder, folder.settings, rank, world_size
+        earlier = [numbers for job, *numbers in _closed if job == folder.id]
+        self.generation, self.epoch = earlier[-1] if earlier else (0, 0)
+        self.attempt = int(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"))
+        self.in_notebook = False  # One of the ranks that %flight start made.
+        self.has_cells = False
+        self.takes_over = False  # PyTorch's error handling is off, and waits on the store can be aborted.
+        self.namespace: dict[str, Any] = vars(sys.modules["__main__"])
+        self.libraries: list[Library] = []
+        self.gpu: Gpu | None = None
+        self.closed = threading.Event()
+        self._about = self._introduce(pipe_is_taken)
+        name = "-".join(map(str, ["rank", rank, os.getpid(), *([len(earlier)] if earlier else [])]))
+        path = folder.path / (name + ring.SUFFIX)
+        self.recorder = Recorder(RingWriter(path, self.settings.buffer_size, self._about), rank)
+        self.status = Status(self.recorder)
+        self.tracker = GpuTracker(self.recorder, self.settings.timing, self.report_error)
+        self.gil_checker = GilChecker(path.with_suffix(ring.GIL_SUFFIX), self.settings.gil_after)
+        self.aborter = Aborter(self)
+        self._known_error = getattr(sys, "last_value", None)
+        self._threads = self._start_threads()
+        atexit.register(self._at_exit)
+        # multiprocessing's children leave through os._exit, which runs only these.
+        self._finalizer = multiprocessing.util.Finalize(None, self._at_exit, exitpriority=0)
+        folder.adopt()
+        current = self
+
+    def _introduce(self, pipe_is_taken: bool) -> dict[str, Any]:
+        pipe = self.settings.pipe
+        if pipe and os.environ.get(_TORCH_PIPE) == pipe:
+            # One pipe cannot have two readers: PyTorch keeps it if it has begun to read, else loses it.
+            pipe = f"{pipe}nbflight." if pipe_is_taken else os.environ.pop(_TORCH_PIPE)
+        return {
+            "rank": self.rank,
+            "world_size": self.world_size,
+            "attempt": self.attempt,
+            "host": socket.gethostname(),
+            "pid": os.getpid(),
+            "started": psutil.Process().create_time(),
+            "library": "",
+            "device": "cpu",
+            "gpu": "",
+            "pipe": pipe and str(self.folder.directory / f"{pipe}{self.rank}.pipe"),
+            "heartbeat_thread": 0,
+        }
+
+    def _start_threads(self) -> list[threading.Thread]:
+        interval = self.settings.watchdog_interval
+        threads = [Heartbeat(self, min(interval, self.settings.gil_after / 3)), Watchdog(self, interval)]
+        self.status.enter(RankState.RUNNING)
+        self.gil_checker.rearm()
+        for thread in threads:
+            thread.start()
+        self.describe(heartbeat_thread=threads[0].native_id)
+        return list(threads)
+
+    def describe(self, **about: Any) -> None:
+        with self.recorder.ring.lock:
+            self._about |= about
+            self.recorder.ring.write_slot(ring.ABOUT, self._about)
+
+    def use_gpu(self, gpu: Gpu) -> None:
+        if self.gpu is None:
+            self.gpu = gpu
+            self.describe(device=f"cuda:{gpu.index}", gpu=gpu.uuid)
+
+    def count(self, group: Group) -> Counted:
+        """Begin to count the operations of a group, in this epoch and generation."""
+        counted = Counted(group._replace(epoch=self.epoch, generation=self.generation))
+        self.status.groups = [*self.status.groups, counted]
+        return counted
+
+    def stop_counting(self, counted: Counted) -> None:
+        self.status.groups = [other for other in self.status.groups if other is not counted]
+
+    def begin_epoch(self, epoch: int) -> None:
+        self.epoch, self.status.groups = epoch, []
+        self.status.publish(error="")
+
+    def report_error(self, message: str) -> None:
+        if not self.status.fields["error"] and self.aborter.refusing is None:
+            self.status.publish(error=message[:500])
+
+    def poll(self) -> None:
+        self.tracker.poll()
+        for library in self.libraries:
+            library.poll()
+        self.recorder.forget_overrun()
+
+    def begin_cell(self, number: int, file: str, source: str, cell_id: str = "") -> None:
+        # The monitor cannot ask for the source of the line that holds the GIL.
+        lines = [line[: stacks.MAX_TEXT] for line in source.splitlines()[:MAX_CELL_LINES]]
+        with suppress(OverflowError):
+            self.recorder.ring.log(
+                {"type": "source", "file": file, "name": f"<cell {number}>", "lines": lines}
+            )
+        self.recorder.mark("cell", cell_id[: stacks.MAX_TEXT], number)
+        # Other kernels' cells are numbered in their own way, so only a notebook's ranks compare theirs.
+        self.status.enter(RankState.RUNNING, cell=number if self.in_notebook else 0)
+
+    def end_cell(self, error: BaseException | None) -> None:
+        self.poll()
+        if error is None or isinstance(error, Aborted | KeyboardInterrupt) or self.aborter.refusing:
+            self.status.enter(RankState.IDLE)
+        else:
+            self.status.raised(error)
+
+    def notice_ending(self) -> None:
+        """Python keeps the exception that ended the main thread here, whatever hook printed it."""
+        error = getattr(sys, "last_value", None)
+        if error is not self._known_error and error is not None and not threading.main_thread().is_alive():
+            self._known_error = error
+            self.status.raised(error)
+
+    def _at_exit(self) -> None:
+        error = sys.exc_info()[1]
+        if isinstance(error, SystemExit):
+            error = error.__context__ if error.code else None
+        try:
+            self.notice_ending()
+            if error is not None:
+                self.status.raised(error)
+        finally:
+            self.close(ending=True)
+
+    def close(self, ending: bool = False) -> None:
+        if self.closed.is_set():
+            return
+        self._leave()
+        for thread in self._threads:
+            thread.join(2)
+        self.gil_checker.disarm()
+        self.gil_checker.close()
+        for library in self.libraries:
+            library.close()
+        self.poll()
+        self.recorder.on = False
+        if not (ending and self.status.state is RankState.RAISED):
+            self.status.enter(RankState.EXITED)
+        _closed.append((self.folder.id, self.generation, self.epoch))
+
+    def _leave(self) -> None:
+        global current  # noqa: PLW0603
+        self.closed.set()
+        atexit.unregister(self._at_exit)
+        self._finalizer.cancel()
+        current = None
+
+    def before_fork(self) -> None:
+        # A child would inherit the timer without its thread, and hang when it cancels that at exit.
+        self.gil_checker.lock.acquire()
+        self.gil_checker.disarm()
+
+    def after_fork(self) -> None:
+        self.gil_checker.lock.release()
+
+    def forget_in_child(self) -> None:
+        """The ring is the parent's, and the threads did not come along."""
+        self.closed = threading.Event()
+        self.recorder.on = False
+        self.aborter.refusing = None
+        self.gil_checker.close()
+        self._leave()
+
+
+def _before_fork() -> None:
+    _forking.session = current
+    if current is not None:
+        current.before_fork()
+
+
+_forking = threading.local()
+os.register_at_fork(
+    before=_before_fork,
+    after_in_parent=lambda: _forking.session and _forking.session.after_fork(),
+    after_in_child=lambda: current and current.forget_in_child(),
+)

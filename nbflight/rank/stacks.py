@@ -1,0 +1,109 @@
+"""Python frames, as plain data."""
+
+from __future__ import annotations
+
+import linecache
+import reprlib
+import sys
+import threading
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from types import CodeType, FrameType
+from typing import Any
+
+MAX_FRAMES = 96
+MAX_TEXT = 200
+MAX_LOCALS = 30
+MAX_CELL_NAMES = 4096
+
+_OWN_FOLDER = str(Path(__file__).parent.parent) + "/"
+_THREAD_ENTRY = threading.Thread._bootstrap.__code__  # type: ignore[attr-defined]
+_cell_names: dict[str, str] = {}
+
+
+def name_cell(file: str, number: int) -> str:
+    """Show the code that IPython compiles under ``file`` as that cell."""
+    if len(_cell_names) >= MAX_CELL_NAMES:
+        del _cell_names[next(iter(_cell_names))]
+    name = _cell_names[file] = f"<cell {number}>"
+    return name
+
+
+def is_cell(code: CodeType) -> bool:
+    return code.co_filename.startswith("<cell ") or code.co_filename in _cell_names
+
+
+def outwards(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def main_frame() -> FrameType | None:
+    return sys._current_frames().get(threading.main_thread().ident or 0)
+
+
+def thread_frames(frame: FrameType) -> list[FrameType]:
+    """The frames of a thread other than the main one.
+
+    A thread that Python did not start is autograd's. It has no line of the user's, so the stack
+    goes on with the main thread's, which is waiting in ``backward()``.
+    """
+    frames = list(outwards(frame))
+    return frames if frames[-1].f_code is _THREAD_ENTRY else frames + list(outwards(main_frame()))
+
+
+def describe(places: Iterable[tuple[FrameType, int | None]]) -> list[list[Any]]:
+    """A stack from frames and their lines, innermost first, without nbflight's and the kernel's."""
+    kept = [(frame.f_code, line or 0) for frame, line in places]
+    cells = [index for index, (code, _) in enumerate(kept) if is_cell(code)]
+    kept = [place for place in kept[: cells[-1] + 1 if cells else None] if not _is_own(place[0])]
+    if len(kept) > MAX_FRAMES:
+        # The user's own lines are usually at the outer end.
+        kept = kept[: MAX_FRAMES // 2] + kept[-MAX_FRAMES // 2 :]
+    return [_describe_one(code, line) for code, line in kept]
+
+
+def describe_frames(frames: Iterable[FrameType]) -> list[list[Any]]:
+    return describe((frame, frame.f_lineno) for frame in frames)
+
+
+def _is_own(code: CodeType) -> bool:
+    return code.co_filename.startswith(_OWN_FOLDER)
+
+
+def _describe_one(code: CodeType, line: int) -> list[Any]:
+    file = code.co_filename
+    source = linecache.getline(file, line).strip()[:MAX_TEXT]
+    return [_cell_names.get(file, file)[-MAX_TEXT:], line, code.co_name[:MAX_TEXT], source]
+
+
+def summarise_locals(frames: list[FrameType]) -> dict[str, str]:
+    """The variables of the innermost frame that is the user's. None of the user's code is run for it."""
+    theirs = (
+        frame
+        for frame in frames
+        if not _is_own(frame.f_code) and "/lib/python" not in frame.f_code.co_filename
+    )
+    frame = next(theirs, None)
+    if frame is None:
+        return {}
+    code, values = frame.f_code, frame.f_locals
+    # At the top level the locals are all globals: keep to those that this code mentions.
+    names = [name for name in (*code.co_varnames, *code.co_names) if name in values]
+    summaries = ((name, _summarise(values[name])) for name in names)
+    return dict([(name[:MAX_TEXT], text[:MAX_TEXT]) for name, text in summaries if text][:MAX_LOCALS])
+
+
+def _summarise(value: Any) -> str:
+    kind = type(value)
+    if kind in (bool, float, str, type(None)) or (kind is int and value.bit_length() < 256):
+        return reprlib.repr(value)
+    if kind in (list, tuple, dict, set):
+        return f"{kind.__name__} of {len(value)}"
+    if kind.__name__ in ("Tensor", "Parameter", "DTensor", "ndarray") and not getattr(
+        value, "is_nested", False
+    ):
+        # Never its values: reading them would wait for a GPU that may be stuck.
+        return f"{kind.__name__} {list(value.shape)} {str(value.dtype).removeprefix('torch.')}"
+    return "" if kind.__name__ in ("module", "function", "type") else kind.__name__

@@ -1,0 +1,87 @@
+"""What a rank says of itself, in its ring's status slot."""
+
+from __future__ import annotations
+
+import threading
+import traceback
+from time import time_ns
+from typing import Any
+
+from nbflight.rank import stacks
+from nbflight.rank.recorder import Counted, Recorder
+from nbflight.recording import ring
+from nbflight.recording.states import RankState
+
+THREAD_PREFIX = "nbflight-"
+MAX_CHANNELS = 400
+MAX_THREADS = 100
+
+
+class Status:
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self.groups: list[Counted] = []  # Those of this epoch that are still in use.
+        self.fields: dict[str, Any] = {
+            "state": RankState.RUNNING,
+            "since_ns": time_ns(),
+            "detail": "",
+            "cell": 0,
+            "stack": [],
+            "locals": {},
+            "gpu_memory": 0,
+            "error": "",
+            "abort": None,
+        }
+
+    @property
+    def state(self) -> RankState:
+        return RankState(self.fields["state"])
+
+    def enter(self, state: RankState, **fields: Any) -> None:
+        change = {"detail": "", "stack": [], "locals": {}} | fields
+        with self._recorder.ring.lock:
+            self.publish(state=state, since_ns=time_ns(), **change)
+            logged = {name: self.fields[name] for name in ("state", "detail", "cell", "stack")}
+            self._recorder.ring.log({"type": "change", "time_ns": self.fields["since_ns"], **logged})
+
+    def raised(self, error: BaseException) -> None:
+        places = list(traceback.walk_tb(error.__traceback__))[::-1]
+        lines = "".join(traceback.format_exception_only(error)).strip().splitlines()
+        detail = lines[-1] if isinstance(error, SyntaxError) else lines[0]
+        # The module's name would hide what it is from the diagnosis and from the reader alike.
+        detail = detail.removeprefix(f"{type(error).__module__}.")[:500]
+        summary = stacks.summarise_locals([frame for frame, _ in places])
+        self.enter(RankState.RAISED, detail=detail, stack=stacks.describe(places), locals=summary)
+
+    def sample(self, **fields: Any) -> None:
+        """Say where the main thread is, if it is running."""
+        since = self.fields["since_ns"]
+        if self.state is RankState.RUNNING:
+            fields["stack"] = stacks.describe_frames(stacks.outwards(stacks.main_frame()))
+        with self._recorder.ring.lock:
+            if since == self.fields["since_ns"]:
+                self.publish(**fields)
+
+    def publish(self, **fields: Any) -> None:
+        writer = self._recorder.ring
+        with writer.lock:
+            whole = self.fields | fields | {"progress": self._progress(), "threads": _threads()}
+            if whole == self.fields:
+                return
+            self.fields = whole
+            try:
+                writer.write_slot(ring.STATUS, whole)
+            except OverflowError:
+                writer.write_slot(ring.STATUS, whole | {"stack": whole["stack"][:8], "locals": {}})
+
+    def _progress(self) -> list[list[int]]:
+        channels = [(counted, *item) for counted in self.groups for item in counted.seqs.items()]
+        # Collectives first: a job can have any number of tags.
+        kept = sorted(channels, key=lambda row: row[1][1] >= 0)[:MAX_CHANNELS]
+        return [[self._recorder.position(counted), *channel, seq] for counted, channel, seq in kept]
+
+
+def _threads() -> dict[str, int | None]:
+    theirs = [thread for thread in threading.enumerate() if not thread.name.startswith(THREAD_PREFIX)]
+    theirs.sort(key=lambda thread: thread is not threading.main_thread())
+    return {str(thread.ident): thread.native_id for thread in theirs[:MAX_THREADS]}
