@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import html
 import threading
-import time
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import anywidget
@@ -45,8 +46,9 @@ class _View(anywidget.AnyWidget):
 
     _esm = (BUNDLES / "widget.js").read_text(encoding="utf-8")
 
-    def __init__(self, verdict: str, **state: Any) -> None:
+    def __init__(self, verdict: str, commands: dict[str, Callable[..., Any]], **state: Any) -> None:
         super().__init__(**state)
+        self._commands = commands
         self._verdict = verdict
         self._verdict_output = DisplayHandle()
         self.on_msg(self._receive)
@@ -65,26 +67,18 @@ class _View(anywidget.AnyWidget):
 
     def _receive(self, _widget: object, message: dict[str, Any], _buffers: object) -> None:
         try:
-            self.send(
-                {"request": message["request"], "result": self._serve(message["name"], message["body"])}
-            )
+            reply = {"result": self._commands[message["name"]](*message["arguments"])}
         except FlightError as error:
-            self.send({"request": message["request"], "error": str(error)})
-
-    def _serve(self, name: str, body: dict[str, Any]) -> Any:
-        raise NotImplementedError
+            reply = {"error": str(error)}
+        self.send({"request": message["request"]} | reply)
 
 
 class ReplayWidget(_View):
     first = traitlets.Dict().tag(sync=True)  # State and not a message, so that it shows while a cell runs.
 
     def __init__(self, recording: Recording) -> None:
-        snapshot = recording, recording.diagnose()
-        self._feed = Feed(lambda: snapshot, live=False)
-        super().__init__(describe(snapshot[1]), first=self._feed.answer({}))
-
-    def _serve(self, name: str, body: dict[str, Any]) -> Any:
-        return self._feed.answer(body)
+        feed = Feed.of(recording)
+        super().__init__(describe(feed.snapshot()[1]), {"view": feed.answer}, first=feed.answer({}))
 
 
 class LiveWidget(_View):
@@ -92,53 +86,29 @@ class LiveWidget(_View):
 
     def __init__(self, folder: JobFolder) -> None:
         self._closed = threading.Event()
-        super().__init__("Nothing has been recorded yet.", job=folder.id)
-        self._folder = folder
         self._client = Client(folder)
+        self._pusher = _Pusher(self._client, self.send)
         self._faults: object = None
-        self._wanted: bool | None = None  # Whether a view needs pushes; None until one has said.
-        self._start_over = False
+        commands: dict[str, Callable[..., Any]] = {
+            name: partial(run, self._client) for name, run in COMMANDS.items()
+        }
+        super().__init__("Nothing is recorded yet.", {**commands, "hello": self._pusher.greet}, job=folder.id)
         threading.Thread(target=self._watch, name="nbflight-widget", daemon=True).start()
 
     def close(self) -> None:
         self._closed.set()
         super().close()
 
-    def _serve(self, name: str, body: dict[str, Any]) -> Any:
-        if name != "hello":
-            return COMMANDS[name](self._client, body)
-        self._wanted = self._wanted or body["push"]
-        self._start_over = body["push"]
-        return None
-
     def _watch(self) -> None:
-        pushes = self._pushes()
-        while not self._closed.wait(VERDICT_INTERVAL_S if self._wanted is False else PUSH_INTERVAL_S):
-            if not self._folder.path.exists():
-                self.send({"ended": True})
-                return
+        while not self._closed.wait(PUSH_INTERVAL_S if self._pusher.needed else VERDICT_INTERVAL_S):
             try:
                 self._keep_verdict()
-                if self._wanted is not False:
-                    pushes()
+                self._pusher.push()
             except FlightError:
-                continue  # The view says that its data is stale, and the client restarts a dead monitor.
-
-    def _pushes(self) -> Any:
-        cursor, began, repeat_after = None, time.monotonic(), 1.0
-
-        def push() -> None:
-            nonlocal cursor, repeat_after
-            # A view that appears while a cell runs has missed the first push and cannot ask for it.
-            unheard = self._wanted is None and time.monotonic() - began > repeat_after
-            if unheard or self._start_over:
-                cursor, self._start_over = None, False
-                repeat_after = (time.monotonic() - began) * 1.5
-            update = self._client.view({"cursor": cursor})
-            cursor = update["cursor"]
-            self.send({"update": update})
-
-        return push
+                # Otherwise it is the monitor that is in trouble, and the view says that its data is stale.
+                if not self._client.folder.running:
+                    self.send({"ended": True})
+                    return
 
     def _keep_verdict(self) -> None:
         status = self._client.status()
@@ -149,3 +119,34 @@ class LiveWidget(_View):
         if faults != self._faults:
             self._faults, self._verdict = faults, status["verdict"]
             self._verdict_output.update(self._verdict_bundle(), raw=True)
+
+
+class _Pusher:
+    """Sends updates as messages, until a view says that it can reach the server itself."""
+
+    def __init__(self, client: Client, send: Callable[[dict[str, Any]], None]) -> None:
+        self._client, self._send = client, send
+        self._asked: bool | None = None  # None until a view has been heard from.
+        self._cursor = None
+        self._start_over = False
+        self._serial = 0
+
+    @property
+    def needed(self) -> bool:
+        return self._asked is not False
+
+    def greet(self, needs_pushes: bool) -> None:
+        self._asked = self._asked or needs_pushes
+        self._start_over |= needs_pushes
+
+    def push(self) -> None:
+        if not self.needed:
+            return
+        self._serial += 1
+        # A view that appears while a cell runs has missed the first update and cannot ask for it, so
+        # everything is sent again, ever more seldom.
+        if self._start_over or (self._asked is None and self._serial.bit_count() == 1):
+            self._cursor, self._start_over = None, False
+        update = self._client.view({"cursor": self._cursor})
+        self._cursor = update["cursor"]
+        self._send({"update": update, "serial": self._serial})

@@ -16,10 +16,10 @@ from nbflight.diagnosis import diagnose
 from nbflight.diagnosis.findings import Diagnosis
 from nbflight.errors import FlightError
 from nbflight.recording.model import Recording
+from nbflight.recording.rewind import rewind, time_span
 from nbflight.view import wire
 from nbflight.view.catalog import Catalog
 from nbflight.view.changes import Window
-from nbflight.view.span import time_span
 from nbflight.view.wire import Json
 
 # What a browser holds, which keeps its memory level however long the job runs.
@@ -32,7 +32,7 @@ class Feed:
     """Keeps nothing about any one browser, so any number of them can come and go."""
 
     def __init__(self, snapshot: Callable[[], tuple[Recording, Diagnosis]], live: bool) -> None:
-        self._snapshot = snapshot
+        self.snapshot = snapshot
         self._live = live
         self._lock = threading.Lock()
         self._catalog: Catalog | None = None
@@ -45,7 +45,7 @@ class Feed:
 
     def answer(self, query: Json) -> Json:
         with self._lock:
-            recording, diagnosis = self._snapshot()
+            recording, diagnosis = self.snapshot()
             catalog = self._catalog_for(recording)
             try:
                 if "at" in query:
@@ -93,7 +93,5 @@ class Feed:
 
 
 def _moment(recording: Recording, origin_ns: int, at: float) -> Json:
-    from nbflight.recording.rewind import rewind
-
     past = rewind(recording, origin_ns + round(at * 1e6))
     return {"at": at} | wire.moment(past, diagnose(past), origin_ns)

@@ -6,14 +6,13 @@ Nanoseconds since the epoch do not fit a JavaScript number, so times are millise
 from __future__ import annotations
 
 import base64
-from dataclasses import asdict
 from typing import Any
 
 import numpy as np
 
 from nbflight.diagnosis.findings import Diagnosis, Finding, Wait
-from nbflight.diagnosis.wording import is_user_frame, place
-from nbflight.recording.model import Group, Recording, Signature, Stack, Table
+from nbflight.diagnosis.wording import group_label, is_user_frame, place
+from nbflight.recording.model import Frame, Group, Recording, Signature, Stack, Table
 from nbflight.recording.states import RankState
 from nbflight.view.catalog import Catalog
 
@@ -49,8 +48,7 @@ def operations(rows: Table, recording: Recording, catalog: Catalog) -> Json:
 def setting(recording: Recording, origin_ns: int) -> Json:
     """The sections that do not depend on the moment being shown."""
     return {
-        "job": {"name": recording.job.name, "id": recording.job.id, "attempt": recording.job.attempt}
-        | {"source": recording.job.source, "reason": recording.job.reason, "notes": recording.job.notes},
+        "job": {name: getattr(recording.job, name) for name in ("name", "attempt", "source", "reason")},
         "hosts": [[rank.host, rank.pid, rank.library, rank.device] for rank in recording.ranks],
         "marks": [
             {
@@ -91,7 +89,8 @@ def _packed(column: Table, dtype: str) -> str:
 
 
 def _group(group: Group) -> Json:
-    return group._asdict()
+    label = group_label(group) + (f", after abort {group.epoch}" if group.epoch else "")
+    return {"name": group.name, "label": label, "ranks": group.ranks, "backend": group.backend}
 
 
 def _signature(signature: Signature) -> Json:
@@ -99,17 +98,21 @@ def _signature(signature: Signature) -> Json:
 
 
 def _stack(stack: Stack) -> list[Json]:
-    return [
-        frame._asdict() | {"place": place(frame), "cell": frame.cell, "user": is_user_frame(frame)}
-        for frame in stack
-    ]
+    return [_frame(frame) for frame in stack]
+
+
+def _frame(frame: Frame) -> Json:
+    return frame._asdict() | {"place": place(frame), "cell": frame.cell, "user": is_user_frame(frame)}
 
 
 def _timed(item: Finding | Wait, origin_ns: int) -> Json:
     fields = vars(item).copy()
     fields["since"] = milliseconds(fields.pop("since_ns"), origin_ns)
     if isinstance(item, Finding):
-        fields["locations"] = [asdict(location) for location in item.locations]
+        fields["locations"] = [
+            {"ranks": at.ranks, "frame": _frame(Frame(at.file, at.line, at.function, at.source))}
+            for at in item.locations
+        ]
     return fields
 
 

@@ -1,0 +1,24 @@
+import { ask, type Model, pushedSource, replaySource } from "../sources/kernel";
+import { jobSource, request } from "../sources/server";
+import type { Source } from "../sources/source";
+import { View } from "../view/view";
+
+async function sourceFor(model: Model): Promise<Source> {
+  const first = model.get("first");
+  if (first) return replaySource(model, first);
+  const job = model.get("job") ?? "";
+  try {
+    await request(`jobs/${encodeURIComponent(job)}`);
+  } catch {
+    return pushedSource(model); // No server extension, or the kernel is on another machine.
+  }
+  void ask(model, "hello", false);
+  return jobSource(job);
+}
+
+export default {
+  async render({ model, el }: { model: Model; el: HTMLElement }) {
+    const view = new View(el, await sourceFor(model));
+    return () => view.dispose();
+  },
+};

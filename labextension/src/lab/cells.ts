@@ -1,0 +1,45 @@
+/** Going from a stack frame to its cell and line. */
+
+import type { JupyterFrontEnd } from "@jupyterlab/application";
+import { Notification } from "@jupyterlab/apputils";
+import type { INotebookTracker, NotebookPanel } from "@jupyterlab/notebook";
+import { JUMP_EVENT, JUMP_OFFERED, type Jump } from "../view/jump";
+
+export function offerJumps(app: JupyterFrontEnd, notebooks: INotebookTracker): void {
+  document.body.setAttribute(JUMP_OFFERED, "");
+  document.addEventListener(JUMP_EVENT, (event) => {
+    const jump = (event as CustomEvent<Jump>).detail;
+    const around = notebooks.find(({ node }) => node.contains(event.target as Node));
+    // A copy of a notebook has the same cell ids, so the likeliest notebooks are tried first.
+    const holds = (panel: NotebookPanel | null | undefined) => panel && indexOf(panel, jump, panel === around) >= 0;
+    const panel = [around, notebooks.currentWidget].find(holds) ?? notebooks.find((other) => Boolean(holds(other)));
+    if (panel) {
+      app.shell.activateById(panel.id);
+      void show(panel, indexOf(panel, jump, panel === around), jump.line);
+    } else {
+      Notification.info(`Cell ${jump.executionCount} is in no open notebook.`, { autoClose: 4000 });
+    }
+  });
+}
+
+/** Every notebook has a cell 5, so a count is trusted only in the view's own notebook, and for want of an id. */
+function indexOf({ content }: NotebookPanel, { cellId, executionCount }: Jump, own: boolean): number {
+  return content.widgets.findIndex(({ model }) =>
+    cellId ? model.id === cellId : own && "executionCount" in model && model.executionCount === executionCount,
+  );
+}
+
+async function show({ content }: NotebookPanel, index: number, line: number): Promise<void> {
+  const cell = content.widgets[index];
+  content.deselectAll();
+  content.activeCellIndex = index;
+  cell.inputHidden = false;
+  await content.scrollToItem(index, "smart").catch(() => undefined); // Refused when another scroll overtakes it.
+  await cell.ready;
+  content.mode = "edit";
+  const { editor } = cell;
+  if (!editor) return;
+  const position = { line: Math.max(0, Math.min(line, editor.lineCount) - 1), column: 0 };
+  editor.setCursorPosition(position);
+  editor.focus();
+}

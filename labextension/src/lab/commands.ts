@@ -1,0 +1,55 @@
+/** The palette's commands. */
+
+import type { JupyterFrontEnd } from "@jupyterlab/application";
+import { Dialog, InputDialog, Notification, showDialog } from "@jupyterlab/apputils";
+import { jobSource } from "../sources/server";
+import { ABORT_WARNING, abort, dump } from "../view/commands";
+import { messageOf } from "../view/words";
+import type { Job, JobList } from "./jobs";
+import type { JobPanels } from "./panels";
+
+export function addJobCommands(app: JupyterFrontEnd, list: JobList, panels: JobPanels): string[] {
+  const add = (name: string, label: string, act: (job: Job) => unknown) => {
+    const execute = async () => {
+      const job = await choose(list, panels.current());
+      if (job) await act(job);
+    };
+    app.commands.addCommand(`nbflight:${name}`, { label, execute });
+    return `nbflight:${name}`;
+  };
+  return [
+    add("show", "nbflight: Show the Live View", panels.open),
+    add("dump", "nbflight: Dump the Job", (job) => run(dump, job)),
+    add("abort", "nbflight: Abort the Job…", async (job) => (await confirm(job)) && run(abort, job)),
+  ];
+}
+
+/** The job in front, or the only one; otherwise the user says which. */
+async function choose(list: JobList, current: string | undefined): Promise<Job | undefined> {
+  await list.refresh();
+  const { jobs, problem } = list;
+  if (!jobs.length) Notification.info(problem || "No job is running.", { autoClose: 4000 });
+  const shown = jobs.find(({ id }) => id === current);
+  if (shown || jobs.length < 2) return shown ?? jobs[0];
+  const items = jobs.map(({ id, name, status }) => `${name} (${id}, ${status})`);
+  const { value } = await InputDialog.getItem({ title: "Which job?", items });
+  return jobs[items.indexOf(value ?? "")];
+}
+
+async function confirm({ name, id }: Job): Promise<boolean> {
+  const { button } = await showDialog({
+    title: `Abort ${name} (${id})?`,
+    body: ABORT_WARNING,
+    buttons: [Dialog.cancelButton(), Dialog.warnButton({ label: "Abort all ranks" })],
+    defaultButton: 0,
+  });
+  return button.accept;
+}
+
+/** The outcome is a dialog, because a notification would cut a long path short. */
+async function run(command: typeof dump, job: Job): Promise<void> {
+  const busy = Notification.emit("Waiting for the ranks…", "in-progress", { autoClose: false });
+  const body = await command(jobSource(job.id).commands).catch(messageOf);
+  Notification.dismiss(busy);
+  await showDialog({ title: job.name, body, buttons: [Dialog.okButton()] });
+}

@@ -1,0 +1,52 @@
+import type { ILayoutRestorer, JupyterFrontEnd } from "@jupyterlab/application";
+import { MainAreaWidget, WidgetTracker } from "@jupyterlab/apputils";
+import { Widget } from "@lumino/widgets";
+import { jobSource } from "../sources/server";
+import type { Source } from "../sources/source";
+import { View } from "../view/view";
+import { icon } from "./icon";
+import type { Job } from "./jobs";
+
+const OPEN = "nbflight:open-job";
+
+/** The view, as a Lumino widget. */
+export class Panel extends Widget {
+  constructor(source: Source) {
+    super();
+    this.addClass("nbf-panel");
+    const view = new View(this.node, source);
+    this.disposed.connect(() => view.dispose());
+  }
+}
+
+type Named = Pick<Job, "id" | "name">;
+
+export interface JobPanels {
+  open(job: Named): void;
+  /** The id of the job whose panel is in front. */
+  current(): string | undefined;
+}
+
+/** A tab for each job that the user opens. They come back after a reload. */
+export function addJobPanels(app: JupyterFrontEnd, restorer: ILayoutRestorer | null): JobPanels {
+  const tracker = new WidgetTracker<Widget>({ namespace: "nbflight-jobs" });
+  const jobs = new WeakMap<Widget, Named>();
+  const create = (job: Named) => {
+    const tab = new MainAreaWidget({ content: new Panel(jobSource(job.id)) });
+    Object.assign(tab.title, { label: `${job.name} (live)`, icon, closable: true });
+    tab.id = `nbflight-job-${job.id}`;
+    jobs.set(tab, job);
+    void tracker.add(tab);
+    // Notebook 7's main area holds only the notebook.
+    const single = app.name === "Jupyter Notebook";
+    app.shell.add(tab, single ? "right" : "main");
+    return tab;
+  };
+  const open = ({ id, name }: Named) => {
+    const tab = tracker.find((widget) => jobs.get(widget)?.id === id) ?? create({ id, name });
+    app.shell.activateById(tab.id);
+  };
+  app.commands.addCommand(OPEN, { execute: (job) => open(job as Named) });
+  void restorer?.restore(tracker, { command: OPEN, args: (tab) => ({ ...jobs.get(tab) }), name: (tab) => tab.id });
+  return { open, current: () => (app.shell.currentWidget ? jobs.get(app.shell.currentWidget)?.id : undefined) };
+}

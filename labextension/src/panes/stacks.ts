@@ -1,0 +1,60 @@
+import { lookUp } from "../data/operation";
+import { groupBy, type Standing } from "../data/standing";
+import { type Child, h } from "../view/dom";
+import { ranksOf, type Scene } from "../view/scene";
+import { capitalised, count, rankList } from "../view/words";
+import { stackOf } from "./frames";
+import { doing, roleTag } from "./ranks";
+
+const MAX_PLACES = 24;
+
+/** Where each rank is now. Ranks at the same place are shown once, and the culprits first. */
+export function stacks(scene: Scene): Child {
+  const place = (one: Standing) => {
+    const { state, stack, native, detail } = one.state;
+    const frames = stackNow(scene, one).map(({ file, line }) => `${file}:${line}`);
+    return [one.role, state, detail, stack, native, one.wait?.op, frames].join();
+  };
+  const blamed = ([{ role }]: Standing[]) => Number(role === "culprit");
+  const places = groupBy(scene.rows.flat(), place).sort((a, b) => blamed(b) - blamed(a));
+  return h(
+    "div.places",
+    {},
+    places.slice(0, MAX_PLACES).map((members) => block(scene, members)),
+    places.length > MAX_PLACES && h("div.faint", {}, `and ${count(places.length - MAX_PLACES, "more place")}`),
+  );
+}
+
+/** PyTorch's dumps have no current stacks, but a rank that waits has its operation's. */
+function stackNow({ store, moment, now }: Scene, { rank, state, wait }: Standing) {
+  const current = moment.states.stacks[state.stack];
+  const reference = current.length ? undefined : wait?.evidence.find(([owner]) => owner === rank);
+  return (reference && lookUp(store, reference, now)?.stack) ?? current;
+}
+
+function block(scene: Scene, members: Standing[]): Child {
+  const [first] = members;
+  const stack = stackNow(scene, first);
+  const native = scene.moment.states.stacks[first.state.native];
+  const locals = Object.entries(first.state.locals);
+  return h(
+    "section.place-block",
+    { "data-role": first.role },
+    h(
+      "header",
+      {},
+      h("b", {}, capitalised(rankList(ranksOf(members)))),
+      roleTag(first),
+      h("span.faint", {}, doing(scene, first)),
+    ),
+    stack.length ? stackOf(scene, stack) : h("div.faint", {}, "No stack is known."),
+    locals.length > 0 &&
+      h(
+        "div.locals",
+        {},
+        h("div.faint", {}, `Locals on rank ${first.rank}`),
+        locals.map(([name, value]) => h("div.mono", {}, `${name} = ${value}`)),
+      ),
+    native.length > 0 && h("details", {}, h("summary", {}, "Native stack"), stackOf(scene, native)),
+  );
+}

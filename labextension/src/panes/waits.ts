@@ -1,0 +1,116 @@
+import { type GraphEdge, type GraphNode, waitForGraph } from "../data/graph";
+import { lookUp } from "../data/operation";
+import { groupBy } from "../data/standing";
+import type { Wait } from "../data/wire";
+import { type Child, h, svg } from "../view/dom";
+import { elapsed, passes, ranksOf, type Scene } from "../view/scene";
+import { capitalised, count, duration, numbered, rankList, waitSentence } from "../view/words";
+import { doing, roleTag } from "./ranks";
+
+const NODE = { width: 210, height: 64 };
+const GAP = { x: 150, y: 18 };
+const MAX_NODES = 24;
+const MAX_LISTED = 10;
+
+type Places = Map<GraphNode, [x: number, y: number]>;
+
+/** Arrows run from those who wait to those they need, so root causes are on the right. */
+export function waitGraph(scene: Scene): Child {
+  const waits = scene.waits.filter((wait) => chosen(scene, wait));
+  if (!waits.length) return h("div.empty", {}, "No rank is waiting.");
+  const { nodes, edges } = waitForGraph(scene.standings, waits);
+  const shown = nodes.sort((a, b) => a.depth - b.depth).slice(0, MAX_NODES);
+  const layers = groupBy(shown, ({ depth }) => depth).reverse();
+  const width = layers.length * (NODE.width + GAP.x) - GAP.x + 40;
+  const backward = edges.some(({ from, to }) => from.depth < to.depth);
+  const height = Math.max(...layers.map((layer) => layer.length)) * (NODE.height + GAP.y) - GAP.y;
+  const places = placeNodes(layers, height);
+  const room = height + (backward ? 56 : 0);
+  return h(
+    "div.waits",
+    {},
+    h(
+      "div.scroll",
+      {},
+      h(
+        "div.graph",
+        { style: `width: ${width}px; height: ${room}px`, role: "img", "aria-label": "Wait-for graph" },
+        svg(
+          "svg",
+          { width, height: room },
+          edges.map((edge) => arrow(edge, places)),
+        ),
+        [...places].map(([one, [x, y]]) => node(scene, one, x, y)),
+      ),
+    ),
+    waits.slice(0, MAX_LISTED).map((wait) => listed(scene, wait)),
+    waits.length > MAX_LISTED && h("div.faint", {}, `and ${count(waits.length - MAX_LISTED, "more wait")}`),
+    nodes.length > MAX_NODES && h("div.faint", {}, "The graph shows only the ranks nearest to the cause."),
+  );
+}
+
+function chosen({ choices, store }: Scene, wait: Wait): boolean {
+  const inGroup = choices.group === null || store.group(choices.group).name === wait.group;
+  const ofRanks = [...wait.ranks, ...wait.waits_for].some((rank) => passes(choices, rank));
+  return inGroup && ofRanks && (choices.op ?? wait.op) === wait.op;
+}
+
+function placeNodes(layers: GraphNode[][], height: number): Places {
+  const places: Places = new Map();
+  layers.forEach((layer, column) => {
+    const top = (height - layer.length * (NODE.height + GAP.y) + GAP.y) / 2;
+    for (const [row, one] of layer.entries()) {
+      places.set(one, [column * (NODE.width + GAP.x), top + row * (NODE.height + GAP.y)]);
+    }
+  });
+  return places;
+}
+
+function node(scene: Scene, { members }: GraphNode, x: number, y: number): Child {
+  const [first] = members;
+  const names = capitalised(rankList(ranksOf(members), 2));
+  return h(
+    "div.card",
+    { "data-role": first.role, style: `left: ${x}px; top: ${y}px; width: ${NODE.width}px; height: ${NODE.height}px` },
+    h("div.card-head", {}, h("b", {}, names.includes("…") ? count(members.length, "rank") : names), roleTag(first)),
+    h("div.line", {}, doing(scene, first)),
+    h("div.line.faint", {}, first.frame?.place),
+  );
+}
+
+function arrow({ from, to, wait }: GraphEdge, places: Places): Child {
+  const [source, target] = [places.get(from), places.get(to)];
+  if (!source || !target) return null;
+  const [x0, y0] = [source[0] + NODE.width, source[1] + NODE.height / 2];
+  const [x1, y1] = [target[0], target[1] + NODE.height / 2];
+  const shape = (curve: string, tip: string, label?: [number, number]) => [
+    svg("path.edge", { d: curve }),
+    svg("path.tip", { d: tip }),
+    label && svg("text", { x: label[0], y: label[1] }, numbered(wait.op, wait.seq)),
+  ];
+  if (x1 > source[0]) {
+    const middle = (x0 + x1) / 2;
+    const curve = `M${x0},${y0} C${middle},${y0} ${middle},${y1} ${x1 - 8},${y1}`;
+    return shape(curve, `M${x1},${y1} l-9,-5 v10z`, [middle, (y0 + y1) / 2 - 7]);
+  }
+  if (x1 === source[0])
+    return shape(
+      `M${x0},${y0 + 8} C${x0 + 44},${y0 + 8} ${x0 + 44},${y1 - 8} ${x0 + 8},${y1 - 8}`,
+      `M${x0},${y1 - 8} l9,-5 v10z`,
+    );
+  // An arrow that closes a cycle goes back underneath.
+  const [startX, endX] = [source[0], target[0]].map((x) => x + NODE.width / 2);
+  const [startY, endY] = [source[1], target[1]].map((y) => y + NODE.height);
+  const low = Math.max(startY, endY) + 48;
+  const curve = `M${startX},${startY} C${startX},${low} ${endX},${low} ${endX},${endY + 8}`;
+  return shape(curve, `M${endX},${endY} l-5,9 h10z`, [(startX + endX) / 2, low + 3]);
+}
+
+function listed(scene: Scene, wait: Wait): Child {
+  const operation = wait.evidence[0] && lookUp(scene.store, wait.evidence[0], scene.now);
+  const waited = elapsed(scene, wait.since);
+  const where = operation ? ` on ${operation.group.label}` : "";
+  const text = `${waitSentence(wait)}${where}${Number.isNaN(waited) ? "" : `, for ${duration(waited)}`}.`;
+  const onclick = () => scene.actions.reveal(wait.evidence[0]);
+  return h("div", {}, operation ? h("button.link", { onclick }, text) : text);
+}

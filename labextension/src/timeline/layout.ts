@@ -1,0 +1,118 @@
+import type { Lane } from "../data/lane";
+import type { Role } from "../data/standing";
+import type { Scene } from "../view/scene";
+import { familyOf } from "../view/theme";
+import { ranges } from "../view/words";
+import type { Viewport } from "./viewport";
+
+export const AXIS_HEIGHT = 40;
+const TRACK_HEIGHT = 20;
+const PADDING = 3;
+/** Rows get thinner rather than make the timeline taller than this. */
+const MAX_HEIGHT = 1024;
+
+export interface Row {
+  /** The rank whose operations are drawn. For a fold it stands for the others. */
+  rank: number;
+  lane: Lane;
+  size: number;
+  label: string;
+  role: Role;
+  top: number;
+  height: number;
+  /** A thin row has one track and no padding. */
+  tracks: number;
+  padding: number;
+}
+
+/** Where everything lies, in CSS pixels. Drawing and picking share it. */
+export class Layout {
+  readonly rows: Row[] = [];
+  readonly gutter: number;
+  readonly height: number;
+  readonly start: number;
+  readonly end: number;
+  /** Pixels a millisecond. */
+  readonly scale: number;
+  /** For each group and signature: -1 if it is filtered out, and otherwise a signature's family. */
+  readonly families: Int8Array;
+
+  constructor(
+    readonly scene: Scene,
+    readonly width: number,
+    viewport: Viewport,
+  ) {
+    this.height = this.stackRows();
+    const longest = this.rows.reduce((most, row) => Math.max(most, row.label.length), 0);
+    this.gutter = Math.round(Math.min(34 + longest * 6.6, width / 3));
+    this.start = viewport.start;
+    this.end = viewport.end;
+    this.scale = (width - this.gutter) / viewport.span;
+    this.families = families(scene);
+  }
+
+  x(time: number): number {
+    return this.gutter + (time - this.start) * this.scale;
+  }
+
+  time(x: number): number {
+    return this.start + (x - this.gutter) / this.scale;
+  }
+
+  shows({ columns }: Lane, index: number): boolean {
+    const passes = this.families[columns.group[index]] >= 0 && this.families[columns.signature[index]] >= 0;
+    return passes && !(columns.issued[index] > this.scene.now);
+  }
+
+  /** A bar's rectangle, clipped to the timeline. */
+  box(row: Row, index: number): [x: number, y: number, width: number, height: number] {
+    const { lane } = row;
+    const { now } = this.scene;
+    const left = Math.max(this.x(Math.min(lane.begin[index], now)), this.gutter - 4);
+    const right = Math.min(this.x(Math.min(lane.end[index], now)), this.width + 4);
+    const height = (row.height - 2 * row.padding) / row.tracks;
+    const top = row.top + row.padding + Math.min(lane.track[index], row.tracks - 1) * height;
+    return [left, top, Math.max(right - left, 2), height - (row.padding ? 1 : 0)];
+  }
+
+  private stackRows(): number {
+    const { rows, store, selected } = this.scene;
+    const room = MAX_HEIGHT / rows.length;
+    const blamed = rows.filter(([{ role }]) => role === "culprit").length;
+    let top = AXIS_HEIGHT;
+    for (const members of rows) {
+      const { rank, role } = members.find((member) => member.rank === selected?.rank) ?? members[0];
+      const lane = store.lanes[rank];
+      const roomy = room >= TRACK_HEIGHT + 2 * PADDING || (role === "culprit" && blamed <= 8);
+      const tracks = roomy ? lane.tracks : 1;
+      const height = roomy ? tracks * (tracks > 2 ? 15 : TRACK_HEIGHT) + 2 * PADDING : Math.floor(room) || room;
+      const label = members.length === 1 ? `rank ${rank}` : foldLabel(members.map((member) => member.rank));
+      this.rows.push({
+        rank,
+        lane,
+        size: members.length,
+        label,
+        role,
+        top,
+        height,
+        tracks,
+        padding: roomy ? PADDING : 0,
+      });
+      top += height;
+    }
+    return Math.ceil(Math.max(top, AXIS_HEIGHT + TRACK_HEIGHT));
+  }
+}
+
+function foldLabel(ranks: number[]): string {
+  const listed = ranges(ranks, 2);
+  return listed.includes("…") ? `${ranks[0]} and ${ranks.length - 1} alike` : listed;
+}
+
+function families({ store, choices }: Scene): Int8Array {
+  const byOp = new Map([...store.ops].map((op) => [op, (choices.op ?? op) === op ? familyOf(op) : -1]));
+  return Int8Array.from(store.entries, (entry, index) => {
+    if ("op" in entry) return byOp.get(entry.op) ?? -1;
+    return (choices.group ?? index) === index ? 0 : -1;
+  });
+}

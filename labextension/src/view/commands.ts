@@ -1,0 +1,17 @@
+/** Dump and Abort, with the words that the buttons and the command palette share. */
+
+import type { Commands } from "../sources/source";
+
+export const ABORT_WARNING =
+  "nbflight dumps the job, frees every rank and ends the running cell or step with an error. " +
+  "Variables are kept; the error names any that an aborted operation wrote to.";
+
+export async function dump(commands: Commands): Promise<string> {
+  return `Dumped to ${(await commands.dump()).path}`;
+}
+
+export async function abort(commands: Commands): Promise<string> {
+  const { dump, stuck } = await commands.abort();
+  const left = stuck.slice(0, 8).map(({ rank, why }) => `Rank ${rank} could not be freed: ${why}.`);
+  return ["Aborted.", ...left, dump ? `Dumped to ${dump}` : ""].join(" ");
+}

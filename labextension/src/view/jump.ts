@@ -1,0 +1,21 @@
+/** Asking JupyterLab to show a line. It is an event because the widget and the extension are separate bundles. */
+
+import type { Frame, Mark } from "../data/wire";
+
+export const JUMP_EVENT = "nbflight-jump";
+export const JUMP_OFFERED = "data-nbflight-jumps";
+
+export interface Jump {
+  cellId: string;
+  executionCount: number;
+  line: number;
+}
+
+export function opener(from: Element, marks: Mark[], { cell, line }: Frame): (() => void) | undefined {
+  if (cell === null || !document.body.hasAttribute(JUMP_OFFERED)) return undefined;
+  return () => {
+    const cellId = marks.findLast((mark) => mark.kind === "cell" && mark.number === cell)?.text ?? "";
+    const detail: Jump = { cellId, executionCount: cell, line };
+    from.dispatchEvent(new CustomEvent(JUMP_EVENT, { bubbles: true, detail }));
+  };
+}

@@ -1,0 +1,80 @@
+import { lookUp, type Operation } from "../data/operation";
+import { currentWaits, fold, type Standing, standings } from "../data/standing";
+import type { Store } from "../data/store";
+import type { Frame, Moment, Reference, Wait } from "../data/wire";
+import { currentTheme, type Theme } from "./theme";
+
+export type Mode = "Timeline" | "Sequence" | "Waits" | "Stacks";
+export const FOLD_ABOVE = 16;
+
+/** What the user has chosen. */
+export class Choices {
+  mode: Mode = "Timeline";
+  selected: Reference | null = null;
+  /** Filters; null lets all through. */
+  ranks: [first: number, last: number][] | null = null;
+  group: number | null = null;
+  op: string | null = null;
+  folded = true;
+  /** The scrubber's time, and how things stood then; null for the end. */
+  at: number | null = null;
+  moment: Moment | null = null;
+  /** The key of the meeting that the sequence mode is centred on; null for the latest. */
+  anchor: number | string | null = null;
+}
+
+export interface Actions {
+  choose(changes: Partial<Choices>): void;
+  /** Select an operation and bring it into view. */
+  reveal(reference: Reference): void;
+  /** What opens a frame in its notebook, where that can be done. */
+  opener(frame: Frame): (() => void) | undefined;
+}
+
+/** What one redraw shows. Each pane is a function of this. */
+export interface Scene {
+  store: Store;
+  choices: Choices;
+  actions: Actions;
+  theme: Theme;
+  now: number;
+  moment: Moment;
+  waits: Wait[];
+  standings: Standing[];
+  /** The ranks that pass the filter, alone or folded with those like them. */
+  rows: Standing[][];
+  selected: Operation | null;
+}
+
+export function makeScene(store: Store, choices: Choices, actions: Actions): Scene {
+  const now = choices.at ?? store.now;
+  const moment = choices.moment ?? store.sections;
+  const waits = currentWaits(store, moment, now);
+  const all = standings(moment, waits);
+  const shown = all.filter(({ rank }) => passes(choices, rank));
+  return {
+    store,
+    choices,
+    actions,
+    theme: currentTheme(),
+    now,
+    moment,
+    waits,
+    standings: all,
+    rows: choices.folded && shown.length > FOLD_ABOVE ? fold(store, shown) : shown.map((one) => [one]),
+    selected: choices.selected && lookUp(store, choices.selected, now),
+  };
+}
+
+export function passes({ ranks }: Choices, rank: number): boolean {
+  return ranks?.some(([first, last]) => first <= rank && rank <= last) ?? true;
+}
+
+/** How long ago something was, or NaN where the recording cannot say. */
+export function elapsed({ store, choices, now }: Scene, since: number | null): number {
+  return since === null || (store.timeless && choices.at === null) ? NaN : Math.max(0, now - since);
+}
+
+export function ranksOf(members: { rank: number }[]): number[] {
+  return members.map(({ rank }) => rank);
+}

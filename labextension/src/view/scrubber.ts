@@ -1,0 +1,89 @@
+import type { Source } from "../sources/source";
+import { button, h } from "./dom";
+import type { Actions, Scene } from "./scene";
+import { instant, messageOf } from "./words";
+
+const STEPS = 1000;
+/** A recording plays at its own speed, unless that would take less or more time than this. */
+const SHORTEST_PLAY_MS = 4000;
+const LONGEST_PLAY_MS = 20_000;
+
+/** Moves through a recording. The findings at each time come from the source. */
+export class Scrubber {
+  private readonly play = button("▶ Play", () => this.toggle());
+  private readonly slider = h("input", { type: "range", max: STEPS, value: STEPS, "aria-label": "Time" });
+  private readonly clock = h("span.clock");
+  readonly element = h("div.scrubber", {}, this.play, this.slider, this.clock);
+  private length = 0;
+  private at: number | null = null;
+  private playing = 0;
+  private asking = false;
+  private problem = "";
+
+  constructor(
+    private readonly source: Source,
+    private readonly actions: Actions,
+    signal: AbortSignal,
+  ) {
+    this.element.hidden = !source.moment;
+    this.slider.oninput = () => {
+      this.stop();
+      this.seek((this.slider.valueAsNumber / STEPS) * this.length);
+    };
+    signal.addEventListener("abort", () => this.stop());
+  }
+
+  show({ store, now }: Scene): void {
+    this.length = store.now;
+    const step = 10 ** Math.floor(Math.log10(Math.max(this.length, 1) / 100));
+    const text = `${instant(now, step)} of ${instant(this.length, step)}`;
+    if (this.element.hidden) return;
+    this.clock.textContent = this.problem || text;
+    this.slider.setAttribute("aria-valuetext", text);
+  }
+
+  private seek(time: number): void {
+    this.at = time < this.length ? time : null;
+    this.actions.choose(this.at === null ? { at: null, moment: null } : { at: this.at });
+    void this.ask();
+  }
+
+  /** One question at a time, and always about the latest position. */
+  private async ask(): Promise<void> {
+    const { at } = this;
+    if (this.asking || at === null) return;
+    this.asking = true;
+    try {
+      const moment = await this.source.moment?.(at);
+      this.problem = "";
+      if (moment && this.at !== null) this.actions.choose({ moment });
+    } catch (error) {
+      this.problem = messageOf(error);
+      this.actions.choose({});
+    }
+    this.asking = false;
+    if (this.at !== at) void this.ask();
+  }
+
+  private toggle(): void {
+    if (this.playing) {
+      this.stop();
+      return;
+    }
+    const speed = this.length / Math.min(Math.max(this.length, SHORTEST_PLAY_MS), LONGEST_PLAY_MS);
+    const [from, began] = [this.at ?? 0, performance.now()];
+    this.play.textContent = "❚❚ Pause";
+    this.playing = setInterval(() => {
+      const time = from + (performance.now() - began) * speed;
+      this.slider.value = `${(time / this.length) * STEPS}`;
+      this.seek(time);
+      if (this.at === null) this.stop();
+    }, 40);
+  }
+
+  private stop(): void {
+    clearInterval(this.playing);
+    this.playing = 0;
+    this.play.textContent = "▶ Play";
+  }
+}

@@ -1,0 +1,151 @@
+import { lookUp } from "../data/operation";
+import { Store } from "../data/store";
+import type { Reference, Update } from "../data/wire";
+import { details } from "../panes/details";
+import { rankCards } from "../panes/ranks";
+import { sequence } from "../panes/sequence";
+import { stacks } from "../panes/stacks";
+import { verdict } from "../panes/verdict";
+import { waitGraph } from "../panes/waits";
+import type { Sink, Source } from "../sources/source";
+import styles from "../styles/view.css";
+import { Timeline } from "../timeline/timeline";
+import { Connection } from "./connection";
+import { Controls } from "./controls";
+import { h, patch } from "./dom";
+import { opener } from "./jump";
+import { type Actions, Choices, makeScene, type Scene } from "./scene";
+import { Scrubber } from "./scrubber";
+import { currentTheme, watchTheme } from "./theme";
+import { Toolbar } from "./toolbar";
+
+/** The whole view. It owns the data and the user's choices, and redraws once a frame when either changes. */
+export class View implements Sink {
+  private readonly lifetime = new AbortController();
+  readonly signal = this.lifetime.signal;
+  private store: Store | null = null;
+  private choices = new Choices();
+  private onScreen = true;
+  private frame = 0;
+
+  private readonly actions: Actions = {
+    choose: (changes) => {
+      Object.assign(this.choices, changes);
+      this.redraw();
+    },
+    reveal: (reference) => this.reveal(reference),
+    opener: (frame) => opener(this.root, this.store?.sections.marks ?? [], frame),
+  };
+
+  // Without this attribute, JupyterLab would take keys such as D for its own shortcuts.
+  private readonly root = h("div.view", { "data-lm-suppress-shortcuts": "true" });
+  private readonly head = h("div.head");
+  private readonly notices = h("div.notices", { role: "status" });
+  private readonly cards = h("div.ranks", { role: "list", "aria-label": "Ranks" });
+  private readonly pane = h("div.pane");
+  private readonly foot = h("div.foot");
+  private readonly timeline = new Timeline(() => this.redraw());
+  private readonly toolbar = new Toolbar(this.actions);
+  private readonly connection = new Connection(this, () => this.redraw());
+  private readonly controls: Controls;
+  private readonly scrubber: Scrubber;
+
+  constructor(parent: HTMLElement, source: Source) {
+    this.controls = new Controls(source, () => this.redraw());
+    this.scrubber = new Scrubber(source, this.actions, this.signal);
+    const main = h("div.main", {}, this.toolbar.element, this.timeline.element, this.pane, this.scrubber.element);
+    this.root.append(h("style", {}, styles), this.head, this.notices, this.cards, main, this.foot);
+    parent.append(this.root);
+    this.observe();
+    this.redraw();
+    source.start(this);
+  }
+
+  get visible(): boolean {
+    return this.onScreen && !document.hidden;
+  }
+
+  update(update: Update): void {
+    if (update.reset) {
+      // The indices of groups belong to the store that is being replaced.
+      this.store = new Store(update);
+      this.actions.choose({ group: null, anchor: null });
+    } else {
+      this.store?.apply(update);
+    }
+    this.connection.heard(update.live);
+  }
+
+  trouble(message: string): void {
+    this.connection.lose(message);
+  }
+
+  ended(): void {
+    this.connection.end();
+  }
+
+  dispose(): void {
+    this.lifetime.abort();
+    cancelAnimationFrame(this.frame);
+    this.root.remove();
+  }
+
+  private observe(): void {
+    let width = 0;
+    const size = new ResizeObserver(([{ contentRect }]) => {
+      if (contentRect.width !== width) this.redraw();
+      width = contentRect.width;
+    });
+    const sight = new IntersectionObserver((entries) => {
+      this.onScreen = entries.at(-1)?.isIntersecting ?? true;
+    });
+    for (const observer of [size, sight]) {
+      observer.observe(this.root);
+      this.signal.addEventListener("abort", () => observer.disconnect());
+    }
+    watchTheme(() => this.redraw(), this.signal);
+  }
+
+  private reveal(reference: Reference): void {
+    const operation = this.store && lookUp(this.store, reference, this.store.now);
+    if (!operation) return;
+    const { mode } = this.choices;
+    this.toolbar.uncover(this.choices, operation);
+    this.timeline.viewport.bringIn(operation.begin, operation.end);
+    this.actions.choose({
+      selected: reference,
+      anchor: operation.meeting.key,
+      mode: mode === "Sequence" ? mode : "Timeline",
+    });
+    requestAnimationFrame(() => this.foot.scrollIntoView({ block: "nearest" }));
+  }
+
+  private redraw(): void {
+    this.frame ||= requestAnimationFrame(() => {
+      this.frame = 0;
+      const width = this.root.clientWidth;
+      this.root.dataset.theme = currentTheme().name;
+      this.root.dataset.connection = this.connection.state;
+      this.root.toggleAttribute("data-empty", !this.store);
+      patch(this.notices, this.connection.notice(), this.controls.notices());
+      if (this.store) this.draw(makeScene(this.store, this.choices, this.actions), width);
+    });
+  }
+
+  private draw(scene: Scene, width: number): void {
+    const { mode } = scene.choices;
+    patch(this.head, verdict(scene, this.connection.state), this.controls.buttons(this.connection.state));
+    patch(this.cards, rankCards(scene));
+    this.toolbar.show(scene, mode === "Timeline" && this.timeline.buttons(scene));
+    this.timeline.element.hidden = mode !== "Timeline";
+    if (mode === "Timeline") this.timeline.show(scene, width);
+    patch(
+      this.pane,
+      mode === "Sequence" && sequence(scene, width),
+      mode === "Waits" && waitGraph(scene),
+      mode === "Stacks" && stacks(scene),
+    );
+    this.scrubber.show(scene);
+    patch(this.foot, details(scene));
+  }
+}

@@ -1,0 +1,43 @@
+"""Recordings under the server's root, opened with no kernel."""
+
+from __future__ import annotations
+
+from functools import lru_cache
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from nbflight.errors import FlightError
+
+if TYPE_CHECKING:
+    from nbflight.view.feed import Feed
+
+
+class NotOfferedError(FlightError):
+    """It says the same of a file that is absent and one that is out of bounds."""
+
+
+def locate(root: str, name: object, allow_hidden: bool) -> Path:
+    """Links are resolved first, so that none leads out of the root."""
+    base = Path(root).resolve()
+    try:
+        path = (base / str(name)).resolve()
+        hidden = any(part.startswith(".") for part in path.relative_to(base).parts)
+        if path.is_file() and (allow_hidden or not hidden):
+            return path
+    except (OSError, ValueError, RuntimeError):
+        pass
+    raise NotOfferedError(f"there is no file {name!r} inside the server's root folder")
+
+
+def answer(path: Path, query: dict[str, Any]) -> dict[str, Any]:
+    status = path.stat()
+    return _feed(path, (status.st_mtime_ns, status.st_size)).answer(query)
+
+
+@lru_cache(maxsize=2)  # For the scrubber, which asks many times. A recording can be large.
+def _feed(path: Path, _version: tuple[int, int]) -> Feed:
+    # Every Jupyter server loads this module, and few open a recording: spare the rest NumPy.
+    from nbflight.formats.nbflight_file import read
+    from nbflight.view.feed import Feed
+
+    return Feed.of(read(path))

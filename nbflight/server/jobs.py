@@ -1,0 +1,61 @@
+"""This user's running jobs, for the sidebar and the status bar."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from nbflight.errors import FlightError
+from nbflight.monitor.client import Client
+from nbflight.monitor.jobs import JobFolder, list_jobs
+
+SUMMARY_WAIT_S = 2.0
+
+
+class EndedError(FlightError):
+    def __init__(self, job_id: str) -> None:
+        super().__init__(f"job {job_id} is not running on this server's machine")
+
+
+def running_job(job_id: str) -> JobFolder:
+    for job in list_jobs():
+        if job.id == job_id and job.running:
+            return job
+    raise EndedError(job_id)
+
+
+def ask(job_id: str, question: Callable[[JobFolder], Any]) -> Any:
+    job = running_job(job_id)
+    try:
+        return question(job)
+    except FlightError:
+        if job.running:
+            raise
+        raise EndedError(job_id) from None
+
+
+def summaries() -> list[dict[str, Any]]:
+    """A monitor that does not answer in time leaves its job's status unknown, and hides no other job."""
+    asked = [_ask_status(job) for job in list_jobs() if job.running]
+    deadline = time.monotonic() + SUMMARY_WAIT_S
+    for _, answered in asked:
+        answered.wait(deadline - time.monotonic())
+    return [dict(summary) for summary, _ in asked]
+
+
+def _ask_status(job: JobFolder) -> tuple[dict[str, Any], threading.Event]:
+    summary = {"id": job.id, "name": job.name, "ranks": job.world_size, "status": "unknown", "finding": ""}
+    answered = threading.Event()
+
+    def fill() -> None:
+        with suppress(FlightError):
+            diagnosis = Client(job).status()["diagnosis"]
+            first = next((finding["summary"] for finding in diagnosis["findings"]), "")
+            summary.update(ranks=diagnosis["world_size"], status=diagnosis["status"], finding=first)
+        answered.set()
+
+    threading.Thread(target=fill, name="nbflight-status", daemon=True).start()
+    return summary, answered

@@ -1,0 +1,109 @@
+"""The routes under ``nbflight/``. docs/view.md lists them."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from http import HTTPStatus
+from typing import Any
+
+from jupyter_server.auth.decorator import authorized
+from jupyter_server.base.handlers import APIHandler
+from tornado import web
+
+from nbflight.errors import FlightError
+from nbflight.monitor.client import Client
+from nbflight.server import files, jobs
+from nbflight.view.commands import COMMANDS
+
+
+class _Route(APIHandler):
+    auth_resource = "nbflight"
+    _track_activity = (
+        False  # An open tab polls for ever, which must not keep an idle server from being culled.
+    )
+
+    async def answer(self, work: Callable[[], Any]) -> None:
+        try:
+            await self.finish(await _in_thread(lambda: json.dumps(work())))
+        except jobs.EndedError as error:
+            await self._refuse(HTTPStatus.GONE, error)
+        except files.NotOfferedError as error:
+            await self._refuse(HTTPStatus.NOT_FOUND, error)
+        except FlightError as error:
+            await self._refuse(HTTPStatus.BAD_REQUEST, error)
+
+    def json_object(self) -> dict[str, Any]:
+        body = self.get_json_body() or {}
+        if not isinstance(body, dict):
+            raise web.HTTPError(HTTPStatus.BAD_REQUEST, "The body must be a JSON object.")
+        return body
+
+    async def _refuse(self, status: HTTPStatus, error: FlightError) -> None:
+        self.set_status(status)
+        await self.finish(json.dumps({"message": str(error)}))
+
+
+class _Jobs(_Route):
+    @web.authenticated
+    @authorized("read")
+    async def get(self) -> None:
+        await self.answer(lambda: {"jobs": jobs.summaries()})
+
+
+class _Job(_Route):
+    @web.authenticated
+    @authorized("read")
+    async def get(self, job_id: str) -> None:
+        await self.answer(lambda: {"id": jobs.running_job(job_id).id})
+
+
+class _View(_Route):
+    @web.authenticated
+    @authorized("read")
+    async def post(self, job_id: str) -> None:
+        query = self.json_object()
+        await self.answer(lambda: jobs.ask(job_id, lambda job: Client(job).view(query)))
+
+
+class _Command(_Route):
+    @web.authenticated
+    @authorized("execute")
+    async def post(self, job_id: str, name: str) -> None:
+        await self.answer(lambda: jobs.ask(job_id, lambda job: COMMANDS[name](Client(job))))
+
+
+class _File(_Route):
+    @web.authenticated
+    @authorized("read", "contents")
+    async def post(self) -> None:
+        query = self.json_object()
+        root, allow_hidden = self.settings["serverapp"].root_dir, self.contents_manager.allow_hidden
+        await self.answer(lambda: files.answer(files.locate(root, query.get("path"), allow_hidden), query))
+
+
+async def _in_thread(work: Callable[[], str]) -> str:
+    """A monitor can keep a call waiting for minutes. In a pool, such calls would hold up the other
+    jobs' buttons, and the server's exit."""
+    future: Future[str] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name="nbflight-request", daemon=True).start()
+    return await asyncio.wrap_future(future)
+
+
+ROUTES = [
+    ("jobs", _Jobs),
+    (r"jobs/(\w+)", _Job),
+    (r"jobs/(\w+)/view", _View),
+    (rf"jobs/(\w+)/({'|'.join(COMMANDS)})", _Command),
+    ("file", _File),
+]

@@ -1,0 +1,40 @@
+"""The moments whose findings an HTML export carries, since a page cannot diagnose."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from nbflight.diagnosis.findings import Diagnosis
+from nbflight.recording.model import Recording
+from nbflight.recording.rewind import time_span
+
+MAX_MOMENTS = 48
+MIN_MOMENTS = 8
+# Each moment is a diagnosis of the whole recording, so a large one gets fewer.
+_OPERATIONS_IN_ALL = 4_000_000
+_JUST_AFTER_NS = 1_000_000
+
+
+def telling_moments(recording: Recording, diagnosis: Diagnosis) -> list[int]:
+    """The times at which the story turns, and then evenly spaced ones."""
+    first, last = time_span(recording)
+    room = min(max(_OPERATIONS_IN_ALL // max(len(recording.operations), 1), MIN_MOMENTS), MAX_MOMENTS)
+    stall_ns = round(recording.job.stall_after_s * 1e9)
+    onsets = [finding.since_ns for finding in diagnosis.findings] + _long_waits(recording, stall_ns)
+    turns = [time_ns + delay for time_ns in onsets for delay in (0, stall_ns)]
+    turns += [mark.time_ns for mark in reversed(recording.marks) if mark.kind != "cell"]
+    turns += [wait.since_ns for wait in diagnosis.waits[:4]]
+    turns += [change.time_ns for change in reversed(recording.changes)]
+    # Ranks turn within a millisecond or so of each other, and one moment does for them all.
+    rounded = ((time_ns // _JUST_AFTER_NS + 2) * _JUST_AFTER_NS for time_ns in turns)
+    chosen = list(dict.fromkeys(time_ns for time_ns in rounded if first < time_ns < last))[: room * 2 // 3]
+    spare = room - len(chosen)
+    return sorted({*chosen, *(first + (last - first) * step // spare for step in range(spare))})
+
+
+def _long_waits(recording: Recording, stall_ns: int) -> list[int]:
+    """When hangs began, including those that were aborted or cleared before the recording ended."""
+    issued, ended = recording.operations["issued_ns"], recording.operations["ended_ns"]
+    long = issued[(issued > 0) & (ended - issued >= stall_ns)]
+    _, firsts = np.unique(long // max(stall_ns, 1), return_index=True)
+    return [int(time_ns) for time_ns in long[firsts][::-1]]
