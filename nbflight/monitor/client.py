@@ -13,6 +13,7 @@ from typing import Any
 
 from nbflight.errors import FlightError
 from nbflight.monitor.jobs import JobFolder
+from nbflight.monitor.writers import deliver_now
 
 PATIENCE_S = 60.0
 _SOCKET = "monitor.sock"
@@ -69,6 +70,7 @@ class Client:
 
     def stop(self) -> None:
         """End the monitor and remove the job's folder. Harmless when the job is over."""
+        deliver_now()
         with suppress(FlightError):
             self.call("stop")
         self.folder.remove()

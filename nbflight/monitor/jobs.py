@@ -22,10 +22,14 @@ from typing import Any
 
 from nbflight.errors import FlightError
 from nbflight.monitor import processes
+from nbflight.monitor.link import LINK
+from nbflight.monitor.link import from_environment as link_from_environment
 from nbflight.settings import Settings
 
 DESCRIPTION = "job.json"
 JOURNAL = "journal.json"
+PIPES = "pipes.json"
+LAST_RECORDING = "last.nbflight"
 OVER = "over"  # The monitor has left for good, and the rings are kept as a black box.
 ENDING = "ending"  # The monitor is ending the ranks, so their launcher must not restart them.
 KEPT_CRASHES = 5
@@ -134,7 +138,14 @@ class JobFolder:
             check=False,
         )
 
+    def remove_pipes(self) -> None:
+        for path in map(Path, self.read(PIPES)):
+            with suppress(OSError):
+                if path.is_fifo():
+                    path.unlink()
+
     def remove(self) -> None:
+        self.remove_pipes()
         # The description goes first: without it nothing starts a monitor here or lists the job.
         with suppress(OSError):
             (self.path / DESCRIPTION).unlink()
@@ -213,15 +224,18 @@ def _enter(folder: JobFolder) -> JobFolder:
 
 
 def _make(name: str, kind: str, settings: Settings, **fields: Any) -> JobFolder:
+    linked = {} if kind == "notebook" else link_from_environment()
     clean(keep=KEPT_CRASHES)
     path = root() / os.urandom(4).hex()
     described = {"name": name, "kind": kind, "settings": asdict(settings), "created_ns": time.time_ns()}
     defaults = {"world_size": 0, "owner": None, "key": "", "abort_after": None, "directory": str(Path.cwd())}
     path.mkdir(mode=0o700)
     try:
+        if linked:
+            _write_json(path / LINK, linked)
         _write_json(path / DESCRIPTION, described | defaults | fields)
     except OSError:
-        path.rmdir()
+        shutil.rmtree(path)
         raise
     return JobFolder(path)
 

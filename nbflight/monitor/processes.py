@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import signal
 from pathlib import Path
 from typing import NamedTuple
@@ -26,6 +27,16 @@ def stat(pid: int, thread: int = 0) -> Stat | None:
         return Stat(fields[0].decode(), cpu_s, int(fields[19]), int(fields[-1]))
     except (OSError, IndexError):
         return None
+
+
+def sleeps(pid: int, thread: int) -> int:
+    """How often a thread has gone to sleep."""
+    try:
+        status = Path(f"/proc/{pid}/task/{thread}/status").read_bytes()
+    except OSError:
+        return 0
+    match = re.search(rb"\nvoluntary_ctxt_switches:\s*(\d+)", status)
+    return int(match[1]) if match else 0
 
 
 def identity(pid: int) -> tuple[int, int]:

@@ -1,0 +1,180 @@
+"""The abort sequence: dump, hold, cut, and name who is still stuck. Or dump, and end every rank."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from typing import Any
+
+from nbflight.diagnosis.wording import place_with_source, rank_list, sentence, shorten, user_frame
+from nbflight.monitor.dumps import Dumps
+from nbflight.monitor.judge import faults
+from nbflight.monitor.watch import Watch
+from nbflight.recording.collector_source import Source
+from nbflight.recording.model import Mark
+from nbflight.recording.states import RankState
+
+_BRIEFLY_S = 1.0
+_MAX_REASON = 2000
+_PHASES = ("holding", "held", "cut", "freed")
+
+
+class Abort:
+    def __init__(self, watch: Watch, dumps: Dumps) -> None:
+        self._watch, self._dumps, self._journal = watch, dumps, watch.journal
+        self._settings = watch.folder.settings
+        if (state := self._journal.abort) and state["phase"] != "done":
+            self._launch(state)  # The monitor before this one died in it, and ranks are still holding.
+
+    @property
+    def running(self) -> bool:
+        return bool(self._journal.abort and self._journal.abort["phase"] != "done")
+
+    def start(self, reason: str, end: bool = False) -> dict[str, Any]:
+        """Returns the abort's state, which changes as it goes on. One that is under way is joined."""
+        with self._watch.changed:
+            state = self._journal.abort
+            if state is None or not (self.running or state["ends"]):
+                ends = end or self._watch.folder.kind == "run"
+                state = {"epoch": self._watch.epoch + 1, "phase": "dump", "reason": reason, "ends": ends}
+                state = self._journal.abort = state | {"dump": None, "stuck": []}
+                self._launch(state)
+            return state
+
+    def _launch(self, state: dict[str, Any]) -> None:
+        self._watch.wishes.hurry = True
+        threading.Thread(target=self._run, args=(state,), daemon=True).start()
+
+    def _run(self, state: dict[str, Any]) -> None:
+        watch = self._watch
+        try:
+            if state["phase"] == "dump":
+                self._dump(state)
+            with watch.changed:
+                (self._end if state["ends"] else self._free)(state)
+        finally:
+            with watch.changed:
+                state["phase"], watch.wishes.hurry = "done", False
+                self._journal.save()
+                watch.changed.notify_all()
+                watch.judge.diagnose_now()
+
+    def _dump(self, state: dict[str, Any]) -> None:
+        watch = self._watch
+        self._dumps.catch_up()
+        with watch.changed:
+            watch.judge.diagnose_now()
+            summaries = [finding.summary for finding in faults(watch.diagnosis)[:2]]
+            state["reason"] = shorten(" ".join([sentence(state["reason"]), *summaries]), _MAX_REASON)
+            written = self._dumps.start("abort", f"Aborted: {state['reason']}")
+            state["time_ns"] = time.time_ns()
+            if state["ends"]:
+                self._journal.last_word = state["reason"]
+                self._journal.say(f"Ending the job. {state['reason']}")
+
+        def note(future: Future[str]) -> None:
+            state["dump"] = None if future.exception() else future.result()
+
+        # The dump is a copy, so a slow disk need not keep the ranks waiting beyond the deadline.
+        written.add_done_callback(note)
+        if wait([written], self._settings.dump_deadline).done:
+            note(written)
+        if state["ends"]:
+            self._dumps.settle()
+
+    def _end(self, state: dict[str, Any]) -> None:
+        state["phase"] = "cut"
+        self._journal.save()
+        self._watch.wish(end=True)
+        limit_s = self._settings.abort_wait + 3 * _BRIEFLY_S
+        self._wait(lambda source: 0 if source.ended_ns or source.unreachable_ns else limit_s)
+        left = [source for source in self._watch.sources() if not source.ended_ns]
+        why = {True: "its host cannot be reached", False: "SIGKILL has not ended it"}
+        state["stuck"] = [{"rank": source.rank, "why": why[bool(source.unreachable_ns)]} for source in left]
+
+    def _free(self, state: dict[str, Any]) -> None:
+        watch, epoch = self._watch, state["epoch"]
+        watch.mark(Mark(state["time_ns"], "abort", state["reason"], epoch))
+        watch.judge.forget()
+        if state["phase"] != "cut":
+            self._order(state, "hold")
+            self._wait(lambda source: self._patience_to_hold(source, epoch))
+        self._order(state, "cut")
+        self._wait(lambda source: self._patience_to_free(source, epoch))
+        state["stuck"] = self._stuck(epoch)
+        if watch.folder.has_terminal:
+            self._journal.say(f"Aborted. {state['reason']}")
+            for stuck in state["stuck"]:
+                self._journal.say(f"[{rank_list([stuck['rank']])}] was not freed: {stuck['why']}.")
+
+    def _order(self, state: dict[str, Any], phase: str) -> None:
+        state["phase"] = phase
+        self._journal.save()
+        self._watch.wish(
+            orders={"abort": {name: state[name] for name in ("epoch", "phase", "reason", "time_ns")}}
+        )
+
+    def _wait(self, patience: Callable[[Source], float]) -> None:
+        """Wait for each rank as long as its present state deserves. Polls and requests go on meanwhile."""
+        began = time.monotonic()
+        while time.monotonic() - began < max(map(patience, self._watch.sources()), default=0):
+            self._watch.changed.wait(0.1)
+
+    def _patience_to_hold(self, source: Source, epoch: int) -> float:
+        phase = _phase(source, epoch)
+        if phase in _PHASES[1:] or source.over or source.state in (RankState.STOPPED, RankState.UNREACHABLE):
+            return 0
+        if phase == "holding":  # It is rescuing weights, which takes the GIL now and then.
+            lives = time.time_ns() - source.heartbeat_ns < self._settings.abort_wait * 1e9
+            return self._settings.rescue_wait if lives else 0
+        return (
+            min(_BRIEFLY_S, self._settings.abort_wait)
+            if source.state is RankState.GIL
+            else self._settings.abort_wait
+        )
+
+    def _patience_to_free(self, source: Source, epoch: int) -> float:
+        if _phase(source, epoch) == "freed" or source.over:
+            return 0
+        hopeless = source.state in (RankState.STOPPED, RankState.UNREACHABLE)
+        return min(_BRIEFLY_S, self._settings.abort_wait) if hopeless else self._settings.abort_wait
+
+    def _stuck(self, epoch: int) -> list[dict[str, Any]]:
+        in_notebook = self._watch.folder.kind == "notebook"
+        return [
+            {"rank": source.rank, "why": _why_stuck(source, epoch)}
+            for source in self._watch.sources()
+            if (
+                source.state is RankState.DEAD or in_notebook
+                if source.over
+                else _phase(source, epoch) != "freed"
+            )
+        ]
+
+
+def _phase(source: Source, epoch: int) -> str:
+    reported = source.status.get("abort") or {}
+    return str(reported["phase"]) if reported.get("epoch", 0) >= epoch else ""
+
+
+def _why_stuck(source: Source, epoch: int) -> str:
+    rank = source.to_rank()
+    frame = user_frame(rank.stack)
+    where = f" at {place_with_source(frame)}" if frame else ""
+    if source.over:
+        return (
+            f"its process has ended ({rank.detail})" if source.health.returncode else "its process has ended"
+        )
+    by_state = {
+        RankState.GIL: f"it holds the GIL{where}",
+        RankState.STOPPED: "its process is suspended",
+        RankState.UNREACHABLE: "its host cannot be reached",
+    }
+    by_phase = {
+        "holding": "it did not finish rescuing its state",
+        "held": "aborting its groups did not return",
+        "cut": f"its groups were aborted, but it is still blocked{where}",
+    }
+    return by_state.get(rank.state) or by_phase.get(_phase(source, epoch), "its watchdog does not answer")

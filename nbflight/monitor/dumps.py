@@ -1,0 +1,150 @@
+"""Takes dumps. Each is a copy made under the lock and written outside it, so dumps can overlap."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from contextlib import suppress
+from pathlib import Path
+
+from nbflight.diagnosis.wording import rank_list
+from nbflight.errors import FlightError
+from nbflight.formats import nbflight_file
+from nbflight.monitor import writers
+from nbflight.monitor.journal import next_number
+from nbflight.monitor.judge import faults
+from nbflight.monitor.probes import find_py_spy
+from nbflight.monitor.watch import Watch
+from nbflight.recording.collector_tables import to_stack
+from nbflight.recording.model import Mark, Recording
+from nbflight.recording.states import RankState
+
+KEPT_FAULT_DUMPS = 20  # A job that is suspected at every checkpoint must not fill the disk.
+_MAX_SAMPLED = 4
+_SUFFIX = ".nbflight"
+
+
+class Dumps:
+    def __init__(self, watch: Watch) -> None:
+        self._watch, self._journal, self._settings = watch, watch.journal, watch.folder.settings
+        self._number = next_number(self._journal.dumps) - 1
+        self._unfinished: set[Future[str]] = set()
+
+    def start(self, label: str, reason: str, path: Path | None = None, native: bool = False) -> Future[str]:
+        """Dump the job as it is now. ``label`` goes into the file's name; ``native`` adds py-spy's stacks."""
+        watch = self._watch
+        with watch.changed:
+            recording = watch.collector.recording(time.time_ns())
+            recording.job.reason = reason
+            mark = Mark(recording.job.taken_ns, "dump", reason)
+            recording.marks.append(mark)
+            watch.mark(mark)
+            for remote in watch.remotes.values():
+                if remote.unreachable and not all(source.over for source in watch.sources()):
+                    recording.job.notes.append(
+                        f"Host {remote.name} could not be reached: its ranks are as last heard."
+                    )
+            sampled = self._request_native_stacks(recording) if native else []
+            future: Future[str] = Future()
+            self._unfinished.add(future)
+            arguments = future, recording, label, path, sampled
+        threading.Thread(target=self._finish, args=arguments, daemon=True).start()
+        return future
+
+    def catch_up(self) -> None:
+        """Wait until every host has been heard from afresh, or the deadline has come."""
+        watch = self._watch
+        with watch.changed:
+            # A relay's next batch may have been read already; the one after it has not.
+            wanted = [(remote, remote.batches + 2) for remote in watch.remotes.values()]
+            self._until(
+                lambda: all(remote.unreachable or remote.batches >= count for remote, count in wanted)
+            )
+            watch.refresh()
+
+    def settle(self) -> None:
+        """Give unfinished dumps, and then the users' dump writers, a deadline each."""
+        wait(self._unfinished.copy(), 2 * self._settings.dump_deadline)
+        if self._journal.dumps:
+            writers.wait_for(self._watch.folder, self._journal.dumps[-1]["n"], self._settings.dump_deadline)
+
+    def _until(self, condition: Callable[[], bool]) -> None:
+        self._watch.changed.wait_for(condition, self._settings.dump_deadline)
+
+    def _request_native_stacks(self, recording: Recording) -> list[int]:
+        """py-spy pauses a process, so it reads only a few ranks, and only ones that are stuck."""
+        watch = self._watch
+        ranks = [
+            rank for finding in faults(watch.diagnosis) for rank in finding.culprits + finding.waiting[:1]
+        ]
+        ranks += [source.rank for source in watch.sources() if source.state is RankState.GIL]
+        readable = (RankState.RUNNING, RankState.GIL)
+        ranks = [rank for rank in dict.fromkeys(ranks) if recording.ranks[rank].state in readable][
+            :_MAX_SAMPLED
+        ]
+        if not ranks or not find_py_spy():
+            return []
+        watch.native.clear()
+        watch.wish(sample=watch.wishes.sample + 1, sample_ranks=ranks)
+        return ranks
+
+    def _add_native_stacks(self, recording: Recording, ranks: list[int]) -> None:
+        watch, missing = self._watch, dict[str, list[int]]()
+        with watch.changed:
+            request, hosts = watch.wishes.sample, [watch.here, *watch.remotes.values()]
+            self._until(lambda: all(host.unreachable or host.sampled >= request for host in hosts))
+            for rank in ranks:
+                frames, why = watch.native.get(rank, ([], "it did not come before the dump's deadline"))
+                recording.ranks[rank].native_stack = to_stack(frames)
+                if why:
+                    missing.setdefault(why, []).append(rank)
+        recording.job.notes += [
+            f"No native stack of {rank_list(left)}: {why}." for why, left in missing.items()
+        ]
+
+    def _finish(
+        self, future: Future[str], recording: Recording, label: str, path: Path | None, sampled: list[int]
+    ) -> None:
+        try:
+            if sampled:
+                self._add_native_stacks(recording, sampled)
+            future.set_result(self._write(recording, label, path))
+        except Exception as error:
+            problem = FlightError(f"the dump was not written: {error}")
+            with self._watch.changed:
+                self._journal.say(f"Warning: {problem}. The job goes on, and its rings are intact.")
+            future.set_exception(problem)
+        finally:
+            self._unfinished.discard(future)
+
+    def _write(self, recording: Recording, label: str, path: Path | None) -> str:
+        if path is None or path.is_dir():
+            path = self._new_path(f"{path}/" if path else self._settings.dump_prefix, label)
+        nbflight_file.write(recording, path)
+        with self._watch.changed:
+            dumps = self._journal.dumps
+            dumps.append(
+                {"n": next_number(dumps), "path": str(path), "reason": recording.job.reason, "label": label}
+            )
+            # The first fault may be the one that matters, so it stays.
+            surplus = [dump for dump in dumps if dump["label"] == "fault"][1 : 1 - KEPT_FAULT_DUMPS]
+            dumps[:] = [dump for dump in dumps if dump not in surplus]
+            self._journal.save()
+            if self._watch.folder.has_terminal:
+                self._journal.say(f"Dumped to {path}")
+        for dump in surplus:
+            with suppress(OSError):
+                Path(dump["path"]).unlink()
+        return str(path)
+
+    def _new_path(self, prefix: str, label: str) -> Path:
+        folder = self._watch.folder
+        while True:
+            with self._watch.changed:
+                self._number += 1
+                name = f"{prefix}{folder.id}-{self._number:03}-{label}{_SUFFIX}"
+            path = folder.directory / Path(name).expanduser()
+            if not path.exists():
+                return path

@@ -1,0 +1,172 @@
+"""The monitor of a job: its poll, and its answers to clients. On many hosts it runs beside rank 0."""
+
+from __future__ import annotations
+
+import copy
+import threading
+import time
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from nbflight.diagnosis.report import describe, desync_report
+from nbflight.errors import FlightError
+from nbflight.monitor import processes
+from nbflight.monitor.abort import Abort
+from nbflight.monitor.client import PATIENCE_S
+from nbflight.monitor.dumps import Dumps
+from nbflight.monitor.duties import Duties
+from nbflight.monitor.host import Host
+from nbflight.monitor.journal import Journal
+from nbflight.monitor.watch import Watch
+from nbflight.recording.collector_source import GONE
+from nbflight.recording.model import Mark
+from nbflight.recording.states import RankState
+from nbflight.view.feed import Feed
+
+CALLS = ("status", "dump", "abort", "view", "desync", "mark", "rank_ended", "seal", "finish")
+_LAST_WORDS_S = 3.0
+
+
+class Head:
+    def __init__(self, host: Host, journal: Journal, changed: threading.Condition) -> None:
+        self.watch = Watch(host, journal, changed)
+        self._folder, self._journal, self._changed = host.folder, journal, changed
+        self.dumps = Dumps(self.watch)
+        self.watch.on_attempt_end = self._close_attempt
+        self.watch.refresh()
+        self._abort = Abort(self.watch, self.dumps)
+        self._duties = Duties(self.watch, self.dumps, self._abort)
+        self._feed = Feed(self.watch.snapshot, live=True)
+
+    @property
+    def hurry(self) -> bool:
+        return self.watch.wishes.hurry
+
+    def poll(self, elapsed_s: float) -> None:
+        self.watch.take(self.watch.host.read(), self.watch.here)
+        self.watch.pass_time(elapsed_s)
+        self._duties.attend(elapsed_s)
+
+    @property
+    def settled(self) -> bool:
+        """Nothing more will come from any host."""
+        quiet = all(source.over or source.unreachable_ns for source in self.watch.sources())
+        return quiet and not self._abort.running
+
+    @property
+    def crashed(self) -> bool:
+        return any(source.state is RankState.DEAD for source in self.watch.sources())
+
+    def answer(self, call: str, arguments: dict[str, Any]) -> Any:
+        if call not in CALLS:
+            raise FlightError(f"the monitor has no call {call!r}")
+        return getattr(self, call)(**arguments)
+
+    def status(self) -> dict[str, Any]:
+        watch, folder = self.watch, self._folder
+        with self._changed:
+            watch.refresh()
+            if not self._abort.running and watch.judge.update(eager=True) and not self._journal.last_word:
+                self._duties.tell_faults()
+            diagnosis, collector = watch.diagnosis, watch.collector
+            job = {
+                "id": folder.id,
+                "name": folder.name,
+                "kind": folder.kind,
+                "attempt": collector.job.attempt,
+            }
+            told = {
+                name: copy.deepcopy(getattr(self._journal, name)) for name in ("dumps", "messages", "abort")
+            }
+            ranks = self._ranks()
+        job |= {"world_size": len(ranks)}
+        return told | {
+            "job": job,
+            "ranks": ranks,
+            "diagnosis": diagnosis.to_dict(),
+            "verdict": describe(diagnosis),
+        }
+
+    def _ranks(self) -> list[dict[str, Any]]:
+        collector, now_ns = self.watch.collector, time.time_ns()
+        waits = {rank: wait for wait in reversed(self.watch.diagnosis.waits) for rank in wait.ranks}
+        return [
+            {
+                name: getattr(rank, name)
+                for name in ("rank", "detail", "pid", "host", "device", "ended", "cell", "lost")
+            }
+            | {
+                "state": rank.state.value,
+                "waiting_in": f"{wait.op} #{wait.seq}" if (wait := waits.get(rank.rank)) else None,
+                "waiting_s": (now_ns - wait.since_ns) / 1e9 if wait else None,
+                "heartbeat_age_s": max(now_ns - rank.heartbeat_ns, 0) / 1e9 if rank.heartbeat_ns else None,
+                "operations": int(collector.window.next_id[rank.rank]),
+            }
+            for rank in collector.ranks()
+        ]
+
+    def dump(self, path: str | None = None) -> str:
+        self.dumps.catch_up()
+        written = self.dumps.start(
+            "dump", "The user asked for it.", Path(path) if path else None, native=True
+        )
+        return written.result(PATIENCE_S)
+
+    def abort(self, reason: str) -> dict[str, Any]:
+        with self._changed:
+            state = self._abort.start(str(reason))
+            self._changed.wait_for(lambda: state["phase"] == "done")
+            return dict(state)
+
+    def view(self, query: dict[str, Any]) -> dict[str, Any]:
+        return self._feed.answer(query)
+
+    def desync(self) -> str:
+        self.dumps.catch_up()
+        return desync_report(self.watch.snapshot()[0])
+
+    def mark(self, kind: str, text: str, number: int) -> None:
+        with self._changed:
+            self.watch.mark(Mark(time.time_ns(), str(kind), str(text), int(number)))
+
+    def rank_ended(self, rank: int, returncode: int) -> None:
+        with self._changed:
+            self.watch.host.check(suspects={rank})
+            self.watch.take(self.watch.host.read(), self.watch.here)
+            source = self.watch.collector.by_rank.get(rank)
+            if source and source.ended_ns:  # Otherwise the rank has been restarted since.
+                detail = processes.describe_end(returncode)
+                health = replace(source.health, condition=GONE, returncode=returncode, detail=detail)
+                self.watch.collector.set_health(source, health, time.time_ns())
+
+    def seal(self, reason: str) -> None:
+        """The job is about to be ended from outside. Its recording is how it stands now, not the teardown."""
+        with self._changed:
+            self.watch.refresh()
+            if not self._journal.last_word:
+                self._journal.last_word = reason
+                self.dumps.start("end", reason)
+        self.dumps.settle()
+
+    def finish(self) -> str:
+        """This host's ranks have ended. Returns why, if nbflight or a signal ended them."""
+        with self._changed:
+            self.watch.refresh()
+            self._changed.wait_for(lambda: self.settled, _LAST_WORDS_S)
+            self._close_attempt()
+        self.dumps.settle()
+        self._journal.flush()
+        return self._journal.last_word
+
+    def _close_attempt(self) -> None:
+        if (
+            self.watch.collector.by_rank
+            and not self._journal.last_word
+            and self._journal.closed != self._journal.attempt
+        ):
+            self._journal.closed = self._journal.attempt
+            self.watch.judge.diagnose_now()
+            self._duties.tell_faults()
+            if self._folder.kind == "run":
+                self.dumps.start("end", f"Attempt {self.watch.collector.job.attempt} ended.")

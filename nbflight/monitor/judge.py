@@ -1,0 +1,90 @@
+"""Keeps a running job's diagnosis up to date, with work that follows new records, not history."""
+
+from __future__ import annotations
+
+import time
+
+import numpy as np
+
+from nbflight.diagnosis import diagnose
+from nbflight.diagnosis.findings import Diagnosis, Finding
+from nbflight.recording.collector import Collector
+from nbflight.recording.model import Recording
+
+_INTERVAL_S = 0.2
+_REST = 3  # After a diagnosis, rest this many times as long as it took.
+_RECENT_OPERATIONS = 2048  # Of all ranks together; enough to know a straggler by.
+_RECENT_PER_RANK = 16
+
+
+def faults(diagnosis: Diagnosis) -> list[Finding]:
+    return [finding for finding in diagnosis.findings if finding.kind != "straggler"]
+
+
+def finding_key(finding: Finding) -> str:
+    """The same for as long as it is the same fault, while its wording and its ranks may change."""
+    return f"{finding.kind} {finding.group} {finding.op} {finding.seq} {finding.proven}"
+
+
+class Judge:
+    def __init__(self, collector: Collector) -> None:
+        self.collector = collector
+        self.diagnosis = Diagnosis("healthy", collector.world_size)
+        self._version = -1
+        self._next_ids = collector.window.next_id.copy()
+        self._judged_at = self._cost_s = 0.0
+        self._timeless = False
+        self._pinned: set[str] = set()
+
+    def update(self, eager: bool = False) -> bool:
+        """Diagnose if that can tell anything new and is due. ``eager`` is for someone who asks."""
+        collector, waited_s = self.collector, time.monotonic() - self._judged_at
+        changed = collector.version != self._version
+        if not changed and self._timeless:
+            return False
+        if waited_s < max(_REST * self._cost_s, 0 if eager and changed else self._interval_s(changed)):
+            return False
+        self.diagnose_now()
+        return True
+
+    def _interval_s(self, changed: bool) -> float:
+        # While a fault stands and nothing moves, only the seconds in its wording change.
+        return 1.0 if self.diagnosis.status == "fault" and not changed else _INTERVAL_S
+
+    def diagnose_now(self) -> None:
+        collector, began = self.collector, time.thread_time()
+        self._version, self._judged_at = collector.version, time.monotonic()
+        new = int((collector.window.next_id - self._next_ids).max(initial=0))
+        self._next_ids = collector.window.next_id.copy()
+        # Twice the new operations, so that each is seen beside its partners even if those came earlier.
+        tail = max(_RECENT_PER_RANK, _RECENT_OPERATIONS // max(collector.world_size, 1)) + 2 * new
+        recording = collector.recording(time.time_ns(), tail)
+        diagnosis = diagnose(recording)
+        fresh = {finding_key(finding) for finding in faults(diagnosis)} - self._pinned
+        if fresh and tail < min(collector.window.size, self._next_ids.max()):
+            # The first divergence may lie further back. Pinning it keeps it in the recent window.
+            recording = collector.recording(time.time_ns())
+            diagnosis = diagnose(recording)
+        self._pin(recording, diagnosis, fresh)
+        self.diagnosis, self._cost_s = diagnosis, time.thread_time() - began
+        stuck = any(source.health.condition and not source.over for source in collector.by_rank.values())
+        self._timeless = not len(collector.window.open) and not stuck
+
+    def _pin(self, recording: Recording, diagnosis: Diagnosis, fresh: set[str]) -> None:
+        """A mismatch that completed silently stays a fault after its operations have left the window."""
+        operations = recording.operations
+        for finding in faults(diagnosis) if fresh else ():
+            if finding.kind == "mismatch" and finding.evidence:
+                rank, id_ = finding.evidence[0]
+                for row in operations[(operations["rank"] == rank) & (operations["id"] == id_)]:
+                    self._pin_partners(int(row["group"]), int(row["seq"]))
+        self._pinned = (self._pinned | fresh) if diagnosis.status == "fault" else set()
+
+    def _pin_partners(self, group: int, seq: int) -> None:
+        rows = self.collector.window.tail()
+        self.collector.window.pin(rows[np.flatnonzero((rows["group"] == group) & (rows["seq"] == seq))])
+
+    def forget(self) -> None:
+        """An abort has put an end to what went wrong before it."""
+        self.collector.window.unpin()
+        self._pinned.clear()

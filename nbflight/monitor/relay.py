@@ -1,0 +1,168 @@
+"""The monitor of a host other than rank 0's: it sends its rings to the hub, and passes on calls and orders.
+
+It reads the rings again only when the last batch has been answered. While the link is cut the rings are
+its buffer, so its memory is level and nothing waits for it.
+"""
+
+from __future__ import annotations
+
+import base64
+import itertools
+import json
+import os
+import socket
+import threading
+import time
+from collections import deque
+from pathlib import Path
+from typing import Any
+
+import zmq
+
+from nbflight.errors import FlightError
+from nbflight.formats.atomic import replacing
+from nbflight.monitor import wire
+from nbflight.monitor.client import patience
+from nbflight.monitor.host import Batch, Host, Wishes
+from nbflight.monitor.journal import Journal
+
+_RECONNECT_S = 3.0  # TCP backs off for minutes on a cut link; a new connection does not.
+_LOST_S = 5.0
+_SOUNDINGS = 5
+
+
+class Relay:
+    def __init__(
+        self, wanted: dict[str, Any], host: Host, journal: Journal, changed: threading.Condition
+    ) -> None:
+        self._wanted, self._host, self._journal, self._changed = wanted, host, journal, changed
+        self._context: zmq.Context[Any] = zmq.Context()
+        self._names = itertools.cycle(wanted["hosts"])
+        self._name = next(self._names)
+        self._socket = self._connect()
+        self._header = {"folder": host.folder.id, "host": socket.gethostname(), "relay": os.urandom(8).hex()}
+        self._session = ""
+        self._number = self._polls = self._delivered_polls = 0
+        self._offsets: deque[tuple[int, int]] = deque(maxlen=256)  # Round trips, and the offsets they gave.
+        self._heard_at = time.monotonic()
+        self._over_at_poll = 0
+        self._closed = self.hurry = False
+        threading.Thread(target=self._run, daemon=True).start()
+
+    def _connect(self) -> zmq.Socket[bytes]:
+        made = wire.make_socket(self._context, zmq.DEALER, self._wanted["secret"], "relay")
+        made.curve_serverkey = wire.key_pair(self._wanted["secret"], "hub")[0]
+        try:
+            made.connect(wire.endpoint(made, self._name, self._wanted["port"]))
+        except zmq.ZMQError as error:
+            made.close()
+            raise FlightError(f"the job's monitor cannot be reached at {self._name}: {error}") from None
+        return made
+
+    def close(self) -> None:
+        self._closed = True
+
+    def poll(self, elapsed_s: float) -> None:
+        self._polls += 1
+        self._over_at_poll = (self._over_at_poll or self._polls) if self._host.over else 0
+        self._changed.notify_all()
+
+    @property
+    def _lost(self) -> bool:
+        return time.monotonic() - self._heard_at > _LOST_S
+
+    @property
+    def settled(self) -> bool:
+        """The ranks' last words have been delivered, or cannot be."""
+        return 0 < self._over_at_poll <= self._delivered_polls or self._lost
+
+    def finish(self) -> str:
+        with self._changed:
+            polls = self._polls
+            self._changed.wait_for(lambda: self._delivered_polls > polls + 1 or self._lost, _LOST_S)
+        self._journal.flush()
+        return self._journal.last_word
+
+    def _run(self) -> None:
+        while not self._closed:
+            with self._changed:
+                self._changed.wait_for(lambda: self._polls > self._delivered_polls)
+                if self._closed:
+                    break
+                polls, batch = self._polls, self._host.read() if self._session else Batch()
+            self._number += 1
+            if reply := self._deliver(wire.pack(batch)):
+                self._follow(reply, polls)
+        self._socket.close()
+
+    def _deliver(self, frames: list[bytes]) -> dict[str, Any] | None:
+        wait_s = _RECONNECT_S + sum(map(len, frames)) / 1e6
+        while not self._closed:
+            offset_ns = min(self._offsets, default=(0, 0))[1]
+            header = {"session": self._session, "number": self._number, "heard": self._journal.heard}
+            header |= self._header | {"offset_ns": offset_ns, "asked_ns": time.time_ns()}
+            self._socket.send_multipart([wire.VERSION, wire.BATCH, json.dumps(header).encode(), *frames])
+            if self._socket.poll(int(wait_s * 1000)):
+                return self._timed(json.loads(self._socket.recv()))
+            self._socket.close()
+            self._name = self._name if self._session else next(self._names)
+            self._socket = self._connect()
+        return None
+
+    def _timed(self, reply: dict[str, Any]) -> dict[str, Any]:
+        """NTP's estimate. The shortest recent round trip gives the best one."""
+        out_ns, back_ns = reply["received_ns"] - reply["asked_ns"], time.time_ns() - reply["sent_ns"]
+        self._offsets.append((out_ns + back_ns, (out_ns - back_ns) // 2))
+        self._heard_at = time.monotonic()
+        return reply
+
+    def _follow(self, reply: dict[str, Any], polls: int) -> None:
+        with self._changed:
+            if reply["session"] != self._session:
+                # The first round trip includes the handshake, so it tells the clocks badly.
+                if len(self._offsets) >= _SOUNDINGS and not self._closed:
+                    self._session = reply["session"]
+                    self._host.rewind()
+                return
+            wishes = Wishes(**reply["wishes"])
+            self._delivered_polls, self.hurry, self._journal.last_word = (
+                polls,
+                wishes.hurry,
+                reply["last_word"],
+            )
+            for message in reply["messages"]:
+                self._journal.heard = message["n"]
+                self._journal.say(message["text"])
+            self._host.obey(wishes)
+            self._changed.notify_all()
+
+    def answer(self, call: str, arguments: dict[str, Any]) -> Any:
+        if call == "finish":
+            return self.finish()
+        result = self._ask(call, arguments)
+        return self._keep(result, arguments.get("path")) if call == "dump" else result
+
+    def _ask(self, call: str, arguments: dict[str, Any]) -> Any:
+        deadline = time.monotonic() + patience(self._host.folder, call) - 1
+        request = json.dumps({"call": call, "arguments": arguments}).encode()
+        with self._connect() as asking:
+            asking.send_multipart([wire.VERSION, wire.CALL, request])
+            while not asking.poll(100):
+                if self._lost or time.monotonic() > deadline:
+                    raise FlightError(f"the job's monitor, on rank 0's host {self._name}, cannot be reached")
+            reply = json.loads(asking.recv())
+        if "error" in reply:
+            raise FlightError(reply["error"])
+        return reply["result"]
+
+    def _keep(self, dump: dict[str, str], wanted: str | None) -> str:
+        folder, name = self._host.folder, Path(dump["name"]).name
+        path = (
+            Path(wanted)
+            if wanted
+            else (folder.directory / Path(folder.settings.dump_prefix + name).expanduser())
+        )
+        path = path / name if path.is_dir() else path
+        with replacing(path) as file:
+            file.write(base64.b64decode(dump["content"]))
+        return str(path)

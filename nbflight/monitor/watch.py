@@ -1,0 +1,173 @@
+"""The monitor's picture of the job: takes batches from all hosts, and keeps attempts apart.
+
+Everything here is used with ``changed`` held.
+"""
+
+from __future__ import annotations
+
+import signal
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from nbflight.diagnosis.findings import Diagnosis
+from nbflight.monitor.host import Batch, Host, Wishes
+from nbflight.monitor.journal import Journal
+from nbflight.monitor.judge import Judge
+from nbflight.recording.collector import Collector
+from nbflight.recording.collector_source import Source
+from nbflight.recording.model import Job, Mark, Recording
+
+_FULL_WINDOWS = 64  # Up to this many ranks, the monitor holds as many operations of each as its ring does.
+_MIN_WINDOW = 256
+
+
+@dataclass
+class Remote:
+    """Another host, as its relay presents it."""
+
+    name: str
+    keys: list[str] = field(default_factory=list)
+    batches: int = 0
+    sampled: int = 0
+    silent_s: float = 0.0
+    unreachable: bool = False
+
+
+class Watch:
+    def __init__(self, host: Host, journal: Journal, changed: threading.Condition) -> None:
+        self.host, self.folder, self.journal, self.changed = host, host.folder, journal, changed
+        self.wishes = Wishes(orders=host.orders)
+        self.remotes: dict[str, Remote] = {}
+        self.here = Remote("this host")
+        self.piped: set[int] = set()
+        self.native: dict[int, tuple[list[Any], str]] = {}
+        self.on_attempt_end: Callable[[], None] = lambda: None
+        self.spans_hosts = False
+        self.relayed = False  # This host has become a relay, and what its rings hold goes to the hub.
+        self._known: set[str] = set()
+        self._snapshot: tuple[Recording, Diagnosis] | None = None
+        self._begin(journal.attempt, self.folder.world_size)
+
+    def _begin(self, attempt: int, world_size: int) -> None:
+        folder, journal, buffer_size = self.folder, self.journal, self.folder.settings.buffer_size
+        job = Job(folder.id, folder.name, attempt, stall_after_s=folder.settings.stall_after)
+        window = min(buffer_size, max(_MIN_WINDOW, _FULL_WINDOWS * buffer_size // max(world_size, 1)))
+        self.collector = Collector(job, world_size, window, launched=folder.kind != "notebook")
+        self.judge = Judge(self.collector)
+        if attempt > journal.attempt:
+            self.wishes.orders = {}
+            journal.begin_attempt(attempt)
+        for mark in journal.marks:
+            self.collector.mark(Mark(*mark))
+        if order := self.wishes.orders.get("abort"):
+            self.collector.mark(Mark(order.get("time_ns", 0), "abort", order["reason"], order["epoch"]))
+
+    @property
+    def epoch(self) -> int:
+        ordered = self.wishes.orders.get("abort") or {}
+        return int(max(ordered.get("epoch", 0), (self.journal.abort or {}).get("epoch", 0)))
+
+    @property
+    def diagnosis(self) -> Diagnosis:
+        return self.judge.diagnosis
+
+    def sources(self) -> list[Source]:
+        return sorted(self.collector.by_rank.values(), key=lambda source: source.rank)
+
+    def refresh(self) -> None:
+        if not self.relayed:
+            self.host.check()
+            self.take(self.host.read(), self.here)
+
+    def take(self, batch: Batch, origin: Remote, offset_ns: int = 0) -> None:
+        arrivals = [
+            (key, update.about) for key, update in batch.updates if update.about and key not in self._known
+        ]
+        if any(self._ends_attempt(about) for _, about in arrivals):
+            self._apply(batch, offset_ns)  # The last words of the attempt that ends.
+        for key, about in arrivals:
+            self._admit(key, about)
+        self._apply(batch, offset_ns)
+        origin.keys = [key for key, _ in batch.updates]
+        origin.batches, origin.sampled, origin.silent_s = origin.batches + 1, batch.sampled, 0
+        self._set_unreachable(origin, False)
+        self.piped.update(batch.piped)
+        self.native.update({rank: (frames, why) for rank, frames, why in batch.native})
+        for warning in batch.warnings:
+            self.journal.say(warning)
+        self._snapshot = None
+        self.changed.notify_all()
+
+    def _apply(self, batch: Batch, offset_ns: int) -> None:
+        collector, now_ns = self.collector, time.time_ns()
+        collector.spans_hosts = self.spans_hosts
+        collector.add(batch.updates, offset_ns)
+        # Of ends seen together, those by SIGTERM come last: they are the launcher's answer to the others.
+        for key, health in sorted(
+            batch.health.items(), key=lambda item: (item[1].since_ns, item[1].returncode == -signal.SIGTERM)
+        ):
+            if source := collector.sources.get(key):
+                source.torn_down |= bool(self.journal.last_word) and not source.ended_ns
+                collector.set_health(source, health, now_ns)
+
+    def _ends_attempt(self, about: dict[str, Any]) -> bool:
+        collector = self.collector
+        # torchrun does not count a restart that another host caused.
+        restarted = self.folder.kind == "run" and about["rank"] in collector.by_rank
+        differs = (
+            about.get("attempt", 0) > collector.job.attempt or about["world_size"] != collector.world_size
+        )
+        return bool(collector.by_rank) and (restarted or differs)
+
+    def _admit(self, key: str, about: dict[str, Any]) -> None:
+        self._known.add(key)
+        if self.journal.last_word and self._ends_attempt(about):
+            return  # The launcher has restarted ranks of a job that is being ended.
+        attempt, ends = max(about.get("attempt", 0), self.collector.job.attempt), self._ends_attempt(about)
+        if ends:
+            self.on_attempt_end()
+            attempt = max(attempt, self.collector.job.attempt + 1)
+        if ends or (attempt, about["world_size"]) != (self.collector.job.attempt, self.collector.world_size):
+            self._begin(attempt, about["world_size"])
+        if 0 <= about["rank"] < about["world_size"]:
+            self.collector.add_ring(key, about, self.epoch)
+
+    def pass_time(self, elapsed_s: float) -> None:
+        """A silent host must be known as that before its ranks could be suspected of a stall."""
+        settings = self.folder.settings
+        limit_s = max(min(2.0, settings.stall_after / 2), 4 * settings.poll_interval)
+        for remote in self.remotes.values():
+            remote.silent_s += min(elapsed_s, 2 * settings.poll_interval)
+            if remote.silent_s > limit_s:
+                self._set_unreachable(remote, True)
+
+    def _set_unreachable(self, remote: Remote, unreachable: bool) -> None:
+        if remote.unreachable == unreachable:
+            return
+        remote.unreachable, now_ns = unreachable, time.time_ns()
+        sources = [source for key in remote.keys if (source := self.collector.sources.get(key))]
+        for source in sources:
+            source.unreachable_ns = now_ns - int(remote.silent_s * 1e9) if unreachable else 0
+            self.collector.note_state(source, now_ns)
+        if not all(source.over for source in sources):
+            self.journal.say(f"Host {remote.name} {'cannot be reached' if unreachable else 'is back'}.")
+
+    def mark(self, mark: Mark) -> None:
+        self.collector.mark(mark)
+        self._snapshot = None
+        self.journal.marks.append(mark)
+        self.journal.save()
+
+    def wish(self, **changes: Any) -> None:
+        vars(self.wishes).update(changes)
+        self.host.obey(self.wishes)
+
+    def snapshot(self) -> tuple[Recording, Diagnosis]:
+        """All that is held. Callers share it until the next poll, and must not change it."""
+        with self.changed:
+            if self._snapshot is None or self._snapshot[1] is not self.diagnosis:
+                self._snapshot = self.collector.recording(time.time_ns()), self.diagnosis
+            return self._snapshot

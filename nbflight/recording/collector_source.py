@@ -1,0 +1,138 @@
+"""What the collector knows of one ring, and so of the rank process that writes it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from nbflight.recording import ring
+from nbflight.recording.collector_tables import to_stack
+from nbflight.recording.model import NONE, Rank, Stack
+from nbflight.recording.states import RankState
+
+GONE = "gone"
+
+
+def ring_order(name: str, about: dict[str, Any]) -> tuple[int, float, int, str]:
+    """Sorts rings by attempt and then age. A process that joins again adds a number to the name."""
+    return about.get("attempt", 0), about.get("started", 0), len(name), name
+
+
+@dataclass
+class Health:
+    """What its host sees of a rank's process from outside."""
+
+    condition: str = ""  # "gil", "stopped", GONE, or empty while it runs.
+    since_ns: int = 0
+    detail: str = ""
+    returncode: int | None = None
+    stack: list[Any] = field(default_factory=list)  # The frames of the thread that holds the GIL.
+    gpu_use: int = NONE
+    gpu_memory_total: int = 0
+
+
+@dataclass
+class Source:
+    about: dict[str, Any]
+    first_id: int  # A restarted rank's operations are numbered on from those of its former ring.
+    first_epoch: int = 0  # How many aborts came before its process.
+    rank: int = field(init=False)
+    status: dict[str, Any] = field(default_factory=dict)
+    health: Health = field(default_factory=Health)
+    offset_ns: int = 0  # Add it to a time on the rank's host to get the monitor's.
+    heartbeat_ns: int = 0
+    watchdog_ns: int = 0
+    lost: int = 0
+    log_position: int = -1
+    defined: dict[str, dict[int, int]] = field(
+        default_factory=lambda: {"group": {}, "signature": {}, "stack": {}}
+    )
+    holder_stack: Stack = ()
+    unreachable_ns: int = 0  # Since when its host has been silent.
+    switched_off: bool = False  # Its recorder is, so the ring tells nothing more.
+    ended_ns: int = 0
+    # It was ended because of something else, by its launcher or by nbflight, so its end is no fault
+    # and it keeps the state that it had.
+    torn_down: bool = False
+    shown: tuple[RankState, str, Stack] | None = (
+        None  # The state last put among the changes by the collector.
+    )
+
+    def __post_init__(self) -> None:
+        self.rank = int(self.about["rank"])
+
+    def local_time(self, time_ns: int) -> int:
+        return time_ns + self.offset_ns if time_ns else 0
+
+    @property
+    def own_state(self) -> RankState:
+        return RankState(self.status.get("state") or "running")
+
+    @property
+    def outside_state(self) -> RankState | None:
+        """A state that the rank cannot report itself."""
+        own = self.own_state
+        if own is RankState.EXITED:
+            return None
+        if self.ended_ns and not self.torn_down:
+            # A script that raised is meant to end. A notebook's rank is meant to go on.
+            return None if own is RankState.RAISED and not self.status.get("cell") else RankState.DEAD
+        if self.unreachable_ns and not self.ended_ns:
+            return RankState.UNREACHABLE
+        return RankState(self.health.condition) if self.health.condition in ("gil", "stopped") else None
+
+    @property
+    def state(self) -> RankState:
+        return self.outside_state or self.own_state
+
+    @property
+    def over(self) -> bool:
+        return bool(self.ended_ns) or self.own_state is RankState.EXITED
+
+    @property
+    def failed(self) -> bool:
+        """Its process has ended, in a way that makes a launcher end the others."""
+        return bool(self.ended_ns) and (
+            self.own_state is not RankState.EXITED or bool(self.health.returncode)
+        )
+
+    def forget_old_definitions(self) -> None:
+        for positions in self.defined.values():
+            while positions and (oldest := next(iter(positions))) < self.log_position - ring.LOG_BYTES:
+                del positions[oldest]
+
+    def _since_and_detail(self) -> tuple[int, str]:
+        outside, health = self.outside_state, self.health
+        if outside is RankState.DEAD:
+            # Its last sign of life: its peers can see its sockets close before we see it gone.
+            return self.heartbeat_ns or self.ended_ns, health.detail
+        if outside is RankState.UNREACHABLE:
+            return self.unreachable_ns, f"no word from {self.about.get('host', 'its host')}"
+        if outside:
+            return self.local_time(health.since_ns), ""
+        detail = self.status.get("detail") or (health.detail if health.returncode else "")
+        return self.local_time(self.status.get("since_ns", 0)), detail
+
+    def to_rank(self) -> Rank:
+        about, status, state = self.about, self.status, self.state
+        since_ns, detail = self._since_and_detail()
+        return Rank(
+            self.rank,
+            host=about.get("host", ""),
+            pid=about.get("pid", 0),
+            library=about.get("library", ""),
+            device=about.get("device", ""),
+            state=state,
+            since_ns=since_ns,
+            detail=detail,
+            ended=bool(self.ended_ns),
+            cell=status.get("cell", 0),
+            # The rank's own stack is from before the GIL was taken, and would blame the wrong line.
+            stack=self.holder_stack if state is RankState.GIL else to_stack(status.get("stack")),
+            locals=dict(status.get("locals") or {}),
+            heartbeat_ns=self.heartbeat_ns,
+            lost=self.lost,
+            gpu_memory=status.get("gpu_memory", 0),
+            gpu_memory_total=self.health.gpu_memory_total,
+            gpu_use=self.health.gpu_use,
+        )

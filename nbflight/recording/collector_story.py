@@ -1,0 +1,67 @@
+"""The marks, changes of state and cell sources of an attempt, each bounded."""
+
+from __future__ import annotations
+
+from collections import deque
+from typing import Any
+
+from nbflight.recording.collector_source import Source
+from nbflight.recording.collector_tables import to_stack
+from nbflight.recording.model import NONE, Change, Frame, Mark, Stack
+from nbflight.recording.states import RankState
+
+MAX_MARKS_OF_A_KIND = 2000
+MAX_CHANGES = 20_000
+MAX_CELLS = 2000
+
+
+def _put(table: dict[Any, Any], key: Any, value: Any, limit: int) -> None:
+    table[key] = value
+    if len(table) > limit:
+        del table[next(iter(table))]
+
+
+class Story:
+    def __init__(self) -> None:
+        self._marks: dict[str, dict[Mark, Mark]] = {}
+        self._changes: deque[Change] = deque(maxlen=MAX_CHANGES)
+        self._cells: dict[str, tuple[str, list[str]]] = {}
+
+    def marks(self) -> list[Mark]:
+        return sorted(mark for marks in self._marks.values() for mark in marks.values())
+
+    def changes(self) -> list[Change]:
+        return sorted(self._changes, key=lambda change: change.time_ns)
+
+    def mark(self, mark: Mark) -> None:
+        key, marks = mark, self._marks.setdefault(mark.kind, {})
+        if mark.kind == "cell":  # Every rank writes one; the first stands for all.
+            key = mark._replace(time_ns=0, rank=NONE)
+            mark = min(mark._replace(rank=NONE), marks.get(key, mark))
+        _put(marks, key, mark, MAX_MARKS_OF_A_KIND)
+
+    def change(self, change: Change) -> None:
+        self._changes.append(change)
+
+    def add_entry(self, source: Source, entry: dict[str, Any]) -> None:
+        time_ns = source.local_time(entry.get("time_ns", 0))
+        if entry["type"] == "mark":
+            self.mark(
+                Mark(time_ns, entry["kind"], entry.get("text", ""), entry.get("number", 0), source.rank)
+            )
+        elif entry["type"] == "change":
+            state, stack = RankState(entry["state"]), to_stack(entry.get("stack"))
+            self.change(
+                Change(time_ns, source.rank, state, entry.get("detail", ""), entry.get("cell", 0), stack)
+            )
+        elif entry["type"] == "source":
+            _put(self._cells, entry["file"], (entry["name"], entry["lines"]), MAX_CELLS)
+
+    def with_cells(self, stack: Stack) -> Stack:
+        """Give frames that were seen from outside their cells' names and lines."""
+        return tuple(map(self._with_cell, stack))
+
+    def _with_cell(self, frame: Frame) -> Frame:
+        name, lines = self._cells.get(frame.file, (frame.file, []))
+        source = lines[frame.line - 1].strip() if 0 < frame.line <= len(lines) else frame.source
+        return frame._replace(file=name, source=source)
