@@ -6,8 +6,10 @@ import itertools
 import signal
 import threading
 import time
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from types import FrameType
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -39,8 +41,9 @@ class Abort:
 
 
 class Aborter:
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: Session, sessions: list[Session]) -> None:
         self._session = session
+        self._sessions = sessions  # All of this process, which has one main thread for them.
         self._latest: Abort | None = None
         self._thread: threading.Thread | None = None
         self.refusing: Abort | None = None  # While set, new operations raise.
@@ -63,13 +66,13 @@ class Aborter:
     def resume(self) -> None:
         """Take new operations again. A notebook's ranks wait for this, to begin again together."""
         if self.refusing is not None:
-            self._restore(self.refusing)
+            self._restore()
             self.refusing = None
 
     def refuse(self, abort: Abort) -> NoReturn:
         """Called in place of an operation, by any thread."""
         if threading.current_thread() is threading.main_thread():
-            self._restore(abort)
+            self._restore_all()
         abort.was_cut.wait()
         raise Aborted(abort.reason) from None
 
@@ -81,7 +84,8 @@ class Aborter:
             self._report(abort, "holding")
             self._let_traffic_stop()
             self._signal_main()
-            self._each_library("rescue")
+            for library in self._session.libraries:
+                self._step(library.rescue)
             self._report(abort, "held")
             abort.cut_ordered.wait(settings.rescue_wait + 2 * settings.abort_wait)
             self._cut(abort)
@@ -111,14 +115,13 @@ class Aborter:
             abort.written += operation.written
             session.recorder.finish(operation, ABORTED)
         session.begin_epoch(abort.epoch)
-        self._each_library("cut")
+        together(partial(self._step, library.cut) for library in session.libraries)
 
-    def _each_library(self, step: str, *arguments: Any) -> None:
-        for library in self._session.libraries:
-            try:
-                getattr(library, step)(*arguments)
-            except Exception as error:
-                warn(f"[rank {self._session.rank}] the abort's {step} step failed: {error!r}")
+    def _step(self, step: Callable[..., None], *arguments: Any) -> None:
+        try:
+            step(*arguments)
+        except Exception as error:
+            warn(f"[rank {self._session.rank}] the abort's {step.__name__} step failed: {error!r}")
 
     def _free_main(self, abort: Abort) -> bool:
         session, raised_at = self._session, time.monotonic()
@@ -139,27 +142,35 @@ class Aborter:
 
     def _on_signal(self, _number: int, frame: FrameType | None) -> None:
         """Runs as soon as a blocked call returns, before the program can use its wrong result."""
-        abort, session = self.refusing, self._session
-        if abort is None or session.recorder.ring.lock._is_owned():  # type: ignore[attr-defined]
+        abort = next(filter(None, (session.aborter.refusing for session in self._sessions)), None)
+        if abort is None or (abort.reached_main and not abort.restored):
             return
-        if abort.reached_main and not abort.restored:
-            return
-        if not abort.reached_main and any(library.must_finish(frame) for library in session.libraries):
-            return
-        self._restore(abort)
+        for session in self._sessions:
+            is_writing = session.recorder.ring.lock._is_owned()  # type: ignore[attr-defined]
+            if is_writing or (
+                not abort.restored and any(each.must_finish(frame) for each in session.libraries)
+            ):
+                return  # The abort's thread signals again.
+        self._restore_all()
         if self._is_program(frame):
             raise Aborted(abort.reason) from None
 
-    def _restore(self, abort: Abort) -> None:
+    def _restore_all(self) -> None:
+        for session in self._sessions:
+            session.aborter._restore()
+
+    def _restore(self) -> None:
         """Keeps the main thread still while state is rescued, and puts that state back."""
-        if abort.restored:
+        abort = self.refusing
+        if abort is None or abort.restored:
             return
         abort.reached_main = True
         while not abort.restored:
             # An interrupt here would leave the weights as the aborted work wrote them.
             with suppress(KeyboardInterrupt):
                 abort.was_cut.wait()
-                self._each_library("restore", abort.written)
+                for library in self._session.libraries:
+                    self._step(library.restore, abort.written)
                 abort.restored = True
         if self._session.status.state is RankState.RAISED and self._session.has_cells:
             self._session.status.enter(RankState.IDLE)
@@ -174,6 +185,15 @@ class Aborter:
         in_kernel = any("/ipykernel/" in code.co_filename for code in codes)
         pairs = itertools.pairwise(code.co_name for code in codes)
         return not in_kernel or ("<module>", "run_code") in pairs
+
+
+def together(aborts: Iterable[Callable[[], None]]) -> None:
+    """Each NCCL abort waits for the GPU, which the other communicators' kernels keep busy."""
+    threads = [threading.Thread(target=each, name=f"{THREAD_PREFIX}cut", daemon=True) for each in aborts]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
 
 
 def _bytes_written() -> int:

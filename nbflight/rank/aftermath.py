@@ -38,9 +38,9 @@ def _losses(reports: list[Report]) -> Iterator[str]:
             {name for report in reports if report["rank"] in ranks for name in report["at_risk"]}
         )
         yield (
-            f"{_names(at_risk) or 'Models and optimizers'} could not be rescued on {rank_list(ranks)}: {reason}. "
-            "Work queued behind the hang may have written wrong values to them. Load a checkpoint or, for DDP, "
-            "copy them from a rank that is whole with `%flight repair --from RANK`."
+            f"{_names(at_risk) or 'Models and optimizers'} could not be rescued on {rank_list(ranks)}: "
+            f"{reason}. Work queued behind the hang may have written wrong values to them. Load a checkpoint "
+            "or, for DDP, copy them from a rank that is whole with `%flight repair --from RANK`."
         )
     for models, ranks in _having(reports, "unmended").items():
         yield f"On {rank_list(ranks)}, {', '.join(models)} could not be reset: wrap the model again."
@@ -62,7 +62,8 @@ def _replicas(reports: list[Report]) -> Iterator[str]:
         if len(sides) > 1:
             yield (
                 f"The replicas of `{name}` differ, in weights or optimizer state: "
-                f"{' against '.join(map(rank_list, sides))}. `%flight repair --from {sides[0][0]}` makes them one again."
+                f"{' against '.join(map(rank_list, sides))}. "
+                f"`%flight repair --from {sides[0][0]}` makes them one again."
             )
 
 
@@ -74,23 +75,24 @@ def _shards(reports: list[Report]) -> Iterator[str]:
         if len(counts) > 1:
             sides = "; ".join(f"{rank_list(ranks)}: {count}" for count, ranks in sorted(counts.items()))
             yield (
-                f"`{name}` has not taken the same number of steps on every rank ({sides}), so the shards of its "
-                "model are from different steps. No rank has a copy of another's shard: load a checkpoint if that matters."
+                f"`{name}` has not taken the same number of steps on every rank ({sides}), so the shards "
+                "of its model are from different steps. No rank has a copy of another's shard: load a "
+                "checkpoint if that matters."
             )
 
 
 def _written(reports: list[Report]) -> Iterator[str]:
     for names, ranks in _having(reports, "written").items():
-        yield f"An aborted operation was writing to {_names(names)} on {rank_list(ranks)}: do not trust the values."
+        yield f"Do not trust {_names(names)} on {rank_list(ranks)}: an aborted operation was writing there."
     if ranks := _having(reports, "queued").get(True, []):
         yield f"Whatever else {rank_list(ranks)} computed on the GPU behind the hang may hold wrong values."
 
 
 def _kept(reports: list[Report]) -> Iterator[str]:
     if ranks := [report["rank"] for report in reports if report.get("rescued")]:
-        yield f"Parameters, buffers and optimizer state on {rank_list(ranks)} are back as they were at the hang."
+        yield f"Parameters, buffers and optimizer state on {rank_list(ranks)} are as they were at the hang."
     for count, ranks in _having(reports, "undone").items():
         steps = "1 queued optimizer step was" if count == 1 else f"{count} queued optimizer steps were"
-        yield f"On {rank_list(ranks)}, {steps} undone; loop counters and learning-rate schedulers still count that far."
+        yield (f"On {rank_list(ranks)}, {steps} undone; loop counters and learning-rate schedulers were not.")
     if _having(reports, "gradients"):
         yield "The gradients of the unfinished step were dropped."

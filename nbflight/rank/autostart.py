@@ -65,7 +65,7 @@ def disarm() -> None:
     _kernel_pid = 0
     while _hooks:
         _hooks.pop().cancel()
-    if session := _current():
+    for session in _sessions():
         if session.libraries:
             session.recorder.mark("off", "nbflight was unloaded")
         session.close()
@@ -77,7 +77,7 @@ def begin_cell(number: int, name: str, source: str = "") -> None:
     global _cell  # noqa: PLW0603
     _cell = (number, name, source)
     stacks.name_cell(name, number)
-    if session := _current():
+    for session in _sessions():
         session.begin_cell(*_cell)
 
 
@@ -85,18 +85,17 @@ def end_cell(error: BaseException | None) -> list[str]:
     """Returns what the user must know, if the cell's job was aborted."""
     global _cell  # noqa: PLW0603
     _cell = None
-    session = _current()
-    if session is None:
-        return []
-    session.end_cell(error)
-    reports = [report for library in session.libraries if (report := library.mend())]
-    if not session.libraries:  # Its groups are destroyed, so its job is over.
-        session.close()
+    reports = []
+    for session in _sessions():
+        session.end_cell(error)
+        reports += [report for library in session.libraries if (report := library.mend())]
+        if not session.libraries:  # Its groups are destroyed, so its job is over.
+            session.close()
     return list(import_module("nbflight.rank.aftermath").explain(reports)) if reports else []
 
 
-def _current() -> Session | None:
-    return getattr(sys.modules.get("nbflight.rank.session"), "current", None)
+def _sessions() -> list[Session]:
+    return list(getattr(sys.modules.get("nbflight.rank.session"), "active", []))
 
 
 def _warn(message: str) -> None:
@@ -115,18 +114,18 @@ def _set_up(name: str) -> None:
             raise ImportError(f"it needs {'.'.join(map(str, OLDEST_TORCH))} or later")
         _setups[name] = import_module(_LIBRARIES[name]).Setup(_open_session)
     except Exception as error:
-        _warn(
-            f"{library.__name__} {library.__version__} is not supported, so its groups are not recorded: {error}"
-        )
+        _warn(f"{library.__name__} {library.__version__} is not supported, so it is not recorded: {error}")
 
 
 def _open_session(address: str, rank: int, world_size: int) -> Session | None:
-    """A process is one rank of one job at a time."""
-    session = _current()
-    if session is not None:
-        same_job = session.folder.kind != "script" or session.folder.key == address or session.libraries
-        if same_job and (session.rank, session.world_size) == (rank, world_size):
-            return session
+    """A process is in one job at a time. None if that is another, and still has groups."""
+    for session in _sessions():
+        folder = session.folder
+        if (session.rank, session.world_size) == (rank, world_size):
+            if folder.kind != "script" or folder.key == address or session.libraries:
+                return session
+        elif folder.key == address and session.libraries:
+            continue  # This process drives several of the job's GPUs.
         if session.libraries or session.in_notebook:
             return None
         session.close()

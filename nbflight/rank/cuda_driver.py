@@ -128,7 +128,7 @@ class Gpu:
         return int(self._milliseconds.value * 1e6) if not code or _ready(code) else None
 
     def fired_at(self, event: Event, now_ns: int) -> int | None:
-        """The time on the host's clock, or ``now_ns`` if the clocks could not be tied. None until it fires."""
+        """On the host's clock, or ``now_ns`` if the clocks could not be tied. None until it fires."""
         if not self._anchor_ns:
             return now_ns if self.has_fired(event) else None
         elapsed = self.elapsed_ns(self._anchor, event)

@@ -17,6 +17,8 @@ from typing import Any
 PIPE_BYTES = 1 << 16
 
 _libc = ctypes.PyDLL(None)  # Its calls keep the GIL.
+_lock = threading.RLock()
+_checkers: list[GilChecker] = []  # At most one.
 _arm, _cancel = faulthandler.dump_traceback_later, faulthandler.cancel_dump_traceback_later
 
 
@@ -28,7 +30,6 @@ def _run_keeping_the_gil(steps: list[Callable[[], Any]]) -> None:
 class GilChecker:
     def __init__(self, path: Path, after: float) -> None:
         os.mkfifo(path, 0o600)
-        self.lock = threading.RLock()
         self._reader = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
         self._writer = os.open(path, os.O_WRONLY)
         self._ours = True
@@ -44,25 +45,26 @@ class GilChecker:
         # A process has one such timer. A program that wants it gets it, until it cancels.
         faulthandler.dump_traceback_later = self._yield_timer
         faulthandler.cancel_dump_traceback_later = self._take_timer_back
+        _checkers.append(self)
 
     def rearm(self) -> None:
-        with self.lock:
+        with _lock:
             if self._ours:
                 _run_keeping_the_gil([*self._open_gate, *self._arm_behind_gate])
 
     def disarm(self) -> None:
-        with self.lock:
+        with _lock:
             if self._ours:
                 _run_keeping_the_gil([*self._open_gate, _cancel])
 
     def _yield_timer(self, *arguments: Any, **options: Any) -> None:
-        with self.lock:
+        with _lock:
             self.disarm()
             self._ours = False
         _arm(*arguments, **options)
 
     def _take_timer_back(self) -> None:
-        with self.lock:
+        with _lock:
             self.disarm()
             _cancel()
             self._ours = self._writer >= 0
@@ -71,6 +73,23 @@ class GilChecker:
         """Disarm it first, except in a forked child, which has no timer."""
         faulthandler.dump_traceback_later, faulthandler.cancel_dump_traceback_later = _arm, _cancel
         self._ours = False
+        _checkers.remove(self)
         os.close(self._reader)
         os.close(self._writer)
         self._writer = -1
+
+
+def _before_fork() -> None:
+    # A child would inherit the timer without its thread, and hang when it cancels that at exit.
+    _lock.acquire()
+    for checker in _checkers:
+        checker.disarm()
+
+
+def _in_child() -> None:
+    _lock.release()
+    for checker in list(_checkers):
+        checker.close()
+
+
+os.register_at_fork(before=_before_fork, after_in_parent=_lock.release, after_in_child=_in_child)

@@ -90,9 +90,9 @@ def _make_world(session: Session, backend: str, device: torch.device, timeout: t
 
 
 def _session() -> Session:
-    if sessions.current is None:
+    if not sessions.active:
         raise FlightError("this kernel is not a rank")
-    return sessions.current
+    return sessions.active[0]
 
 
 def begin_cell(number: int, cell_id: str = "", source: str = "") -> None:
@@ -100,7 +100,7 @@ def begin_cell(number: int, cell_id: str = "", source: str = "") -> None:
 
 
 def finish_cell() -> None:
-    """NCCL only queues an operation. Wait as Gloo would have, so that a hang shows in the cell that made it."""
+    """NCCL only queues operations. Wait as Gloo does, so that a hang shows in the cell that made it."""
     gpu = _session().gpu
     if gpu is not None:
         done, pause = gpu.record(c10d.current_stream(gpu.index)), 0.0002

@@ -8,9 +8,10 @@ import os
 import socket
 import sys
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 from types import FrameType
-from typing import Any
+from typing import Any, TypeVar
 
 import psutil
 
@@ -29,11 +30,12 @@ from nbflight.recording.model import Group
 from nbflight.recording.ring_writer import RingWriter
 from nbflight.recording.states import RankState
 
+_T = TypeVar("_T")
 MAX_CELL_LINES = 2000
 _TORCH_PIPE = "TORCH_NCCL_DEBUG_INFO_PIPE_FILE"
 
-current: Session | None = None
-_closed: list[tuple[str, int, int]] = []  # The job, generation and epoch of earlier sessions.
+active: list[Session] = []  # More than one only where CuPy drives several GPUs from this process.
+_closed: list[tuple[str, int, int]] = []  # The job and rank, generation and epoch of earlier sessions.
 
 
 class Library:
@@ -69,9 +71,8 @@ class Library:
 
 class Session:
     def __init__(self, folder: JobFolder, rank: int, world_size: int, pipe_is_taken: bool = False) -> None:
-        global current  # noqa: PLW0603 - a process is one rank at a time.
         self.folder, self.settings, self.rank, self.world_size = folder, folder.settings, rank, world_size
-        earlier = [numbers for job, *numbers in _closed if job == folder.id]
+        earlier = [numbers for job, *numbers in _closed if job == f"{folder.id} {rank}"]
         self.generation, self.epoch = earlier[-1] if earlier else (0, 0)
         self.attempt = int(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"))
         self.in_notebook = False  # One of the ranks that %flight start made.
@@ -87,15 +88,16 @@ class Session:
         self.recorder = Recorder(RingWriter(path, self.settings.buffer_size, self._about), rank)
         self.status = Status(self.recorder)
         self.tracker = GpuTracker(self.recorder, self.settings.timing, self.report_error)
-        self.gil_checker = GilChecker(path.with_suffix(ring.GIL_SUFFIX), self.settings.gil_after)
-        self.aborter = Aborter(self)
+        gil_pipe = path.with_suffix(ring.GIL_SUFFIX)
+        self.gil_checker = None if active else GilChecker(gil_pipe, self.settings.gil_after)
+        self.aborter = Aborter(self, active)
         self._known_error = getattr(sys, "last_value", None)
         self._threads = self._start_threads()
         atexit.register(self._at_exit)
         # multiprocessing's children leave through os._exit, which runs only these.
         self._finalizer = multiprocessing.util.Finalize(None, self._at_exit, exitpriority=0)
         folder.adopt()
-        current = self
+        active.append(self)
 
     def _introduce(self, pipe_is_taken: bool) -> dict[str, Any]:
         pipe = self.settings.pipe
@@ -120,7 +122,8 @@ class Session:
         interval = self.settings.watchdog_interval
         threads = [Heartbeat(self, min(interval, self.settings.gil_after / 3)), Watchdog(self, interval)]
         self.status.enter(RankState.RUNNING)
-        self.gil_checker.rearm()
+        if self.gil_checker:
+            self.gil_checker.rearm()
         for thread in threads:
             thread.start()
         self.describe(heartbeat_thread=threads[0].native_id)
@@ -148,6 +151,14 @@ class Session:
     def begin_epoch(self, epoch: int) -> None:
         self.epoch, self.status.groups = epoch, []
         self.status.publish(error="")
+
+    def guarded(self, step: Callable[..., _T], *arguments: Any) -> _T | None:
+        """Run a step of recording, whose failure must not reach the job."""
+        try:
+            return step(*arguments)
+        except Exception as error:
+            self.recorder.switch_off(error)
+            return None
 
     def report_error(self, message: str) -> None:
         if not self.status.fields["error"] and self.aborter.refusing is None:
@@ -201,49 +212,38 @@ class Session:
         self._leave()
         for thread in self._threads:
             thread.join(2)
-        self.gil_checker.disarm()
-        self.gil_checker.close()
+        if self.gil_checker:
+            self.gil_checker.disarm()
+            self.gil_checker.close()
         for library in self.libraries:
             library.close()
         self.poll()
         self.recorder.on = False
         if not (ending and self.status.state is RankState.RAISED):
             self.status.enter(RankState.EXITED)
-        _closed.append((self.folder.id, self.generation, self.epoch))
+        _closed.append((f"{self.folder.id} {self.rank}", self.generation, self.epoch))
 
     def _leave(self) -> None:
-        global current  # noqa: PLW0603
         self.closed.set()
         atexit.unregister(self._at_exit)
         self._finalizer.cancel()
-        current = None
-
-    def before_fork(self) -> None:
-        # A child would inherit the timer without its thread, and hang when it cancels that at exit.
-        self.gil_checker.lock.acquire()
-        self.gil_checker.disarm()
-
-    def after_fork(self) -> None:
-        self.gil_checker.lock.release()
+        active.remove(self)
 
     def forget_in_child(self) -> None:
         """The ring is the parent's, and the threads did not come along."""
         self.closed = threading.Event()
         self.recorder.on = False
         self.aborter.refusing = None
-        self.gil_checker.close()
         self._leave()
 
 
-def _before_fork() -> None:
-    _forking.session = current
-    if current is not None:
-        current.before_fork()
+# Gives the session for a rendezvous address, a rank and a world size; None leaves the job alone.
+Opener = Callable[[str, int, int], Session | None]
 
 
-_forking = threading.local()
-os.register_at_fork(
-    before=_before_fork,
-    after_in_parent=lambda: _forking.session and _forking.session.after_fork(),
-    after_in_child=lambda: current and current.forget_in_child(),
-)
+def _forget_in_child() -> None:
+    for session in list(active):
+        session.forget_in_child()
+
+
+os.register_at_fork(after_in_child=_forget_in_child)

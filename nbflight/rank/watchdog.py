@@ -31,10 +31,7 @@ class Periodic(threading.Thread):
     def run(self) -> None:
         while not self.session.closed.wait(self._interval):
             for duty in self.duties():
-                try:
-                    duty()
-                except Exception as error:
-                    self.session.recorder.switch_off(error)
+                self.session.guarded(duty)
             self._stamp()
 
     def duties(self) -> tuple[Callable[[], None], ...]:
@@ -48,7 +45,8 @@ class Heartbeat(Periodic):
     _orders_version = 0
 
     def duties(self) -> tuple[Callable[[], None], ...]:
-        return self.session.gil_checker.rearm, self._take_orders
+        checker = self.session.gil_checker
+        return (checker.rearm, self._take_orders) if checker else (self._take_orders,)
 
     def _take_orders(self) -> None:
         file = self.session.recorder.ring

@@ -207,18 +207,13 @@ class NcclLane(Lane):
         """The batch's operations go to the GPU only now."""
         operations = [operation for operation in self.batch or [] if operation.id in self.recorder.open]
         self.batch, launch = None, None
-        try:
-            if operations and self.recorder.on:
-                self._time_work()
-                launch = self._tracker.begin(operations, self._gpu, c10d.current_stream(self._gpu.index))
-        except Exception as error:
-            self.recorder.switch_off(error)
+        if operations and self.recorder.on:
+            self._time_work()
+            stream = c10d.current_stream(self._gpu.index)
+            launch = self.session.guarded(self._tracker.begin, operations, self._gpu, stream)
         work = end()
-        try:
-            if launch is not None:
-                self._launched(launch, work)
-        except Exception as error:
-            self.recorder.switch_off(error)
+        if launch is not None:
+            self.session.guarded(self._launched, launch, work)
         return work
 
 

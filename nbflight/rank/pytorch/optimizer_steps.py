@@ -56,10 +56,7 @@ class OptimizerSteps:
     def _post(self, optimizer: Any, *_: Any) -> None:
         # Compiled steps keep their counts on the GPU. One step may also pass here twice, through super().
         if not torch.compiler.is_compiling() and self._before[0] == id(optimizer):
-            try:
-                self._note(optimizer, self._before[1])
-            except Exception as error:
-                self._session.recorder.switch_off(error)
+            self._session.guarded(self._note, optimizer, self._before[1])
 
     def _note(self, optimizer: Any, states_before: int) -> None:
         self._before = (0, 0)

@@ -18,12 +18,9 @@ from nbflight.rank.pytorch.private import c10d
 from nbflight.rank.pytorch.store import Meetings
 from nbflight.rank.pytorch.world import World
 from nbflight.rank.recorder import FAILED, Operation, warn
-from nbflight.rank.session import Session
+from nbflight.rank.session import Opener
 from nbflight.rank.status import THREAD_PREFIX
 from nbflight.recording.model import NONE
-
-# Gives the session for a rendezvous address, a rank and a world size; None leaves the job alone.
-Opener = Callable[[str, int, int], Session | None]
 
 
 class Setup:
@@ -238,7 +235,7 @@ def _link_hosts(world: World, store: Any) -> None:
         or session.world_size == 1
     ):
         return
-    from nbflight.monitor.link import introduce  # noqa: PLC0415 - most jobs never need it.
+    from nbflight.monitor.link import introduce  # Most jobs never need it.
 
     # A client of its own, since a store's client serves one call at a time.
     with suppress(RuntimeError):

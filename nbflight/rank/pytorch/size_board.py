@@ -50,7 +50,7 @@ class SizeBoard:
         return size if 0 <= size < _MAX_BYTES else None
 
     def conflict(self, group: int, operation: Operation, signature: tuple[Any, ...], rank: int) -> str:
-        """A sentence, if a peer has begun this operation with another size. ``group`` names it on every rank."""
+        """Says so if a peer has begun this operation with another size. All ranks give one ``group``."""
         op, ranks = signature[0], operation.counted.group.ranks
         prefix = (
             group,

@@ -70,10 +70,7 @@ class Works:
             if pending.launch is None:
                 self.failed(pending.operations, error)
             raise
-        try:
-            self._waited(work, pending)
-        except Exception as error:
-            self._recorder.switch_off(error)
+        self._session.guarded(self._waited, work, pending)
         return result
 
     def _waited(self, work: Any, pending: Pending) -> None:

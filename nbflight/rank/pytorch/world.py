@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from nbflight.rank.abort import together
 from nbflight.rank.environment import ERROR_HANDLING_OFF, environment
 from nbflight.rank.pytorch import gloo_sockets, groups, tap
 from nbflight.rank.pytorch.groups import WatchedGroup
@@ -21,7 +22,6 @@ from nbflight.rank.pytorch.store import AbortableStore, Meetings
 from nbflight.rank.pytorch.works import Works
 from nbflight.rank.recorder import Counted
 from nbflight.rank.session import Library, Session
-from nbflight.rank.status import THREAD_PREFIX
 from nbflight.recording.model import SETUP, Group
 
 _EXIT_WAIT_S = 1.0
@@ -102,15 +102,7 @@ class World(Library):
             for lane in group.lanes.values():
                 self.session.stop_counting(lane.counted)
             group.open_lanes()
-        # Together, because each abort waits for the GPU, which the other groups' kernels keep busy.
-        threads = [
-            threading.Thread(target=each.abort, name=f"{THREAD_PREFIX}cut", daemon=True) for each in backends
-        ]
-        for thread in threads:
-            thread.start()
-        gloo_sockets.cut()
-        for thread in threads:
-            thread.join()
+        together([gloo_sockets.cut, *(backend.abort for backend in backends)])
 
     def restore(self, written: list[int]) -> None:
         self.recovery.restore(written)

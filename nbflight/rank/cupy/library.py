@@ -1,0 +1,133 @@
+"""A rank's CuPy communicators, as a library of its session."""
+
+from __future__ import annotations
+
+import json
+import sys
+import time
+from typing import Any
+
+from nbflight.errors import Aborted, FlightError
+from nbflight.rank import cuda_driver
+from nbflight.rank.abort import together
+from nbflight.rank.recorder import Counted
+from nbflight.rank.session import Library, Session
+from nbflight.recording.model import Group
+
+
+class Member:
+    """This rank's end of one communicator.
+
+    NCCL numbers the ranks of each communicator afresh. To learn which ranks of the job they are, each
+    leaves a note in the job's folder before it joins.
+    """
+
+    def __init__(self, library: CupyLibrary, name: str, order: tuple[int, ...]) -> None:
+        self.library, self.session, self.name = library, library.session, name
+        self.real: Any = None
+        self.aborted = False
+        self.device = self.index = self.size = 0
+        self._counted: Counted | None = None
+        self._ranks: tuple[int, ...] | None = None
+        self._leave_note("member", [*order, self.session.rank])
+
+    def hold(self, real: Any) -> None:
+        self.real = real
+        self.library.members.append(self)
+
+    def _leave_note(self, topic: str, content: Any) -> None:
+        self.session.folder.write(f"cupy-{self.name}-{topic}-{self.session.rank}.json", {"content": content})
+
+    def _notes(self, topic: str) -> list[Any]:
+        paths = self.session.folder.path.glob(f"cupy-{self.name}-{topic}-*.json")
+        return sorted(json.loads(path.read_bytes())["content"] for path in paths)
+
+    def counted(self) -> Counted | None:
+        """None where the members cannot be told: a part of the job, with ranks on other hosts."""
+        session = self.session
+        if self._ranks is None:
+            self.device, self.index, self.size = self.real.device_id(), self.real.rank_id(), self.real.size()
+            noted = tuple(note[-1] for note in self._notes("member"))
+            is_world = (self.index, self.size) == (session.rank, session.world_size)
+            self._ranks = noted if len(noted) == self.size else tuple(range(self.size)) if is_world else ()
+            session.use_gpu(cuda_driver.gpu(self.device))
+        if self._counted is None and self._ranks:
+            self._counted = session.count(Group(self.name, "", self._ranks, "cupy"))
+        return self._counted
+
+    def abort(self) -> None:
+        self.counted()  # The communicator cannot be asked afterwards.
+        self.aborted = True
+        self.stop_counting()
+        self.real.abort()
+
+    def stop_counting(self) -> None:
+        if self._counted is not None:
+            self.session.stop_counting(self._counted)
+        self._counted = None
+
+    def offer_new_id(self, nccl: Any) -> None:
+        if len(self._notes("member")) != self.size:
+            raise FlightError("This communicator was aborted, and has ranks on other hosts: make a new one.")
+        made = nccl.get_unique_id() if self.index == 0 else b""
+        self._leave_note(f"epoch{self.session.epoch}", [self.index, list(made), isinstance(made, bytes)])
+
+    def await_new_id(self) -> Any:
+        """Once every member has come, since NCCL cannot be freed while it makes a communicator."""
+        while len(notes := self._notes(f"epoch{self.session.epoch}")) < self.size:
+            if (abort := self.session.aborter.refusing) is not None and abort.was_cut.is_set():
+                raise Aborted(abort.reason)
+            time.sleep(0.01)
+        _, made, as_bytes = notes[0]
+        return bytes(made) if as_bytes else tuple(made)  # It is a tuple up to CuPy 13.
+
+
+class CupyLibrary(Library):
+    def __init__(self, session: Session, nccl: Any) -> None:
+        self.session = session
+        self.members: list[Member] = []
+        self._report: dict[str, Any] | None = None
+        if not session.libraries:
+            version = nccl.get_version()
+            release = f"{version // 10000}.{version // 100 % 100}.{version % 100}"
+            session.describe(library=f"CuPy {sys.modules['cupy'].__version__}, NCCL {release}")
+        session.libraries = [*session.libraries, self]
+
+    def release(self, member: Member) -> None:
+        member.stop_counting()
+        self.members = [other for other in self.members if other is not member]
+        if not self.members:
+            self.session.poll()
+            self.session.libraries = [library for library in self.session.libraries if library is not self]
+
+    def check(self) -> int:
+        if self.session.tracker.busy and self.session.aborter.refusing is None:
+            for member in self.members:
+                try:
+                    if not member.aborted:
+                        member.real.check_async_error()
+                except RuntimeError as error:
+                    self.session.report_error(f"Asynchronous NCCL error in group {member.name}: {error}")
+        return 0
+
+    def cut(self) -> None:
+        together(member.abort for member in self.members if not member.aborted)
+
+    def restore(self, written: list[int]) -> None:
+        if self.session.gpu is not None:
+            self.session.gpu.synchronize()
+        array = sys.modules["cupy"].ndarray
+        memories = {
+            name: value.data.mem for name, value in self.session.namespace.items() if type(value) is array
+        }
+        hit = (
+            name
+            for name, memory in memories.items()
+            if any(0 <= at - memory.ptr < memory.size for at in written)
+        )
+        names = sorted(name for name in hit if not name.startswith("_"))
+        self._report = {"rank": self.session.rank, "written": names, "queued": bool(written)}
+
+    def mend(self) -> dict[str, Any] | None:
+        report, self._report = self._report, None
+        return report

@@ -1,0 +1,175 @@
+"""The tap on ``cupy.cuda.nccl``: issuing operations, alone or in group calls, and recording them."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+from nbflight.rank import cuda_driver
+from nbflight.rank import session as sessions
+from nbflight.rank.cupy import calls
+from nbflight.rank.cupy.communicator import Communicator
+from nbflight.rank.cupy.library import CupyLibrary, Member
+from nbflight.rank.patches import Patches
+from nbflight.rank.recorder import FAILED, TIMED, Operation, warn
+from nbflight.rank.session import Opener, Session
+from nbflight.recording.model import NONE, SETUP, Group
+
+
+class _Batch(threading.local):
+    """What this thread has issued since its outermost ``groupStart``."""
+
+    def __init__(self) -> None:
+        self.depth = 0
+        self.operations: dict[tuple[Session, int, int], list[Operation]] = defaultdict(list)
+        self.joins: list[tuple[Session, Operation]] = []
+
+
+class Setup:
+    def __init__(self, open_session: Opener) -> None:
+        self.nccl: Any = sys.modules["cupy.cuda.nccl"]
+        self._open_session = open_session
+        self._patches = Patches()
+        self._batch = _Batch()
+        if self.nccl.available:
+            self.real_class, self._start, self._end = (
+                self.nccl.NcclCommunicator,
+                self.nccl.groupStart,
+                self.nccl.groupEnd,
+            )
+            Communicator.setup = self
+            self._patches.wrap(self.nccl, "NcclCommunicator", lambda _: Communicator)
+            self._patches.wrap(self.nccl, "groupStart", lambda _: self.group_start)
+            self._patches.wrap(self.nccl, "groupEnd", lambda _: self.group_end)
+
+    def remove(self) -> None:
+        self._patches.undo()
+
+    def member(self, name: str, rank: int, size: int, device: int) -> Member | None:
+        """The first communicator makes the job. Later ones are groups in it."""
+        try:
+            in_use = [each for each in sessions.active if each.libraries and each.folder.key != name]
+            same_gpu = (each for each in in_use if each.gpu is not None and each.gpu.index == device)
+            session = next(same_gpu, in_use[0]) if in_use else self._open_session(name, rank, size)
+            if session is None:
+                return None
+            known = (library for library in session.libraries if isinstance(library, CupyLibrary))
+            return Member(next(known, None) or CupyLibrary(session, self.nccl), name, (rank,))
+        except Exception as error:
+            warn(f"[rank {rank}] this communicator is not recorded: {error}")
+            return None
+
+    def join(self, member: Member | None, size: int, make: Callable[[], Any]) -> Any:
+        """Making a communicator waits for every rank, so it is an operation too."""
+        if member is None or member.session.folder.key != member.name or not member.session.recorder.on:
+            return make()
+        session = member.session
+        counted = session.count(Group("NcclCommunicator", "", tuple(range(size)), SETUP))
+        operation = session.recorder.issue(counted, ("NcclCommunicator",))
+        session.recorder.start(operation, operation.issued_ns)
+        try:
+            real = make()
+        except Exception:
+            session.recorder.finish(operation, FAILED)
+            raise
+        if self._batch.depth:
+            self._batch.joins.append((session, operation))
+        else:
+            session.recorder.finish(operation)
+        return real
+
+    def perform(self, member: Member, op: str, named: dict[str, Any], issue: Callable[[Any], Any]) -> Any:
+        session, batch = member.session, self._batch
+        if (abort := session.aborter.refusing) is not None:
+            session.aborter.refuse(abort)
+        self.group_start()
+        try:
+            operation = self._note(member, op, named) if session.recorder.on else None
+            try:
+                return issue(member.real)
+            except Exception:
+                if operation is not None:
+                    batch.operations[session, member.device, named["stream"]].remove(operation)
+                    session.recorder.reject(operation)
+                raise
+        finally:
+            self.group_end()
+
+    def _note(self, member: Member, op: str, named: dict[str, Any]) -> Operation | None:
+        session, batch = member.session, self._batch
+        try:
+            counted = member.counted()
+            if counted is None or "stream" not in named:
+                return None
+            if session.tracker.is_capturing(cuda_driver.gpu(member.device), named["stream"]):
+                return None
+            signature, channel, written = calls.read(op, named, counted.group.ranks, session.rank)
+            earlier = (
+                each.id for (owner, *_), some in batch.operations.items() if owner is session for each in some
+            )
+            first = NONE if batch.depth == 1 else next(earlier, session.recorder.ring.head)
+            operation = session.recorder.issue(
+                counted, signature, channel, TIMED * session.tracker.timed, first, written
+            )
+            batch.operations[session, member.device, named["stream"]].append(operation)
+        except Exception as error:
+            session.recorder.switch_off(error)
+            return None
+        return operation
+
+    def group_start(self) -> None:
+        if not self._batch.depth:
+            self._rebuild()
+        self._start()
+        self._batch.depth += 1
+
+    def group_end(self) -> None:
+        """The outermost one sends the operations to the GPU."""
+        batch = self._batch
+        batch.depth = max(batch.depth - 1, 0)
+        if batch.depth:
+            self._end()
+            return
+        issued, joins = [item for item in batch.operations.items() if item[1]], batch.joins
+        batch.operations.clear()
+        batch.joins = []
+        launches = [
+            (session, session.guarded(session.tracker.begin, operations, cuda_driver.gpu(device), stream))
+            for (session, device, stream), operations in issued
+        ]
+        try:
+            self._end()
+        except Exception:
+            for session, operation in joins + [(key[0], each) for key, some in issued for each in some]:
+                session.recorder.finish(operation, FAILED)
+            raise
+        for session, launch in launches:
+            if launch is not None:
+                session.guarded(session.tracker.end_on, launch, launch.stream)
+        for session, operation in joins:
+            session.recorder.finish(operation)
+
+    def _rebuild(self) -> None:
+        """All that an abort ended, at the first use of any: one thread may hold several ends of each."""
+        libraries = (library for session in sessions.active for library in session.libraries)
+        members = [
+            each for library in libraries if isinstance(library, CupyLibrary) for each in library.members
+        ]
+        aborted = [member for member in members if member.aborted and member.session.aborter.refusing is None]
+        for member in aborted:
+            member.offer_new_id(self.nccl)
+        for name in dict.fromkeys(member.name for member in aborted):
+            ends = [(member, member.await_new_id()) for member in aborted if member.name == name]
+            self._start()
+            try:
+                for member, new_id in ends:
+                    with sys.modules["cupy"].cuda.Device(member.device):
+                        member.real, member.aborted = (
+                            self.real_class(member.size, new_id, member.index),
+                            False,
+                        )
+            finally:
+                self._end()
