@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 import threading
+from functools import cache
 from time import time_ns
 from types import CodeType, FrameType
 from typing import Any
@@ -151,6 +152,11 @@ class Recorder:
             reason = f"{type(error).__name__}: {error}"[:500]
             warn(f"[rank {self.rank}] recording is switched off after an error in the recorder: {reason}")
             self.mark("off", reason)
+
+
+@cache
+def warn_once(message: str) -> None:
+    warn(message)
 
 
 def warn(message: str) -> None:

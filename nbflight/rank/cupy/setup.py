@@ -14,7 +14,7 @@ from nbflight.rank.cupy import calls
 from nbflight.rank.cupy.communicator import Communicator
 from nbflight.rank.cupy.library import CupyLibrary, Member
 from nbflight.rank.patches import Patches
-from nbflight.rank.recorder import FAILED, TIMED, Operation, warn
+from nbflight.rank.recorder import FAILED, TIMED, Operation, warn_once
 from nbflight.rank.session import Opener, Session
 from nbflight.recording.model import NONE, SETUP, Group
 
@@ -59,7 +59,7 @@ class Setup:
             known = (library for library in session.libraries if isinstance(library, CupyLibrary))
             return Member(next(known, None) or CupyLibrary(session, self.nccl), name, (rank,))
         except Exception as error:
-            warn(f"[rank {rank}] this communicator is not recorded: {error}")
+            warn_once(f"[rank {rank}] this communicator is not recorded: {error}")
             return None
 
     def join(self, member: Member | None, size: int, make: Callable[[], Any]) -> Any:

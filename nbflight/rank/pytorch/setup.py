@@ -17,7 +17,7 @@ from nbflight.rank.pytorch import groups, tap
 from nbflight.rank.pytorch.private import c10d
 from nbflight.rank.pytorch.store import Meetings
 from nbflight.rank.pytorch.world import World
-from nbflight.rank.recorder import FAILED, Operation, warn
+from nbflight.rank.recorder import FAILED, Operation, warn_once
 from nbflight.rank.session import Opener
 from nbflight.rank.status import THREAD_PREFIX
 from nbflight.recording.model import NONE
@@ -58,7 +58,7 @@ class Setup:
                 tap.install()
                 tap.world = World(session)
         except Exception as error:
-            warn(f"[rank {rank}] this job is not recorded: {error}")
+            warn_once(f"[rank {rank}] this job is not recorded: {error}")
         return tap.world
 
     def _begin_init(self, address: str, rank: int, world_size: int, timeout: Any) -> None:

@@ -1,0 +1,121 @@
+"""The recorder inside a plain script, which it must not harm."""
+
+import os
+import signal
+import time
+
+import pytest
+
+from tests.support.hangs import wait_for_finding
+from tests.support.scripts import Scripts
+from tests.support.waiting import wait_for
+
+START = """
+import os, sys, time, nbflight
+nbflight.record()
+import torch, torch.distributed as dist
+rank, backend = int(os.environ["RANK"]), os.environ.get("BACKEND", "gloo")
+device = torch.device("cuda:0" if backend == "nccl" else "cpu")
+dist.init_process_group(backend, f"file://{os.getcwd()}/store", rank=rank, world_size=int(os.environ["WORLD_SIZE"]))
+dist.all_reduce(torch.ones(1, device=device))
+"""
+
+
+def test_a_fork_exits_and_the_programs_own_faulthandler_timer_fires(tmp_path):
+    code = """
+import faulthandler
+child = os.fork()
+if not child:
+    faulthandler.cancel_dump_traceback_later()
+    os._exit(7)
+assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 7
+assert "IPython" not in sys.modules
+faulthandler.dump_traceback_later(0.5, exit=True)
+time.sleep(600)
+"""
+    with Scripts(tmp_path, START + code) as job:
+        assert job.wait() == [1]
+        assert "Timeout (0:00:00.5" in job.output()
+
+
+def test_suspending_a_busy_rank_again_and_again_does_not_crash_it(tmp_path):
+    """Each time it resumes, the GIL checker's timer has run out while Python code is running."""
+    code = """
+def descend(depth): return [descend(depth - 1) for _ in range(2)] if depth else None
+print("busy")
+while not os.path.exists("done"): descend(10)
+"""
+    with Scripts(tmp_path, START + code, NBFLIGHT_GIL_AFTER="0.03") as job:
+        wait_for(lambda: "busy" in job.output())
+        for _ in range(30):
+            for number in (signal.SIGSTOP, signal.SIGCONT):
+                os.kill(job.processes[0].pid, number)
+                time.sleep(0.04)  # How long it stays so, not a wait for anything.
+        (tmp_path / "done").touch()
+        assert job.wait() == [0]
+
+
+def test_exiting_with_operations_in_flight_is_clean(tmp_path):
+    code = "works = [dist.all_reduce(torch.ones(100_000), async_op=True) for _ in range(50)]\n"
+    with Scripts(tmp_path, START + code, 2) as job:
+        assert job.wait() == [0, 0]
+
+
+def test_a_script_that_catches_the_abort_goes_on(tmp_path, backend):
+    code = """
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1, bias=False).to(device))
+optimizer = torch.optim.SGD(model.parameters(), lr=1)
+def step():
+    model(torch.ones(2, device=device)).sum().backward()
+    optimizer.step(); optimizer.zero_grad()
+    return model.module.weight.sum().item()
+step(); step(); before = step()
+try:
+    time.sleep(600) if rank else step()
+except nbflight.Aborted as error:
+    print("caught:", error)
+print("moved by", round(before - step(), 3))
+dist.destroy_process_group()
+"""
+    with Scripts(tmp_path, START + code, 2, BACKEND=backend, NBFLIGHT_STALL_AFTER="1") as job:
+        monitor = job.monitor()
+        wait_for(lambda: "time.sleep(600)" in monitor.status()["verdict"], "the sleeping rank to be named")
+        assert wait_for_finding(monitor, "missing")["culprits"] == [1]
+        monitor.abort()
+        assert job.wait() == [0, 0]
+        for rank in range(2):
+            assert "caught:" in job.output(rank)
+            assert "moved by 2.0" in job.output(rank)
+
+
+@pytest.mark.parametrize(
+    "statement",
+    [
+        "dist.send(torch.ones(9), 1) if rank == 0 else dist.recv(torch.ones(2), 0)",
+        "dist.all_to_all_single(torch.ones(4), torch.ones(4), [2, 2], [1, 3] if rank == 0 else [2, 2])",
+    ],
+    ids=["p2p", "all_to_all"],
+)
+def test_sizes_that_would_kill_gloo_raise_instead(tmp_path, statement):
+    with Scripts(tmp_path, f"{START}{statement}\n", 2) as job:
+        assert job.wait() == [1, 1]
+        assert "Sizes differ" in job.output(0) + job.output(1)
+
+
+def test_a_torch_that_is_too_old_is_named_and_left_alone(tmp_path):
+    (tmp_path / "torch.py").write_text("__version__ = '2.4.1+cu121'\n")
+    with Scripts(tmp_path, "import nbflight\nnbflight.record()\nimport torch\nprint('trained')") as job:
+        assert job.wait() == [0]
+        assert job.output().splitlines() == [
+            "nbflight: torch 2.4.1+cu121 is not supported, so it is not recorded: it needs 2.11 or later",
+            "trained",
+        ]
+
+
+def test_a_ring_that_cannot_be_written_costs_one_warning(tmp_path):
+    limit = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))\n"
+    with Scripts(tmp_path, f"{limit}{START}print('trained')\n") as job:
+        assert job.wait() == [0]
+        warning, last = job.output().splitlines()
+        assert "is not recorded" in warning
+        assert last == "trained"

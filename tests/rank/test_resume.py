@@ -1,0 +1,186 @@
+"""Abort, and go on with the same objects."""
+
+import pytest
+
+from tests.support.hangs import hang_and_abort
+
+TRAINING = """
+%%ranks
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+mesh = init_device_mesh(device.type, (world_size,))
+
+def build(kind):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(9, 33), nn.BatchNorm1d(33), nn.Tanh(), nn.Linear(33, 3)).to(device)
+    if kind == "fsdp":
+        for part in (model[0], model[3], model):
+            fully_shard(part, mesh=mesh)
+    else:
+        model = nn.parallel.DistributedDataParallel(model, static_graph=kind == "static")
+    return model, torch.optim.Adam(model.parameters(), lr=0.05)
+
+def train(model, optimizer, steps, leave_at=None):
+    losses = []
+    for step in steps:
+        batch = torch.sin(torch.arange(72.0, device=device) * (1 + step + 10 * rank)).view(8, 9)
+        loss = (model(batch) - batch[:, :3]).square().mean()
+        if step == leave_at and rank == 1:
+            break
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        losses.append(loss.detach())
+    return [loss.item() for loss in losses]
+"""
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _training(ranks):
+    ranks.run(TRAINING)
+
+
+def all_reduce_works(notebook, group="None", total=3):
+    code = f"probe = torch.ones(1, device=device)\ndist.all_reduce(probe, group={group})"
+    notebook.run(f"%%ranks\n{code}\nassert probe.item() == {total}")
+
+
+@pytest.mark.parametrize(("kind", "at"), [("ddp", 3), ("fsdp", 3), ("ddp", 0), ("fsdp", 0), ("static", 0)])
+def test_training_resumes_with_the_losses_of_an_uninterrupted_run(notebook, backend, kind, at):
+    notebook.run(
+        f"""
+        %%ranks
+        expected = train(*build({kind!r}), range(8))
+        model, optimizer = build({kind!r})
+        losses = train(model, optimizer, range({at}))
+        """
+    )
+    # On NCCL the others run ahead, and queue optimizer steps behind the hang.
+    error = hang_and_abort(
+        notebook, f"%%ranks\ntrain(model, optimizer, range({at}, {at + 2}), leave_at={at})"
+    )
+    assert "differ" not in error
+    assert "could not" not in error, error
+    assert ("as they were at the hang" in error) == (backend == "nccl"), error
+    notebook.run(f"%%ranks\nlosses += train(model, optimizer, range({at}, 8))")
+    for losses, expected in notebook.rank_values("(losses, expected)"):
+        assert losses == expected
+
+
+def test_a_rank_that_has_queued_all_it_can_is_rescued(notebook, backend):
+    if backend != "nccl":
+        pytest.skip("only a GPU has a queue")
+    notebook.run(
+        """
+        %%ranks
+        model, optimizer = build("ddp")
+        train(model, optimizer, range(3))
+        def state(): return [t.tolist() for p in model.parameters() for t in (p, *optimizer.state[p].values())]
+        before = state()
+        """
+    )
+    error = hang_and_abort(notebook, "%%ranks\ntrain(model, optimizer, range(3, 5000), leave_at=3)")
+    assert "optimizer steps were undone" in error, error
+    assert notebook.rank_values("state() == before") == [True] * 3
+
+
+def test_replicas_that_differ_are_named_and_repaired(notebook):
+    notebook.run("%%ranks\nmodel, optimizer = build('ddp')\ntrain(model, optimizer, range(2))")
+    error = hang_and_abort(
+        notebook,
+        """
+        %%ranks
+        model(torch.rand(8, 9, device=device)).sum().backward()
+        if rank != 0:
+            optimizer.step()
+            dist.barrier()
+        """,
+    )
+    assert "replicas of `model` differ" in error
+    assert "%flight repair --from 1" in error
+    notebook.run("%flight repair --from 1")
+    notebook.run("%%ranks\ntrain(model, optimizer, range(2))")
+    state = "[(p.sum().item(), optimizer.state[p]['step'].item()) for p in model.parameters()]"
+    first, *others = notebook.rank_values(state)
+    assert others == [first, first]
+    assert first[0][1] == 5
+
+
+def test_shards_of_different_steps_are_reported(notebook):
+    notebook.run("%%ranks\nmodel, optimizer = build('fsdp')\ntrain(model, optimizer, range(1))")
+    code = "%%ranks\nmodel(torch.rand(8, 9, device=device)).sum().backward()\nif rank: optimizer.step(); dist.barrier()"
+    assert "`optimizer` has not taken the same number of steps" in hang_and_abort(notebook, code)
+    notebook.run("%%ranks\ndel model, optimizer")
+
+
+def test_subgroups_and_meshes_work_on_and_written_variables_are_named(notebook):
+    notebook.run(
+        """
+        %%ranks
+        from torch.distributed.tensor import Shard, distribute_tensor
+        pair, everyone = dist.new_group([0, 2]), dist.new_group()
+        sharded = distribute_tensor(torch.arange(6.0, device=device), mesh, [Shard(0)])
+        totals, untouched = {"loss": torch.ones(8, device=device)}, torch.ones(8, device=device)
+        dist.all_reduce(untouched, group=everyone)
+        """
+    )
+    error = hang_and_abort(notebook, "%%ranks\nif rank: dist.all_reduce(totals['loss'][2:], group=everyone)")
+    assert "`totals` on ranks 1, 2" in error
+    assert "untouched" not in error
+    all_reduce_works(notebook, "everyone")
+    notebook.run("%%ranks 0,2\ndist.all_reduce(untouched, group=pair)\nassert untouched[0] == 6")
+    assert notebook.rank_values("sharded.full_tensor().sum().item()") == [15] * 3
+    all_reduce_works(notebook, "dist.new_group()")
+
+
+def test_the_wrong_result_of_a_freed_call_is_never_seen(notebook):
+    notebook.run("%%ranks\nseen = None")
+    code = """
+        %%ranks
+        x = torch.ones(1, device=device)
+        try:
+            if rank: dist.all_reduce(x); seen = x.item()
+        except Exception:
+            seen = "swallowed"
+    """
+    hang_and_abort(notebook, code)
+    assert notebook.rank_values("seen") == [None] * 3
+
+
+@pytest.mark.parametrize(
+    "stuck",
+    [
+        "dist.recv(torch.ones(1, device=device), 0)",
+        "[w.wait() for w in dist.batch_isend_irecv([dist.P2POp(dist.irecv, torch.ones(1, device=device), 0)])]",
+        "dist.new_group()",
+        "dist.all_gather_object([None] * 3, rank)",
+    ],
+    ids=["recv", "batch", "new_group", "objects"],
+)
+def test_ranks_are_freed_wherever_they_wait(notebook, stuck):
+    hang_and_abort(notebook, f"%%ranks\nif rank: {stuck}")
+    all_reduce_works(notebook)
+    all_reduce_works(notebook, "dist.new_group()")
+
+
+def test_aborting_twice_is_harmless(notebook):
+    hang_and_abort(notebook, "%%ranks\nif rank: dist.barrier()")
+    assert notebook.monitor().abort()["stuck"] == []
+    assert notebook.monitor().abort()["stuck"] == []
+    all_reduce_works(notebook)
+
+
+def test_a_rank_that_waits_to_make_a_communicator_is_freed(notebook, backend):
+    """Last, since it replaces the world by one that is bound to no device."""
+    notebook.run(
+        f"""
+        %%ranks
+        dist.barrier()
+        dist.destroy_process_group()
+        dist.init_process_group({backend!r}, "file://{notebook.folder}/store", rank=rank, world_size=world_size)
+        """
+    )
+    hang_and_abort(notebook, "%%ranks\nif rank != 2: dist.all_reduce(torch.ones(1, device=device))")
+    hang_and_abort(notebook, "%%ranks\nif rank == 0: dist.recv(torch.ones(1, device=device), 2)")
+    all_reduce_works(notebook)

@@ -1,0 +1,25 @@
+"""Hanging and aborting the ranks of a notebook."""
+
+from tests.support.waiting import wait_for
+
+
+def wait_for_finding(monitor, kind):
+    def found():
+        return [each for each in monitor.status()["diagnosis"]["findings"] if each["kind"] == kind]
+
+    try:
+        return wait_for(found, f"a finding of kind {kind}", 60)[0]
+    except AssertionError as error:
+        raise AssertionError(f"{error}: {monitor.status()}") from None
+
+
+def hang_and_abort(notebook, code, kind="missing"):
+    """Returns the cell's error."""
+    cell, monitor = notebook.begin(code), notebook.monitor()
+    try:
+        wait_for_finding(monitor, kind)
+    except AssertionError as error:
+        raise AssertionError(f"{error}\n{cell.text}\n{cell.error}") from None
+    assert monitor.abort()["stuck"] == [], cell.text
+    assert cell.wait(60).error_name == "Aborted", f"{cell.text}\n{cell.error}"
+    return cell.error
