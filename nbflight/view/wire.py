@@ -6,10 +6,12 @@ Nanoseconds since the epoch do not fit a JavaScript number, so times are millise
 from __future__ import annotations
 
 import base64
+import zlib
 from typing import Any
 
 import numpy as np
 
+from nbflight.diagnosis.agreement import terms
 from nbflight.diagnosis.findings import Diagnosis, Finding, Wait
 from nbflight.diagnosis.wording import group_label, is_user_frame, place
 from nbflight.recording.model import Frame, Group, Recording, Signature, Stack, Table
@@ -94,7 +96,7 @@ def _group(group: Group) -> Json:
 
 
 def _signature(signature: Signature) -> Json:
-    return signature._asdict()
+    return signature._asdict() | {"terms": zlib.crc32(repr(terms(signature)).encode())}
 
 
 def _stack(stack: Stack) -> list[Json]:

@@ -12,6 +12,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+import psutil
+
+from nbflight.monitor.client import Client
 from tests.support.waiting import wait_for
 
 PREBUILT = Path(__file__).parents[2] / "labextension" / "prebuilt"
@@ -73,6 +76,19 @@ def jupyter_server(root, *options, environment=None):
         finally:
             process.terminate()
             process.wait()
+
+
+@contextmanager
+def suspended_monitor(job):
+    Client(job).status()
+    (monitor,) = [
+        each for each in psutil.process_iter(["cmdline"]) if str(job.path) in (each.info["cmdline"] or [])
+    ]
+    monitor.suspend()
+    try:
+        yield
+    finally:
+        monitor.resume()
 
 
 def _private_folders(home):

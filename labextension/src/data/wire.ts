@@ -41,6 +41,8 @@ export interface Signature {
   input_splits: number[];
   output_splits: number[];
   members: number[];
+  /** Equal for calls that agree in all that they must. */
+  terms: number;
 }
 
 /** A rank, and the id of one of its operations. */

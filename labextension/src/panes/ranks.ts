@@ -68,8 +68,8 @@ function gpu({ moment }: Scene, ranks: number[]): Child {
   const text = `GPU ${gibibytes(memory)}${total ? ` / ${gibibytes(total)}` : ""} GiB`;
   return h(
     "div.gpu",
-    {},
+    { title: "GPU memory, and how busy the GPU is" },
     total > 0 && h("i", { style: `--share: ${Math.min(1, memory / total)}` }),
-    use === NONE ? text : `${text} · ${use}% busy`,
+    use === NONE ? text : `${text} · ${use}%`,
   );
 }

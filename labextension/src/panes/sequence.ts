@@ -42,8 +42,7 @@ export function sequence(scene: Scene, width: number): Child {
       {},
       h("b", {}, store.group(group).label),
       h("span.faint", {}, `${start + 1} to ${end} of ${count(meetings.length, "operation")}`),
-      page("← Earlier", start - size, start === 0),
-      page("Later →", end, end === meetings.length),
+      h("div.tools", {}, page("← Earlier", start - size, start === 0), page("Later →", end, end === meetings.length)),
     ),
     h("div.scroll", {}, table(scene, meetings.slice(start, end))),
   );
@@ -133,6 +132,6 @@ function cell({ actions, selected }: Scene, one: Cell): Child {
       onclick: () => actions.choose({ selected: [rank, id] }),
     },
     h("span", {}, `${one.odd ? "≠ " : part.open ? `${ROLE_SIGNS.waiting} ` : ""}${signature.op}`),
-    h("small", {}, call),
+    h("small", {}, call.replace(/float(\d+)/g, "f$1")),
   );
 }

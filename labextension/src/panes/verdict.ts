@@ -87,9 +87,13 @@ function finding(scene: Scene, { summary, details, advice, locations, evidence }
     "div.finding",
     {},
     h("button.summary", { onclick: showEvidence, title: "Show the evidence" }, sentence(summary)),
-    details.map((detail) => h("div.detail", {}, sentence(detail))),
     locations.length > 0 && h("div.locations", {}, locations.slice(0, 6).map(location)),
-    advice && h("div.note", {}, sentence(advice)),
+    h(
+      "details",
+      {},
+      h("summary", {}, "Details, and what usually fixes it"),
+      [...details, advice].map((text) => h("div.detail", {}, sentence(text))),
+    ),
   );
 }
 

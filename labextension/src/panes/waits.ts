@@ -7,24 +7,26 @@ import { elapsed, passes, ranksOf, type Scene } from "../view/scene";
 import { capitalised, count, duration, numbered, rankList, waitSentence } from "../view/words";
 import { doing, roleTag } from "./ranks";
 
-const NODE = { width: 210, height: 64 };
-const GAP = { x: 150, y: 18 };
+const NODE_HEIGHT = 64;
+const GAP = { x: 110, y: 18 };
 const MAX_NODES = 24;
 const MAX_LISTED = 10;
 
-type Places = Map<GraphNode, [x: number, y: number]>;
+type Places = Map<GraphNode, [x: number, y: number, width: number]>;
 
 /** Arrows run from those who wait to those they need, so root causes are on the right. */
-export function waitGraph(scene: Scene): Child {
+export function waitGraph(scene: Scene, available: number): Child {
   const waits = scene.waits.filter((wait) => chosen(scene, wait));
   if (!waits.length) return h("div.empty", {}, "No rank is waiting.");
   const { nodes, edges } = waitForGraph(scene.standings, waits);
   const shown = nodes.sort((a, b) => a.depth - b.depth).slice(0, MAX_NODES);
   const layers = groupBy(shown, ({ depth }) => depth).reverse();
-  const width = layers.length * (NODE.width + GAP.x) - GAP.x + 40;
+  const pitch = Math.max(GAP.x + 130, Math.min(GAP.x + 240, (available - 24 + GAP.x) / layers.length));
+  const sideways = edges.some(({ from, to }) => from.depth === to.depth);
+  const width = Math.floor(layers.length * pitch) - GAP.x + (sideways ? 40 : 0);
   const backward = edges.some(({ from, to }) => from.depth < to.depth);
-  const height = Math.max(...layers.map((layer) => layer.length)) * (NODE.height + GAP.y) - GAP.y;
-  const places = placeNodes(layers, height);
+  const height = Math.max(...layers.map((layer) => layer.length)) * (NODE_HEIGHT + GAP.y) - GAP.y;
+  const places = placeNodes(layers, pitch, height);
   const room = height + (backward ? 56 : 0);
   return h(
     "div.waits",
@@ -40,7 +42,7 @@ export function waitGraph(scene: Scene): Child {
           { width, height: room },
           edges.map((edge) => arrow(edge, places)),
         ),
-        [...places].map(([one, [x, y]]) => node(scene, one, x, y)),
+        [...places].map(([one, box]) => node(scene, one, ...box)),
       ),
     ),
     waits.slice(0, MAX_LISTED).map((wait) => listed(scene, wait)),
@@ -55,34 +57,34 @@ function chosen({ choices, store }: Scene, wait: Wait): boolean {
   return inGroup && ofRanks && (choices.op ?? wait.op) === wait.op;
 }
 
-function placeNodes(layers: GraphNode[][], height: number): Places {
+function placeNodes(layers: GraphNode[][], pitch: number, height: number): Places {
   const places: Places = new Map();
   layers.forEach((layer, column) => {
-    const top = (height - layer.length * (NODE.height + GAP.y) + GAP.y) / 2;
+    const top = (height - layer.length * (NODE_HEIGHT + GAP.y) + GAP.y) / 2;
     for (const [row, one] of layer.entries()) {
-      places.set(one, [column * (NODE.width + GAP.x), top + row * (NODE.height + GAP.y)]);
+      places.set(one, [column * pitch, top + row * (NODE_HEIGHT + GAP.y), pitch - GAP.x]);
     }
   });
   return places;
 }
 
-function node(scene: Scene, { members }: GraphNode, x: number, y: number): Child {
+function node(scene: Scene, { members }: GraphNode, x: number, y: number, width: number): Child {
   const [first] = members;
   const names = capitalised(rankList(ranksOf(members), 2));
   return h(
     "div.card",
-    { "data-role": first.role, style: `left: ${x}px; top: ${y}px; width: ${NODE.width}px; height: ${NODE.height}px` },
-    h("div.card-head", {}, h("b", {}, names.includes("…") ? count(members.length, "rank") : names), roleTag(first)),
+    { "data-role": first.role, style: `left: ${x}px; top: ${y}px; width: ${width}px; height: ${NODE_HEIGHT}px` },
+    h("div.card-head", {}, h("b", {}, names.length > 15 ? count(members.length, "rank") : names), roleTag(first)),
     h("div.line", {}, doing(scene, first)),
-    h("div.line.faint", {}, first.frame?.place),
+    h("div.line.faint", {}, names.length > 15 ? names : first.frame?.place),
   );
 }
 
 function arrow({ from, to, wait }: GraphEdge, places: Places): Child {
   const [source, target] = [places.get(from), places.get(to)];
   if (!source || !target) return null;
-  const [x0, y0] = [source[0] + NODE.width, source[1] + NODE.height / 2];
-  const [x1, y1] = [target[0], target[1] + NODE.height / 2];
+  const [x0, y0] = [source[0] + source[2], source[1] + NODE_HEIGHT / 2];
+  const [x1, y1] = [target[0], target[1] + NODE_HEIGHT / 2];
   const shape = (curve: string, tip: string, label?: [number, number]) => [
     svg("path.edge", { d: curve }),
     svg("path.tip", { d: tip }),
@@ -99,8 +101,8 @@ function arrow({ from, to, wait }: GraphEdge, places: Places): Child {
       `M${x0},${y1 - 8} l9,-5 v10z`,
     );
   // An arrow that closes a cycle goes back underneath.
-  const [startX, endX] = [source[0], target[0]].map((x) => x + NODE.width / 2);
-  const [startY, endY] = [source[1], target[1]].map((y) => y + NODE.height);
+  const [startX, endX] = [source[0], target[0]].map((x) => x + source[2] / 2);
+  const [startY, endY] = [source[1], target[1]].map((y) => y + NODE_HEIGHT);
   const low = Math.max(startY, endY) + 48;
   const curve = `M${startX},${startY} C${startX},${low} ${endX},${low} ${endX},${endY + 8}`;
   return shape(curve, `M${endX},${endY} l-5,9 h10z`, [(startX + endX) / 2, low + 3]);

@@ -117,6 +117,8 @@ function legend({ store }: Scene, viewport: Viewport): Child {
   return [
     used.map((family) => item(FAMILIES[family].name, { style: `--colour: ${FAMILIES[family].colour}` })),
     item("failed or aborted", { "data-look": "broken" }),
+    store.lanes.some((lane) => lane.length > 0 && lane.isQueued(lane.length - 1)) &&
+      item("queued", { "data-look": "queued" }),
     item("waiting for peers", { "data-look": "waiting" }),
     item("transfer", {}),
     h("span.hint", {}, h("span.span", {}, `${duration(viewport.span)} shown`), h("span.keys", {}, ` · ${HINT}`)),

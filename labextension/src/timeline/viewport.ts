@@ -45,7 +45,7 @@ export class Viewport {
 
   /** Without a pivot, a live view stays at the present. */
   zoom(factor: number, pivot?: number): void {
-    const span = Math.min(Math.max(this.span * factor, SHORTEST_MS), this.extent * 4);
+    const span = Math.min(Math.max(this.span * factor, SHORTEST_MS), this.extent * 1.2);
     if (pivot === undefined && this.following && this.live) {
       this.chosenSpan = span;
       return;
@@ -75,7 +75,8 @@ export class Viewport {
 
   private place(start: number, span: number): void {
     this.following = false;
-    this.start = Math.min(Math.max(start, -span / 2), this.extent - span / 2);
+    const slack = span / 10;
+    this.start = Math.max(Math.min(start, this.extent + slack - span), -slack);
     this.end = this.start + span;
   }
 }

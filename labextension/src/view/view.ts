@@ -142,7 +142,7 @@ export class View implements Sink {
     patch(
       this.pane,
       mode === "Sequence" && sequence(scene, width),
-      mode === "Waits" && waitGraph(scene),
+      mode === "Waits" && waitGraph(scene, width),
       mode === "Stacks" && stacks(scene),
     );
     this.scrubber.show(scene);

@@ -26,7 +26,9 @@ export function ranges(ranks: number[], most = 4): string {
     if (run && run[1] === rank - 1) run[1] = rank;
     else runs.push([rank, rank]);
   }
-  const shown = runs.slice(0, most).map(([first, last]) => (first === last ? first : `${first}-${last}`));
+  const shown = runs
+    .slice(0, most)
+    .map(([first, last]) => (first === last ? first : `${first}${last - first > 1 ? "-" : ", "}${last}`));
   return shown.join(", ") + (runs.length > most ? `, … (${ranks.length.toLocaleString("en")} in all)` : "");
 }
 
