@@ -1,5 +1,129 @@
-from typing import Any
+"""``nbflight jobs``, ``status``, ``dump`` and ``abort``: reach a job that is running, or what one left."""
+
+from __future__ import annotations
+
+import argparse
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from nbflight.errors import FlightError
+from nbflight.monitor import jobs
+from nbflight.monitor.client import Client
+
+if TYPE_CHECKING:
+    from nbflight.recording.model import Recording
+
+_WATCH_INTERVAL_S = 0.5
 
 
 def add_commands(commands: Any) -> None:
-    pass
+    def add(name: str, handler: Any, summary: str, of_job: bool = True) -> Any:
+        parser = commands.add_parser(name, help=summary, description=f"{summary.capitalize()}.")
+        if of_job:
+            parser.add_argument(
+                "job", nargs="?", metavar="JOB", help="its id, or the start of it (default: the only job)"
+            )
+        parser.set_defaults(handler=handler)
+        return parser
+
+    listing = add("jobs", _jobs, "list your jobs on this host, running and crashed", of_job=False)
+    listing.add_argument("--clean", action="store_true", help="remove what crashed jobs left")
+    modes = add(
+        "status", _status, "show what each rank is doing, and the verdict"
+    ).add_mutually_exclusive_group()
+    modes.add_argument("--watch", action="store_true", help="keep it up to date until Ctrl-C")
+    modes.add_argument(
+        "--desync", action="store_true", help="list the last operations of each rank in each group"
+    )
+    dump = add("dump", _dump, "write all ranks to one .nbflight file, also after a crash")
+    dump.add_argument(
+        "-o", "--out", metavar="PATH", help="a file or a folder (default: with the job's other dumps)"
+    )
+    add("abort", _abort, "dump, then free the ranks; a job under `nbflight run` is ended")
+
+
+def _jobs(arguments: argparse.Namespace) -> int:
+    from nbflight.monitor import terminal
+
+    if arguments.clean:
+        removed = jobs.clean()
+        print(
+            f"Removed {', '.join(job.id for job in removed)}."
+            if removed
+            else "No crashed job has left anything."
+        )
+    else:
+        terminal.show(terminal.job_list(jobs.list_jobs()))
+    return 0
+
+
+def _left_by(folder: jobs.JobFolder) -> Recording:
+    from nbflight.formats.loading import load
+    from nbflight.recording.collector import read_rings
+
+    last = folder.path / jobs.LAST_RECORDING
+    return load(last) if last.exists() else read_rings(folder.path)
+
+
+def _status(arguments: argparse.Namespace) -> int:
+    from nbflight.diagnosis.report import describe, desync_report
+    from nbflight.monitor import terminal
+
+    folder = jobs.find_job(arguments.job)
+    if not folder.running:
+        recording = _left_by(folder)
+        print(f"Job {folder.id} has crashed. This is from what it left.\n")
+        print(desync_report(recording) if arguments.desync else describe(recording.diagnose()))
+    elif arguments.desync:
+        print(Client(folder).desync())
+    elif arguments.watch:
+        with suppress(KeyboardInterrupt):
+            _watch(Client(folder))
+    else:
+        terminal.show(terminal.status_view(Client(folder).status()))
+    return 0
+
+
+def _watch(client: Client) -> None:
+    from nbflight.monitor import terminal
+
+    with terminal.live() as update:
+        status: dict[str, Any] | None = None
+        while client.folder.running:
+            try:
+                status, notice = client.status(), ""
+            except FlightError as error:
+                notice = f"This is stale: {error}." if client.folder.running else ""
+            update(status, notice)
+            time.sleep(_WATCH_INTERVAL_S)
+    print(f"Job {client.folder.id} has ended.")
+
+
+def _dump(arguments: argparse.Namespace) -> int:
+    from nbflight.formats import nbflight_file
+
+    folder, out = jobs.find_job(arguments.job), arguments.out
+    if out and out.endswith("/"):
+        with suppress(OSError):
+            Path(out).expanduser().mkdir(parents=True, exist_ok=True)
+    if folder.running:
+        print(Client(folder).dump(out))
+        return 0
+    path = Path(out or ".").expanduser().absolute()
+    path = path / f"{folder.id}-crash.nbflight" if path.is_dir() else path
+    nbflight_file.write(_left_by(folder), path)
+    print(path)
+    return 0
+
+
+def _abort(arguments: argparse.Namespace) -> int:
+    from nbflight.diagnosis.wording import harmless
+
+    result = Client(jobs.find_job(arguments.job)).abort("`nbflight abort` was run")
+    lines = [f"{'Ended' if result['ends'] else 'Aborted'}: {result['reason']}"]
+    lines += [f"The dump is at {result['dump']}"] if result["dump"] else []
+    lines += [f"Rank {stuck['rank']} is still stuck: {stuck['why']}." for stuck in result["stuck"]]
+    print("\n".join(map(harmless, lines)))
+    return int(bool(result["stuck"]))

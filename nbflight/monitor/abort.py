@@ -8,7 +8,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, wait
 from typing import Any
 
-from nbflight.diagnosis.wording import place_with_source, rank_list, sentence, shorten, user_frame
+from nbflight.diagnosis.wording import place_with_source, sentence, shorten, user_frame
 from nbflight.monitor.dumps import Dumps
 from nbflight.monitor.judge import faults
 from nbflight.monitor.watch import Watch
@@ -104,10 +104,9 @@ class Abort:
         self._order(state, "cut")
         self._wait(lambda source: self._patience_to_free(source, epoch))
         state["stuck"] = self._stuck(epoch)
-        if watch.folder.has_terminal:
-            self._journal.say(f"Aborted. {state['reason']}")
-            for stuck in state["stuck"]:
-                self._journal.say(f"[{rank_list([stuck['rank']])}] was not freed: {stuck['why']}.")
+        self._journal.echo(f"Aborted: {state['reason']}")
+        for stuck in state["stuck"]:
+            self._journal.echo(f"[rank {stuck['rank']}] was not freed: {stuck['why']}.")
 
     def _order(self, state: dict[str, Any], phase: str) -> None:
         state["phase"] = phase

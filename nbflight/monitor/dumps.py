@@ -64,9 +64,9 @@ class Dumps:
             )
             watch.refresh()
 
-    def settle(self) -> None:
+    def settle(self, extra_s: float = 0) -> None:
         """Give unfinished dumps, and then the users' dump writers, a deadline each."""
-        wait(self._unfinished.copy(), 2 * self._settings.dump_deadline)
+        wait(self._unfinished.copy(), 2 * self._settings.dump_deadline + extra_s)
         if self._journal.dumps:
             writers.wait_for(self._watch.folder, self._journal.dumps[-1]["n"], self._settings.dump_deadline)
 
@@ -125,15 +125,14 @@ class Dumps:
         nbflight_file.write(recording, path)
         with self._watch.changed:
             dumps = self._journal.dumps
-            dumps.append(
-                {"n": next_number(dumps), "path": str(path), "reason": recording.job.reason, "label": label}
-            )
+            about = {"reason": recording.job.reason, "label": label, "attempt": recording.job.attempt}
+            dumps.append({"n": next_number(dumps), "path": str(path)} | about)
             # The first fault may be the one that matters, so it stays.
             surplus = [dump for dump in dumps if dump["label"] == "fault"][1 : 1 - KEPT_FAULT_DUMPS]
             dumps[:] = [dump for dump in dumps if dump not in surplus]
             self._journal.save()
-            if self._watch.folder.has_terminal:
-                self._journal.say(f"Dumped to {path}")
+            if label != "end":
+                self._journal.echo(f"Dumped to {path}")
         for dump in surplus:
             with suppress(OSError):
                 Path(dump["path"]).unlink()

@@ -62,17 +62,13 @@ class Duties:
         found = faults(diagnosis)
         stood = any(name.startswith(f"fault {self._watch.epoch} ") for name in self._journal.told)
         if self._is_news("fault", [finding_key(finding) for finding in found]):
-            self._print(describe(Diagnosis("fault", diagnosis.world_size, found)))
+            self._journal.echo(describe(Diagnosis("fault", diagnosis.world_size, found)))
             self._dumps.start("fault", found[0].summary)
         elif stood and not found and diagnosis.status == "healthy":
-            self._print("The job has moved on, so that suspicion is withdrawn.")
+            self._journal.echo("The job has moved on, so that suspicion is withdrawn.")
         slow = [finding for finding in diagnosis.findings if finding.kind == "straggler"]
         if slow and self._is_news("straggler", [str(finding.culprits) for finding in slow]):
-            self._print(slow[0].summary)
-
-    def _print(self, text: str) -> None:
-        if self._folder.has_terminal:  # A notebook shows the verdict itself.
-            self._journal.say(text)
+            self._journal.echo(slow[0].summary)
 
     def _raise(self, alarms: list[Alarm]) -> None:
         # A timeout and the errors that it then causes are one event, with one dump.

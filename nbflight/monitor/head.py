@@ -56,7 +56,7 @@ class Head:
 
     @property
     def crashed(self) -> bool:
-        return any(source.state is RankState.DEAD for source in self.watch.sources())
+        return self.unsaved or any(source.state is RankState.DEAD for source in self.watch.sources())
 
     def answer(self, call: str, arguments: dict[str, Any]) -> Any:
         if call not in CALLS:
@@ -150,23 +150,34 @@ class Head:
         self.dumps.settle()
 
     def finish(self) -> str:
-        """This host's ranks have ended. Returns why, if nbflight or a signal ended them."""
+        """This host's ranks have ended. Returns the path of a run's recording, once it is written."""
         with self._changed:
             self.watch.refresh()
+            self._changed.wait_for(lambda: not self._abort.running)
             self._changed.wait_for(lambda: self.settled, _LAST_WORDS_S)
             self._close_attempt()
-        self.dumps.settle()
+        self.dumps.settle(PATIENCE_S / 2)
         self._journal.flush()
-        return self._journal.last_word
+        if self.unsaved:
+            raise FlightError(
+                f"the recording is not saved; `nbflight dump {self._folder.id} -o PATH` does that"
+            )
+        return self._recording
+
+    @property
+    def _recording(self) -> str:
+        last = [dump for dump in self._journal.dumps if dump["label"] in ("end", "abort")]
+        return str(last[-1]["path"]) if last and last[-1]["attempt"] == self._journal.attempt else ""
+
+    @property
+    def unsaved(self) -> bool:
+        return self._folder.kind == "run" and bool(self.watch.collector.by_rank) and not self._recording
 
     def _close_attempt(self) -> None:
-        if (
-            self.watch.collector.by_rank
-            and not self._journal.last_word
-            and self._journal.closed != self._journal.attempt
-        ):
-            self._journal.closed = self._journal.attempt
+        journal = self._journal
+        if self.watch.collector.by_rank and not journal.last_word and journal.closed != journal.attempt:
+            journal.closed = journal.attempt
             self.watch.judge.diagnose_now()
             self._duties.tell_faults()
             if self._folder.kind == "run":
-                self.dumps.start("end", f"Attempt {self.watch.collector.job.attempt} ended.")
+                self.dumps.start("end", "Its ranks have ended.")

@@ -115,12 +115,9 @@ class Hub:
             messages = [message for message in watch.journal.messages if message["n"] > header["heard"]]
             return {
                 "session": self._session,
-                "job": watch.folder.id,
                 "asked_ns": header["asked_ns"],
-                "number": header["number"],
                 "wishes": asdict(watch.wishes),
                 "messages": messages,
-                "last_word": watch.journal.last_word,
             }
 
     def _serve(self, sender: bytes, request: bytes) -> None:

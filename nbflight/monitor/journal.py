@@ -43,9 +43,14 @@ class Journal:
             self.attempt, self.marks, self.abort, self.told = attempt, [], None, []
             self.save()
 
-    def say(self, text: str) -> None:
+    def echo(self, text: str) -> None:
+        """Say what a notebook shows in its own way: a finding, a dump, an abort."""
+        if self._folder.has_terminal:
+            self.say(text, "echo")
+
+    def say(self, text: str, kind: str = "event") -> None:
         text = "\n".join(map(harmless, text.split("\n")))
-        self.messages.append({"n": next_number(self.messages), "text": text})
+        self.messages.append({"n": next_number(self.messages), "text": text, "kind": kind})
         self.save()
         if self._folder.has_terminal:
             with suppress(queue.Full):

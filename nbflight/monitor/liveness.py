@@ -186,7 +186,7 @@ def _same_process(about: dict[str, Any]) -> bool:
 def _drain(pipe: Path) -> bytes:
     """Reads until the pipe is quiet, so that faulthandler is never left blocked amid the frames."""
     report = b""
-    with suppress(OSError), open(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK), "rb", buffering=0) as file:
+    with suppress(OSError), os.fdopen(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK), "rb", 0) as file:
         chunk = file.read()
         while chunk and len(report) < _MAX_REPORT_BYTES:
             report += chunk

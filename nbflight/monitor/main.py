@@ -133,7 +133,8 @@ class Monitor:
             self._keep_last_recording()
             self._end_orphans()
         else:
-            (self._relay or self._head).finish()
+            with suppress(FlightError):
+                (self._relay or self._head).finish()
         if self._host.ranks and (folder.kind == "notebook" or (not self._relay and self._head.crashed)):
             self._keep_last_recording()
             with suppress(OSError):

@@ -80,8 +80,9 @@ class Relay:
         with self._changed:
             polls = self._polls
             self._changed.wait_for(lambda: self._delivered_polls > polls + 1 or self._lost, _LOST_S)
+        self._journal.echo(f"The job's recording is on rank 0's host, {self._name}.")
         self._journal.flush()
-        return self._journal.last_word
+        return ""
 
     def _run(self) -> None:
         while not self._closed:
@@ -125,14 +126,10 @@ class Relay:
                     self._host.rewind()
                 return
             wishes = Wishes(**reply["wishes"])
-            self._delivered_polls, self.hurry, self._journal.last_word = (
-                polls,
-                wishes.hurry,
-                reply["last_word"],
-            )
+            self._delivered_polls, self.hurry = polls, wishes.hurry
             for message in reply["messages"]:
                 self._journal.heard = message["n"]
-                self._journal.say(message["text"])
+                self._journal.say(message["text"], message["kind"])
             self._host.obey(wishes)
             self._changed.notify_all()
 

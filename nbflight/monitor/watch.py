@@ -115,8 +115,10 @@ class Watch:
 
     def _ends_attempt(self, about: dict[str, Any]) -> bool:
         collector = self.collector
-        # torchrun does not count a restart that another host caused.
-        restarted = self.folder.kind == "run" and about["rank"] in collector.by_rank
+        # torchrun does not count a restart that another host caused. A former process that issued
+        # nothing was only a step in a rank's shell script.
+        former = collector.by_rank.get(about["rank"]) if self.folder.kind == "run" else None
+        restarted = former is not None and bool(collector.window.next_id[former.rank])
         differs = (
             about.get("attempt", 0) > collector.job.attempt or about["world_size"] != collector.world_size
         )

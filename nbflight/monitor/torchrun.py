@@ -1,0 +1,86 @@
+"""Runs the real torchrun as a recorded job, and stays until the recording is safe."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+import os
+import signal
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from nbflight.errors import FlightError
+from nbflight.monitor.client import Client
+from nbflight.monitor.jobs import ENDING, JobFolder
+
+_STARTUP = Path(__file__).with_name("startup")
+_ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+_PR_SET_PDEATHSIG = 1
+
+
+class Outcome(NamedTuple):
+    status: int
+    recording: str  # Empty when it is on another host, or there is none.
+
+
+def run(folder: JobFolder, arguments: list[str]) -> Outcome:
+    client, received = Client(folder), list[int]()
+    for number in (*_ENDING_SIGNALS, signal.SIGUSR1, signal.SIGUSR2):
+        if signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
+            signal.signal(number, lambda number, _: received.append(number))
+    launcher = _start(folder, arguments)
+    # When the monitor ends the ranks, torchrun leaves by itself, unless it is told to restart them.
+    restarts = "PET_MAX_RESTARTS" in os.environ or any(word.startswith("--max") for word in arguments)
+    grace_s = 0 if restarts else folder.settings.abort_wait + 5
+    end_at = None
+    while launcher.poll() is None:
+        while received:
+            _forward(received.pop(0), launcher, client)
+        if end_at is None and (folder.path / ENDING).exists():
+            end_at = time.monotonic() + grace_s
+        if end_at is not None and time.monotonic() >= end_at:
+            end_at = math.inf
+            launcher.terminate()
+        folder.ensure_monitor()
+        with suppress(subprocess.TimeoutExpired):
+            launcher.wait(0.2)
+    status = launcher.returncode if launcher.returncode >= 0 else 128 - launcher.returncode
+    return Outcome(status or int((folder.path / ENDING).exists()), _finish(client))
+
+
+def _start(folder: JobFolder, arguments: list[str]) -> subprocess.Popen[bytes]:
+    environment = {name: value for name, value in os.environ.items() if name != "TORCHELASTIC_RUN_ID"}
+    environment["NBFLIGHT_JOB"] = str(folder.path)
+    environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(_STARTUP), os.environ.get("PYTHONPATH")]))
+    if folder.abort_after is not None or folder.settings.on_timeout != "report":
+        environment["NBFLIGHT_TAKE_OVER"] = "1"
+    # In a session of its own, Ctrl-C reaches torchrun only through us, after the dump. It still must
+    # not outlive us, so the kernel is asked to send it SIGTERM then.
+    return subprocess.Popen(
+        [sys.executable, "-m", "torch.distributed.run", *arguments],
+        env=environment,
+        start_new_session=True,
+        preexec_fn=partial(ctypes.CDLL(None).prctl, _PR_SET_PDEATHSIG, int(signal.SIGTERM)),  # noqa: PLW1509 - no threads here.
+    )
+
+
+def _forward(number: int, launcher: subprocess.Popen[bytes], client: Client) -> None:
+    if number in _ENDING_SIGNALS:
+        with suppress(FlightError):
+            client.call("seal", reason=f"nbflight run received {signal.Signals(number).name}.")
+    launcher.send_signal(number)
+
+
+def _finish(client: Client) -> str:
+    try:
+        recording = str(client.call("finish"))
+    except FlightError as error:  # The monitor then keeps the folder as a black box.
+        print(f"nbflight: {error}", file=sys.stderr)
+        return ""
+    client.stop()
+    return recording

@@ -1,0 +1,74 @@
+"""A real rank process without torch, which runs the statements that a test sends it.
+
+It has the real recorder, heartbeat, watchdog, GIL checker and abort; only its collectives are made up.
+"""
+
+import ctypes
+import sys
+import threading
+import time
+
+from nbflight.errors import Aborted
+from nbflight.monitor import jobs
+from nbflight.rank.session import Library, Session
+from nbflight.recording.model import Group
+from nbflight.recording.states import OpState
+from nbflight.settings import Settings
+
+job, rank, world_size, timeout_s = sys.argv[1], int(sys.argv[2]), int(sys.argv[3]), float(sys.argv[4])
+joins = not job.startswith("/")
+folder = jobs.join_job(job, "puppets", Settings.from_environment()) if joins else jobs.JobFolder(job)
+session = Session(folder, rank, world_size)
+worlds = {}
+caught = []
+
+
+def issue(size=4):
+    if session.epoch not in worlds:
+        worlds[session.epoch] = session.count(
+            Group("0", "default_pg", tuple(range(world_size)), "gloo", timeout_s)
+        )
+    shapes, dtypes = ((size,),), ("float32",)
+    return session.recorder.issue(
+        worlds[session.epoch], ("all_reduce", shapes, shapes, dtypes, dtypes, "sum")
+    )
+
+
+def all_reduce(size=4, times=1):
+    for _ in range(times):
+        session.recorder.finish(issue(size), OpState.COMPLETED)
+
+
+def hang():
+    issue()
+    while True:
+        time.sleep(0.05)
+
+
+def hold_gil(seconds):
+    ctypes.PyDLL(None).sleep(seconds)
+
+
+def spin_with_gil():
+    return 7**10**10
+
+
+def in_thread(function, *arguments):
+    threading.Thread(target=function, args=arguments, daemon=True).start()
+
+
+def block(step):
+    """Make a step of the watchdog or of an abort wait for the event that this returns."""
+    go = threading.Event()
+    session.libraries.append(type("Blocking", (Library,), {step: lambda self: go.wait()})())
+    return go
+
+
+print("ready", flush=True)
+while True:
+    try:
+        if not (line := sys.stdin.readline()):
+            break
+        exec(line)
+    except Aborted as error:
+        caught.append(str(error))

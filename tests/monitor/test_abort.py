@@ -1,0 +1,91 @@
+"""The abort sequence, as the monitor leads it."""
+
+import os
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import nbflight
+from tests.monitor.support import is_running, monitors
+from tests.support.waiting import wait_for
+
+
+def phase(job):
+    return (job.client.status()["abort"] or {}).get("phase")
+
+
+def test_abort_dumps_frees_and_tells_the_finding(start_job):
+    job = start_job()
+    job.ranks[0].start("hang()")
+    finding = job.finding("missing")
+
+    result = job.client.abort("the test asked")
+
+    assert (result["epoch"], result["phase"], result["stuck"]) == (1, "done", [])
+    assert nbflight.load(result["dump"]).diagnose().findings[0].culprits == finding["culprits"] == [1]
+    for rank in job.ranks:
+        (reason,) = rank.ask("caught")
+        assert reason.startswith("The test asked. Rank 1")
+    assert job.client.status()["diagnosis"]["status"] == "healthy"
+
+
+def test_a_rescue_outlasts_abort_wait_and_a_second_abort_joins(start_job):
+    job = start_job(abort_wait=2)
+    job.ranks[1].do("go = block('rescue'); threading.Timer(3, go.set).start()")
+    with ThreadPoolExecutor() as pool:
+        first = pool.submit(job.client.abort)
+        wait_for(lambda: phase(job) == "hold" or first.done(), "the hold, and an answer during it")
+        second = pool.submit(job.client.abort) if not first.done() else first
+    assert first.result() == second.result()
+    assert (first.result()["epoch"], first.result()["stuck"]) == (1, [])
+
+
+def test_ranks_that_cannot_be_freed_are_named(start_job):
+    job = start_job(4, abort_wait=2)
+    job.ranks[0].start("hang()")
+    job.ranks[1].start("hold_gil(1000)")
+    os.kill(job.ranks[2].pid, signal.SIGSTOP)
+    job.ranks[3].kill()
+    job.client.rank_ended(3, -signal.SIGKILL)
+    job.wait_for_states("running", "gil", "stopped", "dead")
+
+    stuck = {entry["rank"]: entry["why"] for entry in job.client.abort()["stuck"]}
+
+    assert sorted(stuck) == [1, 2, 3]
+    assert "holds the GIL" in stuck[1]
+    assert "suspended" in stuck[2]
+    assert "SIGKILL" in stuck[3]
+    os.kill(job.ranks[2].pid, signal.SIGCONT)
+    wait_for(lambda: job.ranks[2].ask("caught"), "the resumed rank to find its orders")
+
+
+def test_a_new_monitor_finishes_the_abort_and_keeps_the_epoch(start_job):
+    job = start_job()
+    job.ranks[1].do("import os; go = block('rescue')")
+    job.ranks[1].do(
+        "in_thread(lambda: [time.sleep(0.05) for _ in iter(lambda: os.path.exists('go'), True)] + [go.set()])"
+    )
+    with ThreadPoolExecutor() as pool:
+        aborting = pool.submit(job.client.abort)
+        wait_for(lambda: phase(job) == "hold", "the hold")
+        (first,) = monitors(job.folder)
+        first.kill()
+        wait_for(lambda: not is_running(first.pid) and phase(job) == "hold", "a new monitor")
+        (job.folder.directory / "go").touch()
+    assert (aborting.result()["epoch"], aborting.result()["stuck"]) == (1, [])
+
+    monitors(job.folder)[0].kill()
+    (job.folder.path / "journal.json").unlink()
+    assert job.client.abort()["epoch"] == 2
+
+
+def test_abort_ends_the_ranks_of_a_run_with_term_and_then_kill(start_job):
+    job = start_job(kind="run", abort_wait=1)
+    job.ranks[1].do("import signal; signal.signal(signal.SIGTERM, signal.SIG_IGN)")
+    job.ranks[0].start("hang()")
+    job.finding("missing")
+
+    result = job.client.abort()
+
+    assert [rank.process.wait() for rank in job.ranks] == [-signal.SIGTERM, -signal.SIGKILL]
+    assert nbflight.load(result["dump"]).diagnose().findings[0].kind == "missing"
+    assert job.client.abort() == result
