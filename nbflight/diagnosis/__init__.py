@@ -2,51 +2,50 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-
+from nbflight.diagnosis.causes import find_causes
 from nbflight.diagnosis.findings import Diagnosis, Finding, Wait
-from nbflight.diagnosis.wording import rank_list, sentence
-from nbflight.recording.model import NONE, Recording
-from nbflight.recording.states import OpState, RankState
+from nbflight.diagnosis.graph import Block, Graph
+from nbflight.diagnosis.meetings import Meetings
+from nbflight.diagnosis.notes import blind_spots, different_lines
+from nbflight.diagnosis.stragglers import find_stragglers
+from nbflight.recording.model import Recording
 
 __all__ = ["diagnose"]
 
 
 def diagnose(recording: Recording) -> Diagnosis:
-    waits = _waits(recording)
-    findings = []
-    waiting = {rank for wait in waits for rank in wait.ranks}
-    for wait in waits:
-        absent = [recording.ranks[rank] for rank in wait.waits_for if rank not in waiting]
-        late = recording.job.taken_ns - wait.since_ns >= recording.job.stall_after_s * 1e9
-        cell = max(recording.ranks[rank].cell for rank in wait.ranks)
-        for rank in absent:
-            own = rank.state in (RankState.DEAD, RankState.RAISED, RankState.GIL, RankState.STOPPED)
-            over = rank.state in (RankState.IDLE, RankState.RAISED) and rank.cell >= cell > 0
-            proven = over or rank.state in (RankState.DEAD, RankState.EXITED)
-            if proven or late or not recording.job.taken_ns:
-                kind = rank.state.value if own else "missing"
-                summary = f"rank {rank.rank} never called {wait.op} #{wait.seq}; {rank_list(wait.ranks)} wait"
-                place = wait.group, wait.op, wait.seq
-                findings.append(Finding(kind, proven, [rank.rank], wait.ranks, *place, sentence(summary)))
-    return Diagnosis("fault" if findings else "healthy", recording.world_size, findings, waits)
+    meetings = Meetings(recording)
+    graph = Graph(meetings)
+    faults = sorted(find_causes(graph), key=lambda finding: (finding.since_ns, finding.culprits))
+    status = "fault" if faults else "inconclusive" if _is_too_little(graph) else "healthy"
+    notes = [*recording.job.notes, *blind_spots(graph), *_hints(meetings, faults)]
+    waits = [_wait(meetings, block) for block in graph.blocks]
+    return Diagnosis(status, recording.world_size, faults + find_stragglers(meetings), waits, notes)
 
 
-def _waits(recording: Recording) -> list[Wait]:
-    operations, progress = recording.operations, recording.progress
-    issued: dict[tuple[int, int], int] = defaultdict(int)
-    for rank, group, seq in progress[progress["receiver"] == NONE][["rank", "group", "issued"]].tolist():
-        issued[rank, group] = seq
-    waits: dict[tuple[int, int], Wait] = {}
-    for row in operations[operations["state"] <= OpState.STARTED]:
-        rank, index, seq = int(row["rank"]), int(row["group"]), int(row["seq"])
-        group, op = recording.groups[index], recording.signatures[row["signature"]].op
-        if group.epoch != recording.epoch or op in ("send", "recv"):
-            continue
-        if (index, seq) not in waits:
-            there = operations["rank"][(operations["group"] == index) & (operations["seq"] == seq)].tolist()
-            absent = [peer for peer in group.ranks if peer not in there and issued[peer, index] < seq]
-            waits[index, seq] = Wait([], absent, group.name, op, seq, int(row["issued_ns"]))
-        waits[index, seq].ranks.append(rank)
-        waits[index, seq].evidence.append((rank, int(row["id"])))
-    return list(waits.values())
+def _is_too_little(graph: Graph) -> bool:
+    recording, conditions = graph.recording, graph.conditions
+    if conditions.is_timeless:
+        return not len(recording.operations) or 2 * len(conditions.unrecorded) >= recording.world_size
+    is_stuck_in_the_dark = any(block.is_ripe and block.unseen and not block.needs for block in graph.blocks)
+    return is_stuck_in_the_dark or len(conditions.unrecorded) == recording.world_size
+
+
+def _hints(meetings: Meetings, faults: list[Finding]) -> list[str]:
+    """Where ranks ran out of step before a fault on the same group, that is told with the fault."""
+    notes = []
+    hints = different_lines(meetings)
+    for hint in hints:
+        later = [fault for fault in faults if fault.group == hint.group and fault.seq]
+        if not later:
+            notes.append(f"{hint.text} That is harmless if it is meant.")
+        elif hint.seq < (later[0].seq or 0) and hint is next(h for h in hints if h.group == hint.group):
+            later[0].details.append(f"It may have begun earlier. {hint.text}")
+    return notes
+
+
+def _wait(meetings: Meetings, block: Block) -> Wait:
+    meeting, evidence = block.meeting, [(call.rank, call.id) for call in block.calls]
+    op = meetings.signature(block.calls[0]).op
+    needs = sorted(block.needs or block.unseen)
+    return Wait(block.ranks, needs, meeting.group.name, op, meeting.seq, block.since_ns, evidence)

@@ -6,26 +6,27 @@ MIB = 1 << 20
 MAX_RANKS = 1 << 17
 MAX_OPERATIONS = 30_000_000
 MAX_DOCUMENT_BYTES = 256 * MIB  # One rank's dump, or the JSON of one recording.
+MAX_RECORDING_BYTES = 2048 * MIB
 MAX_FILES = 2 * MAX_RANKS
 MAX_FOLDER_DEPTH = 8
 MAX_EXPANSION = 300
 _ALWAYS_ALLOWED_BYTES = 32 * MIB
 
 
-class LimitError(FlightError):
-    """Input is past a limit or unsafe. Unlike a damaged dump, this ends the whole load."""
-
-
 def check_size(name: str, size: int) -> None:
     if size > MAX_DOCUMENT_BYTES:
-        raise LimitError(f"{name} is over the limit of {MAX_DOCUMENT_BYTES // MIB} MiB for one document")
+        raise FlightError(f"{name} is over the limit of {MAX_DOCUMENT_BYTES // MIB} MiB for one document")
+
+
+def allowed_expansion(packed: int) -> int:
+    return max(_ALWAYS_ALLOWED_BYTES, packed * MAX_EXPANSION)
 
 
 def check_expansion(name: str, packed: int, unpacked: int) -> None:
-    if unpacked > max(_ALWAYS_ALLOWED_BYTES, packed * MAX_EXPANSION):
-        raise LimitError(f"{name} expands to over {MAX_EXPANSION} times its size, which is the limit")
+    if unpacked > allowed_expansion(packed):
+        raise FlightError(f"{name} expands to over {MAX_EXPANSION} times its size, which is the limit")
 
 
 def check_count(name: str, count: int, limit: int, things: str) -> None:
     if count > limit:
-        raise LimitError(f"{name} is over the limit of {limit:,} {things}")
+        raise FlightError(f"{name} is over the limit of {limit:,} {things}")

@@ -2,22 +2,109 @@
 
 from __future__ import annotations
 
+import io
 import os
+from collections.abc import Iterable, Iterator
+from contextlib import closing
 from pathlib import Path
 
+from nbflight.diagnosis import diagnose
 from nbflight.errors import FlightError
-from nbflight.formats import nbflight_file
+from nbflight.formats import limits, nbflight_file, pytorch_reader, sources
+from nbflight.formats.pytorch_files import Dumps, Finder
+from nbflight.formats.pytorch_workers import Workers
+from nbflight.formats.sources import Source
 from nbflight.recording.model import Recording
+from nbflight.recording.ring import SUFFIX as RING_SUFFIX
 
 
 def load(*paths: str | os.PathLike[str]) -> Recording:
-    """Read a .nbflight file, or a folder of them."""
-    files = [Path(path) for path in paths]
-    if len(files) == 1 and any(files[0].glob("*.ring")):
+    """Read a .nbflight file or PyTorch Flight Recorder dumps: files, folders, or zip or tar archives.
+
+    Raises FlightError if they cannot be used.
+    """
+    given = [Path(path).expanduser() for path in paths]
+    if not given:
+        raise FlightError("give the path of a .nbflight file or of PyTorch's dumps")
+    try:
+        return _load(given)
+    except OSError as error:
+        raise FlightError(f"cannot read {error.filename or given[0]}: {error.strerror or error}") from None
+
+
+def _load(paths: list[Path]) -> Recording:
+    for path in paths:
+        path.stat()  # Says why it cannot be reached.
+    if len(paths) == 1 and any(paths[0].glob(f"*{RING_SUFFIX}")):
         from nbflight.recording.collector import read_rings
 
-        return read_rings(files[0])
-    files = [file for path in files for file in (path.rglob("*.nbflight") if path.is_dir() else [path])]
-    if not files:
-        raise FlightError("no recording found")
-    return max(map(nbflight_file.read, files), key=lambda found: (found.job.attempt, found.job.taken_ns))
+        return read_rings(paths[0])
+    named = [path for path in paths if path.is_file()]
+    inside = [file for path in paths if path.is_dir() for file in sources.files_under(path)]
+    recordings, dumps = _search([*map(sources.unpacked, named), map(sources.plain, inside)])
+    if not (recordings.best or dumps.usable):
+        archives = [file for file in inside if file.suffix.lower() in sources.ARCHIVE_SUFFIXES]
+        recordings, dumps = _search(map(sources.unpacked, archives)) if archives else (recordings, dumps)
+    if recordings.best:
+        return recordings.chosen(bool(dumps.usable))
+    if dumps.usable:
+        return pytorch_reader.assemble(dumps)
+    problems = [*recordings.problems, *dumps.damaged.values()]
+    where = paths[0] if len(paths) == 1 else f"these {len(paths)} paths"
+    raise FlightError(problems[0] if problems else f"found no .nbflight file and no PyTorch dump in {where}")
+
+
+def _search(found: Iterable[Iterator[Source]]) -> tuple[_Recordings, Dumps]:
+    recordings = _Recordings()
+    with closing(Workers()) as workers:
+        finder = Finder(workers)
+        for source in (source for some in found for source in some):
+            (recordings if source.is_recording else finder).offer(source)
+        return recordings, finder.dumps()
+
+
+class _Recordings:
+    """Chooses among .nbflight files, and holds few at a time: there may be one for every fault of a long job."""
+
+    def __init__(self) -> None:
+        self.best: dict[tuple[str, int], tuple[tuple[bool, int], str, Recording]] = {}  # By job and attempt.
+        self.problems: list[str] = []
+        self._count = 0
+
+    def offer(self, source: Source) -> None:
+        if "/._" in source.name:
+            return
+        try:
+            limits.check_count(source.name, source.size, limits.MAX_RECORDING_BYTES, "bytes")
+            with closing(source.open()) as stream:
+                recording = nbflight_file.read_stream(io.BytesIO(stream.read(source.size)), source.name)
+        except (FlightError, *sources.READ_ERRORS) as error:
+            self.problems.append(str(error))
+            return
+        self._count += 1
+        job = recording.job
+        # What is recorded after an abort no longer shows what the abort was for.
+        merit = not recording.epoch, job.taken_ns
+        if (job.id, job.attempt) not in self.best or merit > self.best[job.id, job.attempt][0]:
+            self.best[job.id, job.attempt] = merit, source.name, recording
+
+    def chosen(self, has_dumps: bool) -> Recording:
+        """The latest job's first attempt that failed, since that is why there were others; else its last."""
+        job = max(self.best.values(), key=lambda entry: entry[2].job.taken_ns)[2].job.id
+        attempts = [entry[1:] for key, entry in sorted(self.best.items()) if key[0] == job]
+        failed = (entry for entry in attempts[:-1] if diagnose(entry[1]).status == "fault")
+        name, recording = next(failed, attempts[-1])
+        notes = recording.job.notes
+        if len(attempts) > 1:
+            notes.append(
+                f"The job made {len(attempts)} attempts. This is attempt {recording.job.attempt}, counting from 0."
+            )
+        if self._count > 1:
+            jobs = len({key[0] for key in self.best})
+            notes.append(
+                f"Of {self._count} recordings{f' of {jobs} jobs' * (jobs > 1)}, this is {name}. Name another to see that one."
+            )
+        if has_dumps:
+            notes.append("PyTorch's own dumps lie beside this recording. Name those files to analyse them.")
+        notes += [f"Left out: {problem}." for problem in self.problems[:8]]
+        return recording

@@ -1,0 +1,85 @@
+"""Running the rules in their order of precedence, and dropping what only follows from another cause."""
+
+from __future__ import annotations
+
+from nbflight.diagnosis.deadlock import find_deadlocks
+from nbflight.diagnosis.findings import Finding
+from nbflight.diagnosis.graph import Block, Graph
+from nbflight.diagnosis.mismatch import Mismatch, find_mismatches
+from nbflight.diagnosis.missing import find_missing, find_unrecorded
+from nbflight.diagnosis.own_state import find_own_states, report_states
+from nbflight.diagnosis.stalled import find_stall
+from nbflight.recording.states import OpState, RankState
+
+_UNEXPLAINED_NS = 1_000_000_000
+
+
+def find_causes(graph: Graph) -> list[Finding]:
+    mismatches = find_mismatches(graph)
+    felled = _felled_by(graph, mismatches)
+    findings = find_own_states(graph, felled)
+    explained = felled | {rank for finding in findings for rank in finding.culprits}
+    hangs: list[tuple[Block | None, Finding]] = [(None, found) for found in find_deadlocks(graph, explained)]
+    hangs += find_missing(graph, explained)
+    in_the_dark = []
+    for block in graph.blocks:
+        if block.is_ripe and block.binding and not block.needs and not explained.issuperset(block.ranks):
+            stall = find_stall(graph, block)
+            if stall is None:
+                in_the_dark.append(block)
+            elif not _is_fallout(graph, block, explained):
+                hangs.append((block, stall))
+    findings += [
+        found for block, found in hangs if not any(_absorbs(each, block, found) for each in mismatches)
+    ]
+    findings += find_unrecorded(graph, in_the_dark, findings + [each.finding for each in mismatches])
+    findings += [each.finding for each in mismatches if each.is_settled]
+    return findings if findings or mismatches else _last_resort(graph)
+
+
+def _felled_by(graph: Graph, mismatches: list[Mismatch]) -> set[int]:
+    """Ranks that raised in a mismatched operation, or that Gloo killed there."""
+    dead = graph.conditions.in_state[RankState.DEAD]
+    return {
+        call.rank
+        for mismatch in mismatches
+        for call in mismatch.meeting.calls.values()
+        if call.state == OpState.FAILED or (call.rank in dead and call.state != OpState.COMPLETED)
+    }
+
+
+def _is_fallout(graph: Graph, block: Block, explained: set[int]) -> bool:
+    """An operation breaks when any peer goes, and one on a rank that was torn down reads open for ever."""
+    is_broken = any(call.state == OpState.FAILED for call in block.calls)
+    return (is_broken and not block.timed_out) or not explained.isdisjoint(block.meeting.members)
+
+
+def _absorbs(mismatch: Mismatch, block: Block | None, finding: Finding) -> bool:
+    """Ranks that are out of step end up waiting, or being waited for. If so, note who waits."""
+    cause, meeting = mismatch.finding, mismatch.meeting
+    blamed = set(cause.culprits or meeting.members)
+    if block is None:
+        follows = not blamed.isdisjoint(finding.culprits)
+    elif finding.kind == "stalled":
+        follows = block.meeting.channel == meeting.channel or not blamed.isdisjoint(finding.culprits)
+    else:
+        follows = blamed.issuperset(finding.culprits) or blamed.issuperset(block.ranks)
+    if follows:
+        cause.waiting = sorted({*cause.waiting, *finding.waiting} - set(cause.culprits))
+    return follows
+
+
+def _last_resort(graph: Graph) -> list[Finding]:
+    """A job whose processes failed is not healthy, even if each of them looks like another's victim."""
+    conditions, ranks = graph.conditions, graph.recording.ranks
+    failed = [ranks[rank] for rank in conditions.in_state[RankState.DEAD]]
+    failed += [
+        ranks[rank] for rank in conditions.victims if ranks[rank].ended and conditions.is_news(ranks[rank])
+    ]
+    first = min(failed, key=lambda rank: (rank.since_ns, rank.rank), default=None)
+    if first is None or conditions.unseen:
+        return []
+    is_over = all(rank.ended or rank.state == RankState.DEAD for rank in ranks)
+    return (
+        report_states(graph, [first]) if is_over or conditions.now - first.since_ns >= _UNEXPLAINED_NS else []
+    )

@@ -1,0 +1,85 @@
+"""The rule for ``stalled``: all issued the operation, and it still does not end."""
+
+from __future__ import annotations
+
+from nbflight.diagnosis.agreement import synchronises
+from nbflight.diagnosis.findings import Finding
+from nbflight.diagnosis.graph import Block, Graph
+from nbflight.diagnosis.telling import at, finding_about, operation, other_waits, wait_verb, whereabouts
+from nbflight.diagnosis.wording import duration, rank_list, ranks_do
+from nbflight.recording.states import OpState
+
+_NOT_BEGUN = (
+    "Something earlier on that rank's GPU stream has not ended: an endless or very slow kernel, or a "
+    "faulty GPU. Run with CUDA_LAUNCH_BLOCKING=1 to find the kernel, and check nvidia-smi and dmesg."
+)
+_NOT_ENDED = "Suspect that rank's GPU or network link: check nvidia-smi, dmesg (Xid errors) and its log."
+_ALIKE = (
+    "The calls agree, so suspect the network, a device, or a kernel that never ends. "
+    "NCCL_DEBUG=INFO shows transport errors."
+)
+_UNTIMED = " With TORCH_NCCL_ENABLE_TIMING=1, the next dump shows which rank never started it."
+_UNSTORED = " PyTorch's dumps hold no root, reduce op or splits, so those may still differ."
+
+
+def find_stall(graph: Graph, block: Block) -> Finding | None:
+    """For a ripe block that needs no rank that can be seen. None when an unseen rank explains it better."""
+    meetings, meeting = graph.meetings, block.meeting
+    not_begun, not_ended = _not_begun(block), _not_ended(graph, block)
+    if block.unseen and not (not_begun or not_ended):
+        return None
+    culprits = not_begun or not_ended
+    if any(_is_obscure(graph, rank) for rank in culprits):
+        culprits = []
+    what = operation(meetings, block.calls[0]) + at(meetings, block.calls)
+    is_final, ago = graph.conditions.is_timeless or block.timed_out, duration(block.age_ns)
+    who, others = rank_list(culprits), [call for call in block.calls if call.rank not in culprits]
+    if not culprits:
+        outcome = "it never completed" if is_final else f"it has not completed for {ago}"
+        summary, advice = f"all ranks called {what} alike, but {outcome}; nothing singles out a rank", _ALIKE
+    elif not_begun:
+        outcome = "never started it" if is_final else f"has not started it for {ago}"
+        summary, advice = f"{who} issued {what}, but its GPU {outcome}", _NOT_BEGUN
+        summary += f"; {wait_verb(others)} in it" if others else ""
+    else:
+        verb = f"{who} never finished" if is_final else f"{ranks_do(culprits, 'has', 'have')} not finished"
+        summary, advice = (
+            f"{verb} {what}{'' if is_final else f' for {ago}'}, though the others have",
+            _NOT_ENDED,
+        )
+    finding = finding_about(meetings, meeting, block.calls, "stalled", culprits, summary)
+    finding.since_ns = block.since_ns
+    finding.waiting = sorted({*block.ranks, *graph.waiting_for(block.ranks)} - set(culprits))
+    finding.details = whereabouts([graph.recording.ranks[rank] for rank in culprits])
+    finding.details += other_waits(graph, finding.waiting, [block])
+    if not culprits and graph.conditions.is_timeless:
+        is_untimed = any(call.state == OpState.SCHEDULED and not call.not_begun for call in block.calls)
+        advice += _UNSTORED + _UNTIMED * is_untimed
+    finding.advice = advice
+    return finding
+
+
+def _not_begun(block: Block) -> list[int]:
+    late = [call.rank for call in block.calls if call.not_begun]
+    some_began = any(call.state != OpState.SCHEDULED for call in block.meeting.calls.values())
+    return late if some_began else []
+
+
+def _not_ended(graph: Graph, block: Block) -> list[int]:
+    """Ranks that are still in it, if most have left it, or any has left one that needs them all."""
+    meeting = block.meeting
+    held = set(block.ranks)
+    held.update(call.rank for call in meeting.calls.values() if call.state == OpState.FAILED)
+    done = len(meeting.members) - len(held) - len(block.unseen)
+    if any(call.state == OpState.FAILED for call in block.calls) or done < len(held):
+        return []
+    is_telling = synchronises(graph.meetings.signature(block.calls[0]).op) or (
+        len(held) == 1 and not block.unseen
+    )
+    return block.ranks if is_telling else []
+
+
+def _is_obscure(graph: Graph, rank: int) -> bool:
+    """It may be queued behind a graph's replay, or an operation that its ring has lost, and so only waiting."""
+    states = graph.meetings.of_rank(rank)["state"]
+    return rank in graph.conditions.captured or bool((states == OpState.LOST).any())

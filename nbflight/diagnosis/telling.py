@@ -1,0 +1,130 @@
+"""Putting calls, blocks and ranks into the words and fields of a finding."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+from nbflight.diagnosis.findings import Finding, Location
+from nbflight.diagnosis.graph import Block, Graph
+from nbflight.diagnosis.meetings import Call, Meeting, Meetings
+from nbflight.diagnosis.purpose import Purpose, purpose
+from nbflight.diagnosis.wording import (
+    group_label,
+    operation_label,
+    place,
+    place_with_source,
+    rank_list,
+    ranks_do,
+    sentence,
+    user_frame,
+)
+from nbflight.recording.model import SETUP, Frame, Rank, Stack
+from nbflight.recording.states import OpState
+
+MAX_LINES = 6
+
+
+def purpose_of(meetings: Meetings, call: Call) -> Purpose:
+    return purpose(meetings.signature(call).op, meetings.stack(call))
+
+
+def operation(meetings: Meetings, call: Call) -> str:
+    """``all_reduce #6 (gradient all_reduce in backward) on dp [0, 2]``."""
+    signature, phrase = meetings.signature(call), purpose_of(meetings, call).phrase
+    label = signature.op if signature.op == "init_process_group" else operation_label(signature, call.seq)
+    return label + (f" ({phrase})" if phrase else "") + on_group(meetings, call.group)
+
+
+def on_group(meetings: Meetings, index: int) -> str:
+    group = meetings.recording.groups[index]
+    if group.backend == SETUP or group.description == "default_pg":
+        return ""
+    return f" on {group_label(group._replace(ranks=meetings.members(index)))}"
+
+
+def by_place(stacks: Iterable[tuple[int, Stack]]) -> list[tuple[Frame, list[int]]]:
+    """Ranks by their innermost user frame, with the most crowded place first."""
+    ranks = defaultdict(list)
+    frames: dict[int, Frame | None] = {}
+    for rank, stack in stacks:
+        if id(stack) not in frames:
+            frames[id(stack)] = user_frame(stack)
+        if frame := frames[id(stack)]:
+            ranks[frame].append(rank)
+    return sorted(ranks.items(), key=lambda item: -len(item[1]))
+
+
+def places_of(meetings: Meetings, calls: Iterable[Call]) -> list[tuple[Frame, list[int]]]:
+    return by_place((call.rank, meetings.stack(call)) for call in calls)
+
+
+def at(meetings: Meetings, calls: Iterable[Call]) -> str:
+    """`` at train.py:41``, or nothing when no stack says."""
+    names = list(dict.fromkeys(place(frame) for frame, _ in places_of(meetings, calls)))
+    return f" at {' and '.join(names[:2])}{' and elsewhere' * (len(names) > 2)}" if names else ""
+
+
+def locations(places: Iterable[tuple[Frame, list[int]]]) -> list[Location]:
+    return [Location(sorted(set(ranks)), *frame) for frame, ranks in places]
+
+
+def wait_verb(calls: Sequence[Call]) -> str:
+    """``ranks 0, 1 wait``."""
+    ranks = [call.rank for call in calls]
+    if all(call.state == OpState.FAILED for call in calls):
+        return f"{rank_list(ranks)} failed while waiting"
+    return ranks_do(ranks, "waits", "wait")
+
+
+def whereabouts(ranks: Sequence[Rank]) -> list[str]:
+    """Where the ranks are now, with the user's frames that led there."""
+    lines = []
+    for frame, together in by_place((rank.rank, rank.stack) for rank in ranks)[:MAX_LINES]:
+        stack = next(rank.stack for rank in ranks if rank.rank == together[0])
+        lines.append(sentence(f"{ranks_do(together, 'is', 'are')} at {place_with_source(frame)}"))
+        lines += stack_line(stack)
+    return lines
+
+
+def stack_line(stack: Stack) -> list[str]:
+    shown = [f"{frame.function} ({place(frame)})" for frame in stack[:MAX_LINES]]
+    return [f"Stack: {' < '.join(shown)}{' < ...' * (len(stack) > MAX_LINES)}"] if len(stack) > 1 else []
+
+
+def other_waits(graph: Graph, waiting: Iterable[int], told: Iterable[Block]) -> list[str]:
+    """A sentence for each further block in which some of these ranks are held up."""
+    untold = set(waiting).difference(*(block.ranks for block in told))
+    lines = []
+    for block in graph.blocks:
+        calls = [call for call in block.calls if call.rank in untold]
+        if calls and len(lines) < MAX_LINES:
+            untold.difference_update(block.ranks)
+            whom = f" for {rank_list(block.needs or block.unseen)}" if block.needs or block.unseen else ""
+            where = f"{operation(graph.meetings, calls[0])}{at(graph.meetings, calls)}"
+            lines.append(sentence(f"{wait_verb(calls)}{whom} in {where}"))
+    return lines + ([sentence(f"{ranks_do(untold, 'waits', 'wait')} behind those")] if untold else [])
+
+
+def finding_about(
+    meetings: Meetings,
+    meeting: Meeting,
+    calls: Sequence[Call],
+    kind: str,
+    culprits: Iterable[int],
+    summary: str,
+) -> Finding:
+    """A suspicion about one meeting, for a rule to fill in further."""
+    return Finding(
+        kind=kind,
+        proven=False,
+        culprits=sorted(culprits),
+        waiting=[],
+        group=meeting.group.name,
+        op=meetings.signature(calls[0]).op,
+        seq=meeting.seq or None,
+        summary=sentence(summary),
+        locations=locations(places_of(meetings, calls)),
+        evidence=[(call.rank, call.id) for call in calls],
+        since_ns=min(call.issued_ns for call in calls),
+    )

@@ -1,0 +1,144 @@
+"""Telling PyTorch's dumps from the files among them, and which rank wrote each."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import closing
+from dataclasses import dataclass, field
+from pathlib import PurePosixPath
+
+from nbflight.errors import FlightError
+from nbflight.formats import limits
+from nbflight.formats.pytorch_dump import Dump
+from nbflight.formats.pytorch_workers import Answer, Workers
+from nbflight.formats.sources import READ_ERRORS, Source
+
+_HEAD_BYTES = 4096
+_DUMP_START = re.compile(rb"\x80|[\xef\xbb\xbf\xff\xfe\s]*[{\[]|[(}\]]")
+_DUMP_KEY = re.compile(rb"entries|pg_config|pg_status|profiling_name|nccl_comm_state|pg_id|frames")
+_EXTENSION = re.compile(
+    r"( \(\d+\)| - Copy| copy( \d+)?)?(\.(json|pkl|pickle|bin|dump|trace))*$", re.IGNORECASE
+)
+_DUMP_NAME = re.compile(r"(trace|rank|dump).*\d$|^\d+$", re.IGNORECASE)
+
+
+@dataclass
+class _File:
+    name: str
+    is_named: bool
+    answer: Future[Answer] | Answer
+
+    @property
+    def stem(self) -> str:
+        return _stem(self.name)
+
+    @property
+    def pattern(self) -> str:
+        return re.sub(r"\d+", "0", PurePosixPath(self.name).name)
+
+    def result(self) -> Answer:
+        return self.answer.result() if isinstance(self.answer, Future) else self.answer
+
+
+@dataclass
+class Dumps:
+    usable: dict[int, Dump] = field(default_factory=dict)
+    damaged: dict[int, str] = field(default_factory=dict)  # A sentence for each.
+
+
+class Finder:
+    """Is shown every file, and parses those that may be dumps."""
+
+    def __init__(self, workers: Workers) -> None:
+        self._workers = workers
+        self._files: list[_File] = []
+
+    def offer(self, source: Source) -> None:
+        is_likely = source.is_named or bool(_DUMP_NAME.search(_stem(source.name)))
+        if PurePosixPath(source.name).name.startswith("._"):  # macOS puts one beside each file in an archive.
+            return
+        try:
+            answer = self._read(source, is_likely)
+        except READ_ERRORS as error:
+            answer = ("damaged", getattr(error, "strerror", None) or str(error)) if is_likely else None
+        if answer:
+            self._files.append(_File(source.name, source.is_named, answer))
+
+    def _read(self, source: Source, is_likely: bool) -> Future[Answer] | Answer | None:
+        with closing(source.open()) as stream:
+            head = stream.read(_HEAD_BYTES)
+            plain = head.replace(b"\0", b"")
+            has_keys = bool(_DUMP_START.match(plain) and _DUMP_KEY.search(plain))
+            if not (is_likely or has_keys or not head):
+                return None
+            if not plain:
+                return "damaged", "the file is empty"
+            if source.size <= limits.MAX_DOCUMENT_BYTES:
+                data = head + stream.read(source.size or limits.MAX_DOCUMENT_BYTES)
+                if len(data) <= limits.MAX_DOCUMENT_BYTES:
+                    return self._workers.parse(data)
+        return "refused", f"is over the limit of {limits.MAX_DOCUMENT_BYTES // limits.MIB} MiB for one dump"
+
+    def dumps(self) -> Dumps:
+        good = [file for file in self._files if file.result()[0] == "dump"]
+        rank_of = _numbering(good)
+        dumps = Dumps()
+        for file in good:
+            dump, rank = Dump(file.name, file.result()[1]), rank_of(file)
+            assert rank is not None
+            dumps.usable[rank] = _one_of(rank, dumps.usable[rank], dump) if rank in dumps.usable else dump
+        patterns = {file.pattern for file in good}
+        world = max((max(rank + 1, dump.least_world) for rank, dump in dumps.usable.items()), default=0)
+        for file in self._files:
+            (outcome, why), rank = file.result(), rank_of(file)
+            fills_gap = rank is not None and rank not in dumps.usable and (rank < world or not good)
+            is_meant = file.pattern in patterns or (fills_gap and bool(_DUMP_NAME.search(file.stem)))
+            if outcome == "refused" and (
+                is_meant or (file.is_named and (not good or rank not in dumps.usable))
+            ):
+                raise FlightError(f"{file.name} {why}")
+            if outcome != "dump" and is_meant and rank is not None and rank not in dumps.usable:
+                problem = f"is half-written or damaged ({why})" if why else "is no Flight Recorder dump"
+                dumps.damaged[rank] = f"{file.name} {problem}"
+        return dumps
+
+
+def _stem(name: str) -> str:
+    return _EXTENSION.sub("", PurePosixPath(name).name, count=1)
+
+
+def _numbering(files: list[_File]) -> Callable[[_File], int | None]:
+    """No dump holds its own rank. Names may hold a host's number or a time as well, in any order."""
+    readings: list[Callable[[_File], int | None]] = [
+        lambda file: _number(r"(\d+)\D*$", file.stem),
+        lambda file: _number(r"rank\D?(\d+)", file.stem),
+        lambda file: _number(r"(\d+)", file.stem),
+        lambda file: (
+            None if re.search(r"\d", file.stem) else _number(r"(\d+)$", PurePosixPath(file.name).parent.name)
+        ),
+    ]
+    possible = [(read, ranks) for read in readings if None not in (ranks := {read(file) for file in files})]
+    if not possible:
+        name = next((file.name for file in files if readings[0](file) is None), files[0].name)
+        raise FlightError(
+            f"{name} is a dump, but its name does not end in a rank below {limits.MAX_RANKS:,}: "
+            "name it like nccl_trace_rank_3"
+        )
+    return max(possible, key=lambda reading: len(reading[1]))[0]
+
+
+def _number(pattern: str, text: str) -> int | None:
+    match = re.search(pattern, text, re.IGNORECASE)
+    return int(match[1]) if match and int(match[1][:20]) < limits.MAX_RANKS else None
+
+
+def _one_of(rank: int, one: Dump, other: Dump) -> Dump:
+    """A rank may have dumped twice, or in both forms. Then the fuller dump is kept."""
+    if not one.is_same_run(other):
+        raise FlightError(
+            f"these dumps are of two different jobs: {one.name} and {other.name} are both rank {rank}. "
+            "Give the files of one job"
+        )
+    return max(one, other, key=Dump.fullness)

@@ -1,0 +1,256 @@
+"""One PyTorch dump, of any version, to flat columns. It runs as a script, in a process of its own.
+
+A pickle needs no globals to do harm: ten bytes can ask for gigabytes, and a hundred for a hash that
+never ends. No check of the bytes is as fast as unpickling, so this process limits its own memory and
+time instead, and may die. It imports only the standard library, to start quickly.
+"""
+
+from __future__ import annotations
+
+import gc
+import io
+import json
+import marshal
+import os
+import pickle
+import resource
+import signal
+import sys
+from array import array
+from itertools import chain, repeat
+from operator import itemgetter
+
+TYPE_CHECKING = False  # Importing typing would double the start-up time.
+if TYPE_CHECKING:
+    from collections.abc import Iterable
+    from typing import Any, NoReturn
+
+MAX_NESTING = 32
+MAX_TEXT = 2000
+HEADER_BYTES = 8
+SCHEDULED, STARTED, COMPLETED, RETIRED = range(4)
+_STATES = {"scheduled": SCHEDULED, "started": STARTED, "completed": COMPLETED}
+_KIND = {
+    "pg_id": 0,
+    "process_group": None,
+    "profiling_name": "unknown",
+    "input_sizes": (),
+    "output_sizes": (),
+    "input_dtypes": (),
+    "output_dtypes": (),
+    "timeout_ms": 0,
+}
+_TOO_DEEP = f"is nested deeper than the limit of {MAX_NESTING} levels"
+TOO_MUCH = "expands to far more than its size, which is over the limit"
+
+
+class RefusedError(Exception):
+    pass
+
+
+class _PlainUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> NoReturn:
+        raise RefusedError(
+            f"refers to the global {module[:60]}.{name[:60]}, which no dump does; nothing was run"
+        )
+
+
+class _Parser:
+    def __init__(self, size: int) -> None:
+        self._size = size
+        self._budget = 4 * size + 100_000  # Values that may be looked at: references are not copies.
+
+    def check(self, value: Any) -> None:
+        level = [value]
+        for _ in range(MAX_NESTING):
+            nested = [item for item in level if isinstance(item, dict | list | tuple | set | frozenset)]
+            if not nested:
+                return
+            self._spend(sum(map(len, nested)))
+            level = list(chain.from_iterable(it.values() if isinstance(it, dict) else it for it in nested))
+        raise RefusedError(_TOO_DEEP)
+
+    def _spend(self, values: int) -> None:
+        self._budget -= values
+        if self._budget < 0:
+            raise RefusedError(TOO_MUCH)
+
+    def parse(self, document: Any) -> dict[str, Any] | None:
+        if isinstance(document, list) and (not document or _is_entry(document[0])):
+            document = {"entries": document}
+        if not isinstance(document, dict) or not {"entries", "pg_config", "pg_status"} & document.keys():
+            self.check(document)
+            return None
+        entries = document.pop("entries", None) or []
+        self.check(document)
+        if len(entries) > self._size // 16:
+            raise RefusedError(TOO_MUCH)
+        try:
+            self.check([entries[0], entries[-1]] if entries else [])
+            if entries and not _is_entry(entries[0]):
+                return None
+            return self._flatten(entries) | _about(document)
+        except (TypeError, ValueError, AttributeError, KeyError):
+            self.check(entries)  # Too deep or too wide is told apart from merely damaged.
+            raise
+
+    def _flatten(self, entries: list[dict[str, Any]]) -> dict[str, Any]:
+        kinds, kind_of = self._kinds(entries)
+        stacks, stack_of = self._stacks(entries)
+        first = entries[0] if entries else {}
+        issued = _numbers(entries, "time_created_ns")
+        if "time_created_us" in first:
+            issued = [1000 * time for time in _numbers(entries, "time_created_us")]
+        states = zip(_column(entries, "state", ""), _column(entries, "retired", False), strict=True)
+        columns = {
+            "id": _numbers(entries, "record_id") if "record_id" in first else range(len(entries)),
+            "kind": kind_of,
+            "stack": stack_of,
+            "seq": _numbers(entries, "seq_id" if "seq_id" in first else "collective_seq_id"),
+            "p2p_seq": _numbers(entries, "p2p_seq_id"),
+            "state": [
+                RETIRED if retired and state != "completed" else _STATES.get(state, SCHEDULED)
+                for state, retired in states
+            ],
+            "issued_ns": issued,
+            "started_ns": _numbers(entries, "time_discovered_started_ns"),
+            "ended_ns": _numbers(entries, "time_discovered_completed_ns"),
+            "gpu_ns": [int(1e6 * time) for time in _numbers(entries, "duration_ms")],
+        }
+        last = entries[-1] if entries else {}
+        return {
+            "columns": {name: array("q", values).tobytes() for name, values in columns.items()},
+            "kinds": kinds,
+            "stacks": stacks,
+            "skips_ids": last.get("op_id", 0) != last.get("collective_seq_id", 0),
+        }
+
+    def _kinds(self, entries: list[dict[str, Any]]) -> tuple[list[Any], Iterable[int]]:
+        """The distinct combinations of group and arguments. Marshalling is the fastest way to hash lists."""
+        fields = zip(*(_column(entries, name, default) for name, default in _KIND.items()), strict=True)
+        keys = list(map(marshal.dumps, fields, repeat(2)))
+        numbers = {key: number for number, key in enumerate(dict.fromkeys(keys))}
+        self._spend(sum(map(len, numbers)) // 8)
+        return [_kind(*marshal.loads(key)) for key in numbers], map(numbers.__getitem__, keys)
+
+    def _stacks(self, entries: list[dict[str, Any]]) -> tuple[list[Any], list[int]]:
+        """Programs loop, so a stack is most often the one that followed the previous stack the last time."""
+        numbers: dict[Any, int] = {(): -1}
+        following: dict[int, tuple[Any, int]] = {}
+        stack_of, number = [], -1
+        for entry in entries:
+            frames = entry.get("frames") or entry.get("thread_name")
+            guess = following.get(number)
+            if guess is None or guess[0] != frames:
+                guess = following[number] = frames, numbers.setdefault(self._stack(frames), len(numbers) - 1)
+            number = guess[1]
+            stack_of.append(number)
+        return [tuple(map(_frame, stack)) for stack in numbers][1:], stack_of
+
+    def _stack(self, frames: Any) -> tuple[Any, ...]:
+        if not isinstance(frames, list | tuple):
+            # A CUDA backward pass has no Python frames, but its thread has a telling name.
+            return (("<unknown>", 0, "autograd thread"),) if str(frames).startswith("pt_autograd") else ()
+        self._spend(len(frames))
+        return tuple(
+            [(frame.get("filename", ""), frame.get("line"), frame.get("name", "")) for frame in frames]
+        )
+
+
+def _is_entry(value: Any) -> bool:
+    return isinstance(value, dict) and "profiling_name" in value
+
+
+def _column(entries: list[dict[str, Any]], name: str, default: Any) -> list[Any]:
+    try:
+        return list(map(itemgetter(name), entries))
+    except KeyError:
+        return [entry.get(name, default) for entry in entries]
+
+
+def _numbers(entries: list[dict[str, Any]], name: str) -> list[Any]:
+    return [entry.get(name) or 0 for entry in entries]
+
+
+def _text(value: Any) -> str:
+    if not isinstance(value, str | int):
+        raise TypeError(f"expected text, found {type(value).__name__}")
+    return str(value)[:MAX_TEXT]
+
+
+def _frame(frame: tuple[Any, ...]) -> tuple[str, int, str]:
+    return _text(frame[0]), array("i", [frame[1] or 0])[0], _text(frame[2])
+
+
+def _kind(pg_id: Any, group: Any, name: Any, *arguments: Any) -> tuple[Any, ...]:
+    *sizes, input_dtypes, output_dtypes, timeout_ms = arguments
+    return (
+        int(pg_id),
+        (_text(group[0]), _text(group[1])) if isinstance(group, list | tuple) else None,
+        _text(name),
+        *(tuple([tuple(array("q", shape)) for shape in shapes or ()]) for shapes in sizes),
+        *(tuple(map(_text, dtypes or ())) for dtypes in (input_dtypes, output_dtypes)),
+        int(timeout_ms or 0) / 1000,
+    )
+
+
+def _about(document: dict[str, Any]) -> dict[str, Any]:
+    config = {}
+    for name, group in (document.get("pg_config") or {}).items():
+        description, ranks = (
+            (group.get("desc", ""), group.get("ranks")) if isinstance(group, dict) else ("", group)
+        )
+        ranks = json.loads(ranks or "[]") if isinstance(ranks, str) else ranks or []
+        config[_text(name)] = _text(description), array("i", ranks).tobytes()
+    status = {
+        int(pg_id): tuple(
+            array("q", [int(counts.get(f"last_{end}_collective", -1)) for end in ("enqueued", "completed")])
+        )
+        for pg_id, counts in (document.get("pg_status") or {}).items()
+    }
+    library = document.get("comm_lib_version") or document.get("nccl_version") or ""
+    return {"config": config, "status": status, "library": _text(library)}
+
+
+def _answer(data: bytes) -> tuple[str, Any]:
+    """``dump`` and its columns, ``other`` for some other document, or ``refused`` or ``damaged`` and why."""
+    try:
+        is_json = data[:4096].lstrip(b"\xef\xbb\xbf\xff\xfe\0 \t\r\n")[:1] in (b"{", b"[")
+        document = json.loads(data) if is_json else _PlainUnpickler(io.BytesIO(data)).load()
+        dump = _Parser(len(data)).parse(document)
+    except RefusedError as error:
+        return "refused", str(error)
+    except RecursionError:
+        return "refused", _TOO_DEEP
+    except MemoryError:
+        return "refused", TOO_MUCH
+    except Exception as error:  # Unpickling bad bytes can raise nearly anything.
+        return "damaged", str(error)[:100] or type(error).__name__
+    return ("dump", dump) if dump else ("other", "")
+
+
+def _limit(size: int) -> None:
+    """Real dumps need about a tenth of either. macOS cannot limit memory, so there the timer must do."""
+    signal.setitimer(signal.ITIMER_PROF, 1.5 + size * 5e-7)
+    if sys.platform == "linux":
+        with open("/proc/self/statm") as statm:  # noqa: PTH123 (pathlib is slow to import)
+            wanted = int(statm.read().split()[0]) * os.sysconf("SC_PAGESIZE") + (128 << 20) + 60 * size
+        ceiling = resource.getrlimit(resource.RLIMIT_AS)[1]
+        resource.setrlimit(resource.RLIMIT_AS, (wanted if ceiling < 0 else min(wanted, ceiling), ceiling))
+
+
+def _serve() -> None:
+    gc.disable()  # It would take longer than the unpickling.
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    while header := sys.stdin.buffer.read(HEADER_BYTES):
+        size = int.from_bytes(header, "little")
+        _limit(size)
+        answer = marshal.dumps(_answer(sys.stdin.buffer.read(size)))
+        sys.stdout.buffer.write(len(answer).to_bytes(HEADER_BYTES, "little") + answer)
+        sys.stdout.buffer.flush()
+        if gc.get_count()[0] > 1_000_000:
+            gc.collect()
+
+
+if __name__ == "__main__":
+    _serve()

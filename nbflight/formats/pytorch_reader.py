@@ -1,0 +1,245 @@
+"""The dumps of all ranks, joined into one recording."""
+
+from __future__ import annotations
+
+from pathlib import PurePosixPath
+from typing import Any
+
+import numpy as np
+
+from nbflight.diagnosis.meetings import places_in_runs
+from nbflight.diagnosis.wording import duration, rank_list, sentence
+from nbflight.errors import FlightError
+from nbflight.formats import limits
+from nbflight.formats import pytorch_parser as parser
+from nbflight.formats.pytorch_dump import Dump, Kind, split_name
+from nbflight.formats.pytorch_files import Dumps
+from nbflight.formats.pytorch_groups import Groups, implied_world_size
+from nbflight.formats.pytorch_names import DTYPES, OPERATIONS, OTHER_OPERATIONS
+from nbflight.recording.model import NONE, OPERATION, PROGRESS, Frame, Job, Rank, Recording, Signature, Table
+from nbflight.recording.states import OpFlag, OpState
+
+_APART_NS = 60 * 10**9
+_MAX_NOTES = 8
+_RECORDER_OFF = (
+    "Every dump is empty: the recorder was off. Run again with TORCH_FR_BUFFER_SIZE=2000 "
+    "(TORCH_NCCL_TRACE_BUFFER_SIZE=2000 before torch 2.8)."
+)
+
+
+def assemble(found: Dumps) -> Recording:
+    dumps = dict(sorted(found.usable.items()))
+    world_size = _world_size(found)
+    limits.check_count(
+        "this job", sum(len(d.columns["id"]) for d in dumps.values()), limits.MAX_OPERATIONS, "operations"
+    )
+    joined = _Joined(dumps, Groups(dumps, world_size))
+    ranks = [_rank(rank, found) for rank in range(world_size)]
+    name = PurePosixPath(next(iter(dumps.values())).name).parent.name
+    return Recording(
+        Job(name=name, source="pytorch", notes=_notes(found, ranks)),
+        ranks,
+        joined.groups.table,
+        list(joined.signatures),
+        [tuple(Frame(*frame) for frame in stack) for stack in joined.stacks],
+        joined.operations,
+        joined.progress(),
+    )
+
+
+def _world_size(found: Dumps) -> int:
+    dumps = found.usable
+    stated = {dump.world_size: dump for dump in dumps.values() if dump.world_size}
+    least, last = max(
+        ((max(rank + 1, dump.least_world), dump) for rank, dump in dumps.items()), key=lambda pair: pair[0]
+    )
+    if stated and min(stated) < least:
+        raise FlightError(
+            f"these dumps are of two different jobs: {stated[min(stated)].name} is of one with {min(stated)} ranks, "
+            f"and {last.name} of one with {'' if least in stated else 'at least '}{least}. Give the files of one job"
+        )
+    backends = {dump.backend == "gloo": dump for dump in dumps.values() if dump.backend}
+    if len(backends) > 1:
+        raise FlightError(
+            f"these dumps are of two different jobs: {backends[True].name} is from Gloo, and {backends[False].name} "
+            f"from {backends[False].backend}. Give the files of one job"
+        )
+    if stated:
+        return least
+    is_gloo = True in backends
+    return max(least, max(found.damaged, default=0) + 1, implied_world_size(dumps) if is_gloo else 0)
+
+
+def _rank(rank: int, found: Dumps) -> Rank:
+    dump = found.usable.get(rank)
+    if dump is None:
+        return Rank(rank, False, detail="left a damaged dump" if rank in found.damaged else "left no dump")
+    if dump.is_empty and not dump.status:
+        return Rank(rank, False, detail="left an empty dump")
+    return Rank(rank, library=f"{dump.backend.upper()} {dump.library}".strip())
+
+
+def _notes(found: Dumps, ranks: list[Rank]) -> list[str]:
+    dumps = found.usable
+    notes = [
+        f"{text}, so rank {rank} is left out." for rank, text in sorted(found.damaged.items())[:_MAX_NOTES]
+    ]
+    if all(dump.is_empty for dump in dumps.values()):
+        is_counting = any(dump.status for dump in dumps.values())
+        return [
+            _RECORDER_OFF + " Or only active entries were dumped, and there were none." * is_counting,
+            *notes,
+        ]
+    for detail in (
+        "left no dump",
+        "left an empty dump",
+        *["left a damaged dump"] * (len(found.damaged) > _MAX_NOTES),
+    ):
+        if some := [rank.rank for rank in ranks if rank.detail == detail]:
+            notes.append(sentence(f"{rank_list(some)} {detail}"))
+    if any(dump.hides_p2p for dump in dumps.values()):
+        notes.append(
+            "This job uses send and recv, which Gloo's dumps leave out: a rank that waits in one looks idle."
+        )
+    if any(
+        kind.group is None and kind.pg_id and not dump.config
+        for dump in dumps.values()
+        for kind in dump.kinds
+    ):
+        notes.append(
+            "This old format names no groups, so subgroups are matched only by the order of their making."
+        )
+    return notes + _far_apart(dumps)
+
+
+def _far_apart(dumps: dict[int, Dump]) -> list[str]:
+    times = {
+        rank: dump.columns["issued_ns"]
+        for rank, dump in dumps.items()
+        if len(dump.columns["id"]) and dump.is_whole
+    }
+    began = max((int(issued[0]) for issued in times.values()), default=0)
+    early = {
+        rank: began - int(issued[-1]) for rank, issued in times.items() if began - int(issued[-1]) > _APART_NS
+    }
+    text = "All that {} recorded came {} before another rank's first operation. Unless clocks differ, two jobs are mixed here."
+    return [text.format(rank_list(early), duration(min(early.values())))] if early else []
+
+
+class _Joined:
+    def __init__(self, dumps: dict[int, Dump], groups: Groups) -> None:
+        self._dumps, self.groups = dumps, groups
+        self.signatures: dict[Signature, int] = {}
+        self.stacks: dict[Any, int] = {}
+        self.operations = np.zeros(sum(len(dump.columns["id"]) for dump in dumps.values()), OPERATION)
+        self._is_timed = any(map(_shows_starts, dumps.values()))
+        self._with_p2p: set[int] = set()
+        self._miscounted: set[int] = set()  # Groups whose p2p calls move the counter of collectives.
+        self._rows: dict[int, Table] = {}
+        start = 0
+        for rank, dump in dumps.items():
+            rows = self._rows[rank] = self.operations[start : start + len(dump.columns["id"])]
+            start += len(rows)
+            if len(rows):
+                self._fill(rows, rank, dump)
+        if self._with_p2p:
+            self._renumber()
+        self._find_timeouts()
+
+    def _fill(self, rows: Table, rank: int, dump: Dump) -> None:
+        columns, groups = dump.columns, [self.groups.of[rank][kind.pg_id] for kind in dump.kinds]
+        for name in ("id", "batch", "issued_ns", "started_ns", "ended_ns", "gpu_ns"):
+            rows[name] = columns[name]
+        signatures = [
+            _signature(kind, self.groups.table[group].ranks)
+            for kind, group in zip(dump.kinds, groups, strict=True)
+        ]
+        stacks = [self.stacks.setdefault(stack, len(self.stacks)) for stack in dump.stacks]
+        rows["rank"], rows["group"], rows["seq"] = rank, dump.by_kind(groups), columns["seq"].clip(0, 2**61)
+        rows["signature"] = dump.by_kind(
+            [self.signatures.setdefault(each, len(self.signatures)) for each in signatures]
+        )
+        rows["stack"] = np.array([*stacks, NONE])[columns["stack"]]
+        # Gloo's entries read scheduled from first to last, but it begins an operation at once.
+        waiting = OpState.STARTED if dump.backend == "gloo" else OpState.SCHEDULED
+        rows["state"] = np.array([waiting, OpState.STARTED, OpState.COMPLETED, OpState.COMPLETED])[
+            columns["state"]
+        ]
+        has_ended = bool(np.any(columns["state"] >= parser.COMPLETED))
+        rows["flags"] = OpFlag.TIMED if _shows_starts(dump) or (self._is_timed and not has_ended) else 0
+        is_p2p = dump.by_kind([kind.is_p2p for kind in dump.kinds])
+        self._with_p2p.update(np.unique(rows["group"][is_p2p | (columns["p2p_seq"] > 0)]).tolist())
+        for group in np.unique(rows["group"][is_p2p]).tolist():
+            own = rows["group"] == group
+            steps = np.diff(rows["seq"][own], prepend=0 if dump.is_whole else 2**61)
+            follows_on = np.diff(rows["id"][own], prepend=0) <= 2  # A batch's closing entry leaves a gap.
+            if np.any((steps > 0) & is_p2p[own] & (dump.is_whole or follows_on & has_ended)):
+                self._miscounted.add(group)
+
+    def _renumber(self) -> None:
+        """A dump counts all p2p calls of a group together. Count by pair, which takes a ring from its start."""
+        signatures = list(self.signatures)
+        pairs: dict[tuple[str, int], int] = {("", NONE): 0}
+        pair_of = np.array(
+            [
+                pairs.setdefault((it.op, it.peer), len(pairs)) if it.op in ("send", "recv") else 0
+                for it in signatures
+            ]
+        )
+        is_miscounted = np.isin(np.arange(len(self.groups.table)), list(self._miscounted))
+        for rank, rows in self._rows.items():
+            pair = pair_of[rows["signature"]]
+            chosen = np.flatnonzero((pair > 0) | is_miscounted[rows["group"]])
+            channels = rows["group"][chosen].astype(np.int64) * len(pairs) + pair[chosen]
+            order = np.argsort(channels, kind="stable")
+            rows["seq"][chosen[order]] = (
+                1 + places_in_runs(channels[order]) if self._dumps[rank].is_whole else 0
+            )
+
+    def _find_timeouts(self) -> None:
+        """Gloo retires what timed out just like what completed. But nothing completes without all members."""
+        retired = {rank: self._dumps[rank].columns["state"] == parser.RETIRED for rank in self._rows}
+        if not any(flags.any() for flags in retired.values()):
+            return
+        lowest = np.full(len(self.groups.table), np.iinfo(np.int64).max)
+        for rank, rows in self._rows.items():
+            highest = np.zeros(len(lowest), np.int64)
+            np.maximum.at(highest, rows["group"], rows["seq"])
+            dump, is_member = self._dumps[rank], highest > 0
+            if dump.is_whole and not dump.is_empty:
+                is_member |= [
+                    rank < len(group.ranks) == len(self.groups.world) for group in self.groups.table
+                ]
+            lowest[is_member] = np.minimum(lowest, highest)[is_member]
+        for rank, rows in self._rows.items():
+            rows["state"][retired[rank] & (rows["seq"] > lowest[rows["group"]])] = OpState.FAILED
+
+    def progress(self) -> Table:
+        """From pg_status, for groups of which a rank has no entry. It is no guide where there is p2p."""
+        rows = [
+            (rank, group, NONE, NONE, 0, min(max(dump.status[pg_id][0], 0), 2**61), dump.status[pg_id][1])
+            for rank, dump in self._dumps.items()
+            for pg_id, group in self.groups.without_entries(rank, dump).items()
+            if group not in self._with_p2p
+        ]
+        return np.array(rows, PROGRESS)
+
+
+def _shows_starts(dump: Dump) -> bool:
+    columns = dump.columns
+    return bool(
+        columns["gpu_ns"].any() or columns["started_ns"].any() or np.any(columns["state"] == parser.STARTED)
+    )
+
+
+def _signature(kind: Kind, members: tuple[int, ...]) -> Signature:
+    name = split_name(kind.name)
+    op = OPERATIONS.get(name.op) or OTHER_OPERATIONS.get(name.op, name.op)
+    inputs = kind.input_shapes, tuple(DTYPES.get(dtype, dtype) for dtype in kind.input_dtypes)
+    outputs = kind.output_shapes, tuple(DTYPES.get(dtype, dtype) for dtype in kind.output_dtypes)
+    if op in ("recv", "barrier"):
+        inputs, outputs = ((), ()), outputs if outputs[0] else inputs
+    if op in ("send", "barrier"):
+        outputs = (), ()
+    peer = members[name.peer] if 0 <= name.peer < len(members) else NONE
+    return Signature(op, inputs[0], outputs[0], inputs[1], outputs[1], peer=peer)
