@@ -14,7 +14,7 @@ from tests.gallery.programs import PROGRAMS
 from tests.gallery.stage import Stage
 
 PYTORCH_TIMEOUT_S = 600
-FAULTS = [name for name, program in PROGRAMS.items() if program.kind not in ("", "straggler")]
+FAULTS = [name for name, program in PROGRAMS.items() if program.is_fault]
 
 
 def seconds_to_verdict(stage, program):

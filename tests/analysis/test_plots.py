@@ -3,6 +3,7 @@ import pytest
 
 from nbflight import plots
 from nbflight.recording.model import Frame, Job, Rank, Recording
+from tests.support.browser import chromium, new_page
 from tests.support.synthetic import synthetic_recording
 
 FIGURES = [getattr(plots, name) for name in plots.__all__]
@@ -49,6 +50,12 @@ def test_a_large_recording_gives_small_figures_that_still_show_the_culprit():
 def test_an_empty_figure_says_why(figure, ranks):
     drawn = figure(Recording(Job(), [Rank(rank) for rank in range(ranks)]))
     assert drawn.layout.annotations[0].text.startswith("No operation")
+
+
+@pytest.fixture
+def page():
+    with chromium() as browser, new_page(browser) as page:
+        yield page
 
 
 @pytest.mark.browser

@@ -22,6 +22,10 @@ class Program:
     needs_gpu: bool = False
 
     @property
+    def is_fault(self):
+        return self.kind not in ("", "straggler")
+
+    @property
     def path(self):
         return FOLDER / f"{self.name}.py"
 
@@ -65,6 +69,16 @@ SECTIONS = {
         Program("both_receive_first", "deadlock", (0, 1), False, "dist.recv("),
         Program("swapped_groups", "deadlock", (1,), False, "dist.all_reduce(", ("gradients", "metrics")),
     ],
+    "Healthy": [
+        healthy("checkpoint_pause", kind="missing", culprits=(0,), line="time.sleep("),
+        healthy("ddp_join"),
+        healthy("fsdp_training"),
+        healthy("tensor_parallel"),
+        healthy("pipeline"),
+        healthy("uneven_all_to_all"),
+        healthy("open_across_cells"),
+        healthy("in_mid_collective"),
+    ],
     "Nothing moves": [
         Program("busy_gpu", "stalled", (1,), False, "dist.all_reduce(", ends="itself", needs_gpu=True),
         Program("nothing_completes", "stalled", (), False, "ReduceOp.MAX", ends="itself"),
@@ -76,17 +90,7 @@ SECTIONS = {
     ],
     "Healthy, and worth a look": [
         healthy("straggler", kind="straggler", culprits=(2,), line="dist.all_reduce("),
-        healthy("different_lines", says=("different lines",)),
-    ],
-    "Healthy": [
-        healthy("checkpoint_pause", kind="missing", culprits=(0,), line="time.sleep("),
-        healthy("ddp_join"),
-        healthy("fsdp_training"),
-        healthy("tensor_parallel"),
-        healthy("pipeline"),
-        healthy("uneven_all_to_all"),
-        healthy("open_across_cells"),
-        healthy("in_mid_collective"),
+        healthy("different_lines", says=("different lines: ranks 0, 2, 3",)),
         healthy("cuda_graph", says=("CUDA graph",), needs_gpu=True),
     ],
     "A rank dies": [Program("killed_rank", "dead", (2,), True, "dist.all_reduce(", ("SIGKILL",), "never")],
@@ -107,7 +111,7 @@ def differences(program, status):
     expected = [(program.kind, list(program.culprits), program.proven)] if program.kind else []
     found = [(each["kind"], each["culprits"], each["proven"]) for each in findings]
     lines = [location["source"] for each in findings for location in each["locations"]]
-    health = "healthy" if program.kind in ("", "straggler") else "fault"
+    health = "fault" if program.is_fault else "healthy"
     checks = {
         f"the status is not {health}": status["diagnosis"]["status"] == health,
         f"kind, culprits and proven are {found}, not {expected}": found == expected,

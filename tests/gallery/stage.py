@@ -69,7 +69,7 @@ class Run:
             self.look()
             self.verdict_ns, now = time.time_ns(), time.monotonic()
             problems = differences(self.program, self.status)
-            if not problems and (done or self.program.kind):
+            if not problems and (done or self.program.is_fault):
                 return []
             if len(self.history) > count or not (done or self.history[-1]):
                 changed = now
