@@ -18,7 +18,7 @@ from nbflight.monitor.judge import faults
 from nbflight.monitor.probes import find_py_spy
 from nbflight.monitor.watch import Watch
 from nbflight.recording.collector_tables import to_stack
-from nbflight.recording.model import Mark, Recording
+from nbflight.recording.model import Mark, Rank, Recording
 from nbflight.recording.states import RankState
 
 KEPT_FAULT_DUMPS = 20  # A job that is suspected at every checkpoint must not fill the disk.
@@ -74,16 +74,11 @@ class Dumps:
         self._watch.changed.wait_for(condition, self._settings.dump_deadline)
 
     def _request_native_stacks(self, recording: Recording) -> list[int]:
-        """py-spy pauses a process, so it reads only a few ranks, and only ones that are stuck."""
+        """py-spy is slow and pauses a process, so it reads only a few ranks that are stuck unexplained."""
         watch = self._watch
-        ranks = [
-            rank for finding in faults(watch.diagnosis) for rank in finding.culprits + finding.waiting[:1]
-        ]
-        ranks += [source.rank for source in watch.sources() if source.state is RankState.GIL]
-        readable = (RankState.RUNNING, RankState.GIL)
-        ranks = [rank for rank in dict.fromkeys(ranks) if recording.ranks[rank].state in readable][
-            :_MAX_SAMPLED
-        ]
+        suspicions = [finding for finding in faults(watch.diagnosis) if not finding.proven]
+        ranks = [rank for finding in suspicions for rank in finding.culprits or finding.waiting[:1]]
+        ranks = [rank for rank in dict.fromkeys(ranks) if _can_sample(recording.ranks[rank])][:_MAX_SAMPLED]
         if not ranks or not find_py_spy():
             return []
         watch.native.clear()
@@ -97,7 +92,7 @@ class Dumps:
             self._until(lambda: all(host.unreachable or host.sampled >= request for host in hosts))
             for rank in ranks:
                 frames, why = watch.native.get(rank, ([], "it did not come before the dump's deadline"))
-                recording.ranks[rank].native_stack = to_stack(frames)
+                recording.ranks[rank].native_stack = watch.collector.story.with_cells(to_stack(frames))
                 if why:
                     missing.setdefault(why, []).append(rank)
         recording.job.notes += [
@@ -147,3 +142,10 @@ class Dumps:
             path = folder.directory / Path(name).expanduser()
             if not path.exists():
                 return path
+
+
+def _can_sample(rank: Rank) -> bool:
+    # A pause would put off the GIL holder's Python stack, which matters more.
+    return not rank.ended and (
+        rank.state is RankState.RUNNING or (rank.state is RankState.GIL and bool(rank.stack))
+    )

@@ -39,6 +39,8 @@ class _Silence:
     heartbeat_slept: bool = False
     first_cpu: dict[int, float] = field(default_factory=dict)
     cpu: dict[int, float] = field(default_factory=dict)
+    first_process_cpu_s: float = 0.0
+    process_cpu_s: float = 0.0
     first_switches: Counter[int] = field(default_factory=Counter)
     report: bytes = b""
     stack: list[Any] = field(default_factory=list)
@@ -95,6 +97,8 @@ class Liveness:
         if not self._holds_gil(heartbeat_ns, now_ns):
             return Health()
         assert self._silence
+        self._silence.process_cpu_s = found.cpu_s
+        self._silence.first_process_cpu_s = self._silence.first_process_cpu_s or found.cpu_s
         since_ns = self._health.since_ns if self._health.condition == "gil" else heartbeat_ns
         return Health("gil", since_ns, stack=self._holder_stack(self._silence))
 
@@ -153,19 +157,25 @@ class Liveness:
             return silence.stack
         if drained := _drain(self._gil_pipe):
             silence.report += drained
-            stacks = _parse(silence.report)
-            known = [ident for ident in silence.threads if ident in stacks]
-            # The first of equals is the main thread.
-            holder = max(
-                known, key=lambda ident: self._suspicion(silence, silence.threads[ident]), default=None
-            )
+            stacks = {ident: frames for ident, frames in _parse(silence.report).items() if _may_hold(frames)}
+            holder = max(stacks, key=lambda ident: self._suspicion(silence, ident), default=None)
             silence.stack = [] if holder is None else self._with_sources(stacks[holder])
         return silence.stack
 
-    def _suspicion(self, silence: _Silence, native: int) -> tuple[bool, float]:
-        ran_s = silence.cpu.get(native, 0) - silence.first_cpu.get(native, 0)
-        busy = ran_s > 0.1 * silence.watched_s
-        return busy or not self._woke_often(silence, native), ran_s if busy else 0
+    def _suspicion(self, silence: _Silence, ident: int) -> tuple[float, bool, bool]:
+        """A thread that computes, else one that does not keep asking for the GIL, else the main thread."""
+        ran_s = {native: cpu_s - silence.first_cpu.get(native, 0) for native, cpu_s in silence.cpu.items()}
+        native = silence.threads.get(ident)
+        if native is None:  # It is too young for the rank to have told of it.
+            own_s = silence.process_cpu_s - silence.first_process_cpu_s - sum(ran_s.values())
+        else:
+            own_s = ran_s.get(native, 0)
+        is_main = ident == next(iter(silence.threads))
+        return (
+            own_s * (own_s > 0.1 * silence.watched_s),
+            not (native and self._woke_often(silence, native)),
+            is_main,
+        )
 
     def _with_sources(self, frames: list[tuple[str, int, str]]) -> list[Any]:
         linecache.clearcache()  # The user may have edited a file since the last stall.
@@ -174,6 +184,11 @@ class Liveness:
             [file, line, function, linecache.getline(str(directory / file), line).strip()]
             for file, line, function in frames
         ]
+
+
+def _may_hold(frames: list[tuple[str, int, str]]) -> bool:
+    """Threads that are parked in the standard library's waits, as idle ones are, have given up the GIL."""
+    return bool(frames) and not frames[0][0].endswith(("/threading.py", "/selectors.py"))
 
 
 def _same_process(about: dict[str, Any]) -> bool:

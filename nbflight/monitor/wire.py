@@ -48,7 +48,7 @@ def pack(batch: Batch) -> list[bytes]:
     """The frames of a batch. Rings with nothing new but their heartbeats cost three integers and a key."""
     updates = [update for _, update in batch.updates]
     words = {
-        index: [update.about, update.status, update.entries]
+        index: [update.about, update.status, update.entries, update.lost]
         for index, update in enumerate(updates)
         if update.about or update.status or update.entries
     }
@@ -73,8 +73,10 @@ def unpack(frames: list[bytes]) -> Batch:
     records = np.frombuffer(frames[2], "<i8").reshape(-1, ring.RECORD_WORDS)
     words, updates, start = described.pop("words"), [], 0
     for index, (key, (count, *beats)) in enumerate(zip(described["updates"], counts, strict=True)):
-        about, status, entries = words.get(str(index), (None, None, []))
-        updates.append((key, RingUpdate(about, status, entries, records[start : start + count], 0, *beats)))
+        about, status, entries, lost = words.get(str(index), (None, None, [], 0))
+        updates.append(
+            (key, RingUpdate(about, status, entries, records[start : start + count], lost, *beats))
+        )
         start += count
     health = {key: Health(**fields) for key, fields in described["health"].items()}
     return Batch(**described | {"updates": updates, "health": health})

@@ -46,7 +46,7 @@ class Collector:
         source = Source(about, int(self.window.next_id[rank]), epoch)
         if former := self.by_rank.get(rank):
             self.sources = {name: known for name, known in self.sources.items() if known is not former}
-            self.window.abandon(rank)
+            self.window.abandon(rank, before=source.first_id)
             source.shown = former.shown
         self.sources[key] = self.by_rank[rank] = source
         self.version += 1
@@ -63,6 +63,9 @@ class Collector:
         if busy := [(source, update.records) for source, update in known if len(update.records)]:
             self._add_records([source for source, _ in busy], [records for _, records in busy], offset_ns)
         for source, update in known:
+            if update.about and update.lost and len(update.records):
+                # A new reader of a known ring cannot report the open operations that it has overrun.
+                self.window.abandon(source.rank, before=source.first_id + update.records[0, ring.ID])
             if update.entries:
                 source.forget_old_definitions()
         if self._progress.crowded or any(table.crowded for table in self.tables.values()):
@@ -159,7 +162,7 @@ class Collector:
         if shown != source.shown:
             time_ns = rank.since_ns if shown else now_ns
             self.story.change(Change(time_ns, rank.rank, rank.state, rank.detail, rank.cell, rank.stack))
-        source.shown = shown
+            source.shown, source.resumed_ns = shown, source.resumed_ns if shown else now_ns
 
     def mark(self, mark: Mark) -> None:
         self.story.mark(mark)

@@ -50,6 +50,7 @@ class Source:
     holder_stack: Stack = ()
     unreachable_ns: int = 0  # Since when its host has been silent.
     switched_off: bool = False  # Its recorder is, so the ring tells nothing more.
+    resumed_ns: int = 0  # When it last left a state that was seen from outside.
     ended_ns: int = 0
     # It was ended because of something else, by its launcher or by nbflight, so its end is no fault
     # and it keeps the state that it had.
@@ -103,13 +104,16 @@ class Source:
 
     def _since_and_detail(self) -> tuple[int, str]:
         outside, health = self.outside_state, self.health
+        # A rank can change its state between its last heartbeat and its silence.
+        after_ns = max(self.local_time(self.status.get("since_ns", 0)), self.resumed_ns) + 1
         if outside is RankState.DEAD:
             # Its last sign of life: its peers can see its sockets close before we see it gone.
-            return self.heartbeat_ns or self.ended_ns, health.detail
+            lived_ns = self.ended_ns if health.condition else self.heartbeat_ns or self.ended_ns
+            return max(lived_ns, after_ns), health.detail
         if outside is RankState.UNREACHABLE:
             return self.unreachable_ns, f"no word from {self.about.get('host', 'its host')}"
         if outside:
-            return self.local_time(health.since_ns), ""
+            return max(self.local_time(health.since_ns), after_ns), ""
         detail = self.status.get("detail") or (health.detail if health.returncode else "")
         return self.local_time(self.status.get("since_ns", 0)), detail
 

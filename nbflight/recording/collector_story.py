@@ -58,8 +58,10 @@ class Story:
             _put(self._cells, entry["file"], (entry["name"], entry["lines"]), MAX_CELLS)
 
     def with_cells(self, stack: Stack) -> Stack:
-        """Give frames that were seen from outside their cells' names and lines."""
-        return tuple(map(self._with_cell, stack))
+        """Give frames that were seen from outside their cells' names and lines, and drop the kernel's."""
+        frames = tuple(map(self._with_cell, stack))
+        in_cells = [depth for depth, frame in enumerate(frames) if frame.cell is not None]
+        return frames[: in_cells[-1] + 1] if in_cells else frames
 
     def _with_cell(self, frame: Frame) -> Frame:
         name, lines = self._cells.get(frame.file, (frame.file, []))

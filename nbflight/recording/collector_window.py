@@ -55,9 +55,9 @@ class Window:
         self._open = _select(self._open, self._open["state"] <= OpState.STARTED)
         return updated
 
-    def abandon(self, rank: int) -> None:
-        """Nothing will tell how the open operations of this rank's former ring ended."""
-        rows = _select(self._open, self._open["rank"] == rank)
+    def abandon(self, rank: int, before: int) -> None:
+        """Nothing will tell how the rank's open operations with lower ids ended."""
+        rows = _select(self._open, (self._open["rank"] == rank) & (self._open["id"] < before))
         rows["state"] = OpState.LOST
         self.update(rows)
 
