@@ -4,6 +4,7 @@
 
 A fault is dated from the first call of an operation that the finding gives as evidence, which is early: the
 evidence may be complete only later. A verdict counts once its kind, culprits and line are all right.
+The monitor is asked every 20 ms; a view shows the verdict up to its own refresh interval later.
 """
 
 import argparse

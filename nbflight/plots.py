@@ -23,7 +23,7 @@ __all__ = ["bandwidth", "call_sites", "duration", "lateness", "timeline"]
 
 _MAX_BARS, _MAX_BAR_RANKS, _MAX_LANES = 5000, 32, 3
 _MAX_ROWS, _COLUMNS = 256, 400
-_MAX_NAMES, _MAX_SITES = 12, 15
+_MAX_NAMES, _MAX_SITES = 7, 15
 _SIZES_PER_DOUBLING = 4
 _BLUE, _ORANGE, _RED = "#0072b2", "#e69f00", "#c62828"
 _COLOURS = (_BLUE, _ORANGE, "#009e73", "#cc79a7", "#56b4e9", "#7e57c2", "#8c6d31", "#607d8b")
@@ -137,11 +137,12 @@ def _by_name(recording: Recording, chosen: Table) -> Iterator[tuple[str, Table, 
         np.array([call.op for call in recording.signatures], object), return_inverse=True
     )
     name = index[recording.operations["signature"]]
-    common = np.sort(np.argsort(-np.bincount(name), kind="stable")[:_MAX_NAMES])
+    used, counts = np.unique(name, return_counts=True)
+    common = used[np.argsort(-counts, kind="stable")[:_MAX_NAMES]]
     parts = [*((_text(names[each]), name == each) for each in common), ("other", ~np.isin(name, common))]
     for number, (label, part) in enumerate(parts):
         if (part & chosen).any():
-            yield label, part & chosen, _COLOURS[number % len(_COLOURS)]
+            yield label, part & chosen, _COLOURS[number]
 
 
 def _bars(recording: Recording, begin: Table, end: Table) -> Iterator[Any]:
@@ -230,8 +231,22 @@ def _by_size(recording: Recording, size: Table, values: Table, title: str, unit:
         )
     figure = _figure(f"{title} by message size", traces, _UNTIMED, "Message size", f"{title} ({unit})")
     figure.update_traces(mode="lines+markers", marker_size=8)
-    figure.update_xaxes(type="log", tickformat="~s", ticksuffix="B")
-    return figure.update_yaxes(type="log") if unit == "ms" else figure.update_yaxes(rangemode="tozero")
+    if traces:
+        figure.update_xaxes(**_size_axis(np.concatenate([trace.x for trace in traces])))
+    return (
+        figure.update_yaxes(type="log", tickformat="~g")
+        if unit == "ms"
+        else figure.update_yaxes(rangemode="tozero")
+    )
+
+
+def _size_axis(sizes: Table) -> dict[str, Any]:
+    """Ticks at powers of four, which is where tensors' sizes tend to be."""
+    low, high = int(np.log2(sizes.min())) // 2, min(-int(-np.log2(sizes.max()) // 2), 24)
+    powers = range(2 * low, 2 * high + 1, 2)
+    labels = [f"{2 ** (power % 10)} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[power // 10]}" for power in powers]
+    extent = [(2 * low - 0.5) * np.log10(2), (2 * high + 0.5) * np.log10(2)]
+    return {"type": "log", "range": extent, "tickvals": [2**power for power in powers], "ticktext": labels}
 
 
 def _by_name_and_ranks(

@@ -63,10 +63,18 @@ def is_call(recording: Recording, *prefixes: str) -> Table:
     return np.asarray(chosen[recording.operations["signature"]])
 
 
+def start_times(recording: Recording) -> Table:
+    """0 where none is known. PyTorch notes a start only at the end or in the dump, so its issue stands in."""
+    operations = recording.operations
+    column = "issued_ns" if recording.job.source == "pytorch" else "started_ns"
+    return np.where(operations["started_ns"] > 0, operations[column], 0)
+
+
 def extents(recording: Recording, last_ns: int) -> tuple[Table, Table]:
     """Where each operation begins and ends on a timeline that runs until ``last_ns``."""
     operations = recording.operations
-    begin = np.where(operations["started_ns"] > 0, operations["started_ns"], operations["issued_ns"])
+    started = start_times(recording)
+    begin = np.where(started > 0, started, operations["issued_ns"])
     end = np.where(operations["state"] <= OpState.STARTED, last_ns, operations["ended_ns"])
     return begin, np.maximum(end, begin)
 

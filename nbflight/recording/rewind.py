@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from nbflight.recording.measures import start_times
 from nbflight.recording.model import NONE, Change, Rank, Recording, Table
 from nbflight.recording.states import OpState, RankState
 
@@ -28,7 +29,7 @@ def rewind(recording: Recording, time_ns: int) -> Recording:
     if time_ns >= time_span(recording)[1]:
         return recording
     time_ns = max(time_ns, 1)  # A recording taken at 0 would be presumed to show a hang.
-    operations = _operations_at(recording.operations, time_ns)
+    operations = _operations_at(recording, time_ns)
     changes = [change for change in recording.changes if change.time_ns <= time_ns]
     marks = [mark for mark in recording.marks if mark.time_ns <= time_ns]
     latest = {change.rank: change for change in changes}
@@ -48,14 +49,16 @@ def rewind(recording: Recording, time_ns: int) -> Recording:
     )
 
 
-def _operations_at(final: Table, time_ns: int) -> Table:
+def _operations_at(recording: Recording, time_ns: int) -> Table:
     """Undo the starts and ends that came later. Operations that were issued later are still in it."""
+    final = recording.operations
     operations = final.copy()
+    operations["started_ns"] = start_times(recording)
     # With no time for its end, an operation that completed counts as complete from its issue: the other
     # guess would invent a hang. One that failed or was aborted did wait, so it stays open.
     broke = np.isin(final["state"], (OpState.FAILED, OpState.ABORTED))
     reopened = (final["ended_ns"] > time_ns) | (broke & (final["ended_ns"] == 0))
-    unstarted = final["started_ns"] > time_ns
+    unstarted = operations["started_ns"] > time_ns
     operations["started_ns"][unstarted] = 0
     operations["ended_ns"][reopened] = operations["gpu_ns"][reopened] = 0
     changed = reopened | (unstarted & (final["state"] == OpState.STARTED))

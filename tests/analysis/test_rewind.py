@@ -78,3 +78,11 @@ def test_an_unknown_end_invents_no_wait():
     for moment in moments(recording)[1:]:
         diagnosis = rewind(recording, moment).diagnose()
         assert (diagnosis.status, diagnosis.waits) == ("healthy", [])
+
+
+def test_a_start_that_pytorch_noted_late_is_not_taken_for_a_stalled_gpu():
+    recording = synthetic_recording(4, 40, "missing")
+    rows, dumped_ns = recording.operations, recording.job.taken_ns
+    rows["started_ns"][rows["state"] == OpState.STARTED] = dumped_ns
+    recording.job.source, recording.job.taken_ns = "pytorch", 0
+    assert OpState.SCHEDULED not in rewind(recording, dumped_ns - MS).operations["state"]

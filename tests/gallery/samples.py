@@ -26,10 +26,8 @@ def sample(recording, name):
     began_ns = max(mark.time_ns for mark in recording.marks if mark.kind == "cell")
     operations = recording.operations[recording.operations["issued_ns"] >= began_ns]
     used, operations["stack"] = np.unique(operations["stack"], return_inverse=True)
-    # The groups of the programs before it were aborted, and mean nothing to this one.
-    current = np.array([group.epoch == recording.epoch for group in recording.groups])
-    groups = np.flatnonzero(current)
-    progress = recording.progress[current[recording.progress["group"]]]
+    groups = np.unique(operations["group"])
+    progress = recording.progress[np.isin(recording.progress["group"], groups)]
     for table in (operations, progress):
         table["group"] = np.searchsorted(groups, table["group"])
     return replace(
@@ -46,7 +44,7 @@ def sample(recording, name):
         changes=[
             each._replace(stack=plain(each.stack)) for each in recording.changes if each.time_ns >= began_ns
         ],
-        marks=[mark for mark in recording.marks if mark.time_ns >= began_ns],
+        marks=[mark for mark in recording.marks if mark.time_ns == began_ns],
     )
 
 
