@@ -1,0 +1,71 @@
+"""A small job whose rank 1 goes wrong in the way that the first argument names."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from datetime import timedelta
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from nbflight.rank.environment import sharing_environment
+
+
+def join(rank, world_size, **options):
+    backend = os.environ.get("JOB_BACKEND", "gloo")
+    device = torch.device("cuda:0" if backend == "nccl" else "cpu")
+    if backend == "nccl":
+        os.environ.update(sharing_environment(rank))
+        options["device_id"] = device
+    dist.init_process_group(backend, rank=rank, world_size=world_size, **options)
+    return device
+
+
+def step(device, group=None):
+    x = torch.ones(4, device=device)
+    dist.all_reduce(x, group=group)
+    return x[0].item()
+
+
+def wait_for_file(name):
+    while not Path(name).exists():
+        time.sleep(0.05)
+
+
+def use_subprocesses():
+    loader = torch.utils.data.DataLoader(range(4), num_workers=1, multiprocessing_context="fork")
+    assert sum(batch.item() for batch in loader) == 6
+    code = "import os, sys; print(os.environ.get('PYTHONPATH'), 'nbflight' in sys.modules)"
+    return subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
+
+
+def work(fault, rank, device):
+    group = dist.new_group(timeout=timedelta(seconds=6)) if fault == "timeout" else None
+    step(device)
+    step(device, group)
+    if fault == "healthy":
+        Path(f"seen-{rank}").write_text(
+            f"{sys.argv[1:]} {getattr(sys, 'customized', '')} {use_subprocesses()}"
+        )
+    if rank == 1 and fault in ("skip", "timeout"):
+        wait_for_file("go")
+    if rank == 1 and fault == "die" and os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") == "0":
+        os.kill(os.getpid(), signal.SIGKILL)
+    step(device, group)
+    if fault == "skip":
+        step(device)
+        if rank == 1:
+            wait_for_file("go-again")
+        step(device)
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    rank, world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    # Each attempt has its own keys, since torchrun's store still holds those of the one before.
+    store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
+    store = dist.PrefixStore(os.environ["TORCHELASTIC_RESTART_COUNT"], store)
+    work(sys.argv[1], rank, join(rank, world_size, **({"store": store} if sys.argv[1] == "die" else {})))
