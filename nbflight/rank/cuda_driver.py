@@ -2,7 +2,7 @@
 
 Any driver call can block while a stream is stuck, so they release the GIL. The exceptions are the
 watchdog's many small queries, which would otherwise each wait their turn to get the GIL back; it
-makes them only after ``Gpu.probe`` has shown that the driver answers.
+makes them only after ``Gpu.wait_for_driver`` has shown that the driver answers.
 """
 
 from __future__ import annotations
@@ -19,7 +19,6 @@ NOT_READY = 600
 _NON_BLOCKING = 1
 _NO_TIMING = 2
 _RELAXED_CAPTURE = 2
-_MAX_SPARE_EVENTS = 4096
 _ANCHOR_LIFE_NS = 2_000_000_000  # Elapsed times are 32-bit floats, so they coarsen as they grow.
 
 Event = c_void_p
@@ -59,12 +58,13 @@ class Gpu:
         check(self._driver.cuDeviceGetUuid(identity, device))
         self.index = index
         self.uuid = f"GPU-{uuid.UUID(bytes=identity.raw)}"
-        self._spare: dict[bool, list[Event]] = {True: [], False: []}
+        self.spare: dict[bool, list[Event]] = {True: [], False: []}
         self._milliseconds = c_float()
         self._into_milliseconds = byref(self._milliseconds)
         # Streams of its own: those of PyTorch's pool are shared with the job, and may be stuck.
-        self._streams = [self._new_stream()]
-        self._anchor, self._next_anchor = self._new_event(True), self._new_event(True)
+        self._streams: list[int] = []
+        self._anchor: Event | None = None  # The event that times are measured from.
+        self._unused = self._new_event(False)
         self._anchor_ns = 0
 
     @contextmanager
@@ -99,21 +99,17 @@ class Gpu:
         return bool(status.value)
 
     def record(self, stream: int, timed: bool = False) -> Event:
-        spare = self._spare[timed]
         try:
-            event = spare.pop()
+            event = self.spare[timed].pop()
         except IndexError:
             event = self._new_event(timed)
-        if self._record(event, c_void_p(stream)):
+        if self._record(event, c_void_p(stream) if stream else None):
             with self.current():  # The thread's own device is another one.
                 check(self._record(event, c_void_p(stream)))
         return event
 
     def release(self, event: Event, timed: bool = False) -> None:
-        if len(self._spare[timed]) < _MAX_SPARE_EVENTS:
-            self._spare[timed].append(event)
-        else:
-            self._driver.cuEventDestroy_v2(event)
+        self.spare[timed].append(event)
 
     def probe(self, event: Event) -> bool:
         """As ``has_fired``, but without the GIL."""
@@ -127,21 +123,37 @@ class Gpu:
         code = self._elapsed(self._into_milliseconds, start, end)
         return int(self._milliseconds.value * 1e6) if not code or _ready(code) else None
 
-    def fired_at(self, event: Event, now_ns: int) -> int | None:
-        """On the host's clock, or ``now_ns`` if the clocks could not be tied. None until it fires."""
-        if not self._anchor_ns:
-            return now_ns if self.has_fired(event) else None
-        elapsed = self.elapsed_ns(self._anchor, event)
-        return None if elapsed is None else self._anchor_ns + elapsed
+    def fired_at(self, event: Event, issued_ns: int, now_ns: int) -> int | None:
+        """On the host's clock; None until it fires.
 
-    def tie_clocks(self) -> None:
-        """Relate the GPU's clock to the host's, by an event that fires at once. Also a ``probe``."""
-        now = time.time_ns()
-        if self.probe(self._next_anchor) and now - self._anchor_ns > _ANCHOR_LIFE_NS:
-            now = time.time_ns()
-            check(self._record(self._next_anchor, c_void_p(self._streams[0])))
-            if any(self.has_fired(self._next_anchor) for _ in range(200)):
-                self._anchor, self._next_anchor, self._anchor_ns = self._next_anchor, self._anchor, now
+        The clocks are tied by what is known of each event: it fired after it was issued and before it
+        was seen. Recording an event for the purpose would block whenever the default stream does.
+        """
+        if self._anchor is None:
+            return issued_ns if self.has_fired(event) else None
+        elapsed = self.elapsed_ns(self._anchor, event)
+        if elapsed is None:
+            return None
+        fired = self._anchor_ns + elapsed
+        if not issued_ns <= fired <= now_ns:
+            fired = min(max(fired, issued_ns), now_ns)
+            self._anchor_ns = fired - elapsed
+        return fired
+
+    def retire(self, event: Event, fired_ns: int) -> None:
+        """Release an event whose time is known, or keep it to measure from."""
+        if fired_ns - self._anchor_ns > _ANCHOR_LIFE_NS:
+            older, self._anchor, self._anchor_ns = self._anchor, event, fired_ns
+            if older is not None:
+                self.spare[True].append(older)
+        else:
+            self.spare[True].append(event)
+
+    def wait_for_driver(self) -> None:
+        """Block, without the GIL, for as long as the queries that keep it would."""
+        self.probe(self._unused)
+        if self._anchor is not None:
+            self._driver.cuEventElapsedTime(byref(c_float()), self._anchor, self._anchor)
 
     def free_stream(self) -> int:
         """A stream that moves. Streams share a few hardware queues, so one can be stuck behind another."""
@@ -162,6 +174,13 @@ class Gpu:
         handle = c_void_p(stream)
         check(self._driver.cuMemcpyAsync(c_uint64(destination), c_uint64(source), c_size_t(size), handle))
         check(self._driver.cuStreamSynchronize(handle))
+
+    def export(self, address: int) -> tuple[str, int]:
+        """A handle by which another process can open the allocation, and the address's offset in it."""
+        base, handle = c_uint64(), ctypes.create_string_buffer(64)
+        check(self._driver.cuMemGetAddressRange_v2(byref(base), None, c_uint64(address)))
+        check(self._driver.cuIpcGetMemHandle(handle, base))
+        return handle.raw.hex(), address - base.value
 
     def synchronize(self) -> None:
         with self.current():

@@ -21,6 +21,9 @@ def sharing_environment(rank: int) -> dict[str, str]:
 def rank_environment(backend: str, rank: int, shared: bool) -> dict[str, str]:
     # A notebook's ranks are on one host, so their libraries need listen on no other interface.
     local = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+    # PyTorch's own recorder would note every operation a second time, at a cost like nbflight's.
+    wanted = {"TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE"} & set(os.environ)
+    local |= {} if wanted else {"TORCH_FR_BUFFER_SIZE": "0"}
     return local | (sharing_environment(rank) if backend == "nccl" and shared else {})
 
 

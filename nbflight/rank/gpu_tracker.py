@@ -76,7 +76,7 @@ class GpuTracker:
     def _poll_gpu(self, gpu: Gpu, launches: list[Launch]) -> list[Launch]:
         try:
             with gpu.current():
-                gpu.tie_clocks()
+                gpu.wait_for_driver()
                 stuck: set[int] = set()
                 return [launch for launch in launches if not self._advance(launch, stuck)]
         except CudaError as error:
@@ -88,42 +88,41 @@ class GpuTracker:
 
     def _advance(self, launch: Launch, stuck: set[int]) -> bool:
         """True once it is over. Launches behind one that has not started need no query."""
-        if launch.operations[0].state > STARTED:
+        operations, gpu, start = launch.operations, launch.gpu, launch.start
+        if operations[0].state > STARTED:
             return self._release(launch)
-        if launch.stream in stuck:
-            return False
         now = time_ns()
-        if launch.start is not None and not launch.started_ns:
-            fired = launch.gpu.fired_at(launch.start, now)
+        if start is not None and not launch.started_ns:
+            fired = None if launch.stream in stuck else gpu.fired_at(start, operations[-1].issued_ns, now)
             if fired is None:
                 stuck.add(launch.stream)
                 return False
-            launch.started_ns = min(max(fired, launch.operations[-1].issued_ns), now)
-        gpu_ns = _duration(launch)
+            launch.started_ns = fired
+        ask, end, started = launch.duration, launch.end, launch.started_ns
+        if end is None:
+            gpu_ns = None if ask is None else ask()
+        else:
+            gpu_ns = gpu.elapsed_ns(start, end) if start is not None else 0 if gpu.has_fired(end) else None
         if gpu_ns is None:
-            if launch.started_ns:
-                for operation in launch.operations:
-                    self._recorder.start(operation, launch.started_ns)
+            for operation in operations if started else ():
+                self._recorder.start(operation, started)
             return False
-        ended = min(launch.started_ns + gpu_ns, now) if gpu_ns else now
-        for operation in launch.operations:
-            if gpu_ns:
-                operation.started_ns = max(ended - gpu_ns, operation.issued_ns)
+        if end is None and gpu_ns:
+            # The start event shows when it could begin. It then took its turn on the library's stream.
+            counted = operations[0].counted
+            started = max(started, min(counted.ended_ns, now - gpu_ns))
+            counted.ended_ns = started + gpu_ns
+        ended = started + gpu_ns if gpu_ns else now
+        for operation in operations:
+            operation.started_ns = started
             self._recorder.finish(operation, COMPLETED, ended, gpu_ns)
         return self._release(launch)
 
     def _release(self, launch: Launch) -> bool:
-        for event in (launch.start, launch.end):
-            if event is not None:
-                launch.gpu.release(event, self.timed)
+        gpu, start, end = launch.gpu, launch.start, launch.end
+        if start is not None:
+            gpu.retire(start, launch.started_ns)
+        if end is not None:
+            gpu.spare[self.timed].append(end)
         launch.start = launch.end = launch.duration = None
         return True
-
-
-def _duration(launch: Launch) -> int | None:
-    ask, end = launch.duration, launch.end
-    if end is None:
-        return None if ask is None else ask()
-    if launch.start is None:
-        return 0 if launch.gpu.has_fired(end) else None
-    return launch.gpu.elapsed_ns(launch.start, end)

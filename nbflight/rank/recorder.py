@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 import threading
 from functools import cache
+from threading import get_ident
 from time import time_ns
 from types import CodeType, FrameType
 from typing import Any
@@ -25,11 +26,12 @@ TIMED, DETACHED, END_IS_BOUND, REFUSED, REJECTED = map(int, OpFlag)
 class Counted:
     """A group, and how many operations this rank has issued on each of its channels."""
 
-    __slots__ = ("group", "seqs")
+    __slots__ = ("ended_ns", "group", "seqs")
 
     def __init__(self, group: Group) -> None:
         self.group = group
         self.seqs: dict[Channel, int] = {COLLECTIVES: 0}
+        self.ended_ns = 0  # Of its latest operation on the library's own stream.
 
 
 class Operation:
@@ -68,10 +70,11 @@ class Recorder:
         flags: int = 0,
         batch: int = NONE,
         written: tuple[int, ...] = (),
+        own_frames: int = 1,
     ) -> Operation:
         """The hot path. ``signature`` holds the first fields of a Signature, with dtypes as they come."""
-        caller = sys._getframe(1)
-        frames = None if threading.get_ident() == self._main_thread else stacks.thread_frames(caller)
+        caller = sys._getframe(own_frames)
+        frames = None if get_ident() == self._main_thread else stacks.thread_frames(caller)
         key = _walk(caller) if frames is None else _key_of(frames)
         ring, defined = self.ring, self.ring.defined
         operation = Operation()
@@ -168,7 +171,8 @@ def _walk(frame: FrameType | None) -> tuple[int, ...]:
     # Addresses and offsets, because hashing a code object and finding a line number are both slow.
     key: list[int] = []
     while frame is not None:
-        key += (id(frame.f_code), frame.f_lasti)
+        key.append(id(frame.f_code))
+        key.append(frame.f_lasti)
         frame = frame.f_back
     return tuple(key)
 

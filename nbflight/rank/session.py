@@ -44,9 +44,11 @@ class Library:
     def poll(self) -> None:
         """Every round of the watchdog."""
 
-    def check(self) -> int:
-        """About once a second: look for errors, and return the bytes of GPU memory in use."""
-        return 0
+    def check(self) -> None:
+        """About once a second, in the watchdog: look for errors."""
+
+    def note_memory(self) -> None:
+        """In the main thread. An allocator's lock may be held by a call that waits for a stuck GPU."""
 
     def must_finish(self, frame: FrameType | None) -> bool:
         """Whether an abort must let the main thread run on from this frame."""
@@ -81,6 +83,7 @@ class Session:
         self.namespace: dict[str, Any] = vars(sys.modules["__main__"])
         self.libraries: list[Library] = []
         self.gpu: Gpu | None = None
+        self.gpu_memory = 0
         self.closed = threading.Event()
         self._about = self._introduce(pipe_is_taken)
         name = "-".join(map(str, ["rank", rank, os.getpid(), *([len(earlier)] if earlier else [])]))
@@ -183,6 +186,8 @@ class Session:
 
     def end_cell(self, error: BaseException | None) -> None:
         self.poll()
+        for library in self.libraries:
+            self.guarded(library.note_memory)
         if error is None or isinstance(error, Aborted | KeyboardInterrupt) or self.aborter.refusing:
             self.status.enter(RankState.IDLE)
         else:

@@ -65,7 +65,9 @@ class Status:
     def publish(self, **fields: Any) -> None:
         writer = self._recorder.ring
         with writer.lock:
-            whole = self.fields | fields | {"progress": self._progress(), "threads": _threads()}
+            whole: dict[str, Any] = (
+                self.fields | fields | {"progress": self._progress(), "threads": _threads()}
+            )
             if whole == self.fields:
                 return
             self.fields = whole

@@ -74,7 +74,9 @@ class Watchdog(Periodic):
         issuing, self._head = session.recorder.ring.head != self._head, session.recorder.ring.head
         if now - self._sampled_at >= (1 if issuing else 0.5) or (self._was_issuing and not issuing):
             self._sampled_at = now
-            session.status.sample(gpu_memory=sum(library.check() for library in session.libraries))
+            session.status.sample(gpu_memory=session.gpu_memory)
+            for library in session.libraries:
+                library.check()
         self._was_issuing = issuing
 
     def _check_monitor(self) -> None:

@@ -52,6 +52,7 @@ except nbflight.Aborted:
     print("caught")
 comm.all_reduce(x, y)
 assert y.get()[0] == 3
+comm.stop()
 """
     with Scripts(tmp_path, START + code + HOLD, 3, NBFLIGHT_STALL_AFTER="1") as job:
         monitor = job.monitor()

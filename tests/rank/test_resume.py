@@ -68,19 +68,29 @@ def test_training_resumes_with_the_losses_of_an_uninterrupted_run(notebook, back
         assert losses == expected
 
 
-def test_a_rank_that_has_queued_all_it_can_is_rescued(notebook, backend):
+@pytest.mark.parametrize(
+    "blocker",
+    [
+        "train(model, optimizer, range(5000))",
+        "torch.ones(1 << 22).to(device)",
+        "torch.ones(9, device=device).erfinv().cumsum(0).sort()",
+    ],
+    ids=["full_queue", "pageable_copy", "kernel_loading"],
+)
+def test_a_rank_that_is_blocked_inside_the_driver_is_rescued(notebook, backend, blocker):
     if backend != "nccl":
-        pytest.skip("only a GPU has a queue")
+        pytest.skip("only a GPU has a driver")
     notebook.run(
         """
         %%ranks
         model, optimizer = build("ddp")
-        train(model, optimizer, range(3))
+        train(model, optimizer, range(12))  # DDP waits for the GPU in its first ten steps, to time them.
         def state(): return [t.tolist() for p in model.parameters() for t in (p, *optimizer.state[p].values())]
-        before = state()
         """
     )
-    error = hang_and_abort(notebook, "%%ranks\ntrain(model, optimizer, range(3, 5000), leave_at=3)")
+    step = "model(torch.rand(8, 9, device=device)).sum().backward(); optimizer.step()"
+    notebook.run(f"%%ranks\n{step}\nbefore = state()")
+    error = hang_and_abort(notebook, f"%%ranks\nif rank != 1: {step}; {step}; {blocker}")
     assert "optimizer steps were undone" in error, error
     assert notebook.rank_values("state() == before") == [True] * 3
 

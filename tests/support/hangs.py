@@ -10,7 +10,7 @@ def wait_for_finding(monitor, kind):
     try:
         return wait_for(found, f"a finding of kind {kind}", 60)[0]
     except AssertionError as error:
-        raise AssertionError(f"{error}: {monitor.status()}") from None
+        raise AssertionError(f"{error}: {monitor.status() | {'dumps': ...}}") from None
 
 
 def hang_and_abort(notebook, code, kind="missing"):
@@ -22,4 +22,5 @@ def hang_and_abort(notebook, code, kind="missing"):
         raise AssertionError(f"{error}\n{cell.text}\n{cell.error}") from None
     assert monitor.abort()["stuck"] == [], cell.text
     assert cell.wait(60).error_name == "Aborted", f"{cell.text}\n{cell.error}"
+    print(cell.text, cell.error)
     return cell.error

@@ -100,7 +100,7 @@ class CupyLibrary(Library):
             self.session.poll()
             self.session.libraries = [library for library in self.session.libraries if library is not self]
 
-    def check(self) -> int:
+    def check(self) -> None:
         if self.session.tracker.busy and self.session.aborter.refusing is None:
             for member in self.members:
                 try:
@@ -108,7 +108,12 @@ class CupyLibrary(Library):
                         member.real.check_async_error()
                 except RuntimeError as error:
                     self.session.report_error(f"Asynchronous NCCL error in group {member.name}: {error}")
-        return 0
+
+    def note_memory(self) -> None:
+        if len(self.session.libraries) == 1 and self.session.gpu is not None:
+            cupy = sys.modules["cupy"]
+            with cupy.cuda.Device(self.session.gpu.index):
+                self.session.gpu_memory = cupy.get_default_memory_pool().total_bytes()
 
     def cut(self) -> None:
         together(member.abort for member in self.members if not member.aborted)

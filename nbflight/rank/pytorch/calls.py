@@ -63,7 +63,8 @@ class CallReader:
         named = dict(zip(self._names, arguments, strict=False))
         inputs = [] if self._inputs is None else tensors_in(arguments[self._inputs])
         outputs = [] if self._outputs is None else tensors_in(arguments[self._outputs])
-        peer, tag = _member(ranks, named.get("dst", named.get("src"))), named.get("tag", 0)
+        peer = _member(ranks, named.get("dst", named.get("src")))
+        tag: int = named.get("tag", 0) if has_tags else 0
         signature = (
             self._op,
             tuple([tensor.shape for tensor in inputs]),
@@ -73,10 +74,10 @@ class CallReader:
             c10d.REDUCE_OPS.get(named["reduce_op"].op(), "") if "reduce_op" in named else "",
             _member(ranks, named.get("root_rank")),
             peer,
-            tag if has_tags else 0,
+            tag,
             *self._splits(named, inputs, outputs, len(ranks)),
         )
-        channels = {"send": (rank, peer, signature[8]), "recv": (peer, rank, signature[8])}
+        channels = {"send": (rank, peer, tag), "recv": (peer, rank, tag)}
         written = tuple([tensor.data_ptr() for tensor in outputs if tensor.layout is torch.strided])
         return Call(signature, channels.get(self._op, COLLECTIVES), named.get("async_op", True), written)
 
@@ -89,6 +90,11 @@ class CallReader:
             sides = (inputs[0], named["input_split_sizes"]), (outputs[0], named["output_split_sizes"])
             return [_elements(tensor, rows, size) for tensor, rows in sides]
         return []
+
+
+def is_uneven_list(signature: tuple[Any, ...]) -> bool:
+    side = {"reduce_scatter": 1, "all_gather": 2}.get(signature[0])
+    return side is not None and len(set(signature[side])) > 1
 
 
 def _elements(tensor: torch.Tensor, rows: list[int], size: int) -> tuple[int, ...]:

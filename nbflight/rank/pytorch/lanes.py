@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
 from zlib import crc32
+
+import torch.distributed as dist
 
 from nbflight.errors import FlightError
 from nbflight.rank import cuda_driver
@@ -20,6 +23,8 @@ if TYPE_CHECKING:
 # The fields of calls.Call: signature, channel, asynchronous, written.
 Call = tuple[tuple[Any, ...], Channel, bool, tuple[int, ...]]
 
+_OWN_FRAMES = 4  # The recorder, before, perform and the tap. Walking a frame is not free.
+
 
 class Lane:
     name: str
@@ -30,11 +35,12 @@ class Lane:
         self.session = session = group.world.session
         self.recorder = session.recorder
         self.backend = backend
+        self._connected: set[Channel] = set()
         timeout = c10d.timeout_of(c10d.unwrapped(backend)).total_seconds()
         self.counted = session.count(Group(group.name, group.description, group.ranks, self.name, timeout))
 
     def admit(self) -> None:
-        if (abort := self.session.aborter.refusing) is not None:
+        if (abort := self.session.aborter.refusing) is not None and not self.world.batching:
             self.session.aborter.refuse(abort)
         if self.group.broken:
             raise FlightError(self.group.broken)
@@ -42,7 +48,8 @@ class Lane:
     def perform(self, call: Call, device: int, detached: bool, issue: Callable[[], Any], boxed: bool) -> Any:
         """Run ``issue``, which returns the Work or, if ``boxed``, what the dispatcher's operator does."""
         recorder, group, noted = self.recorder, self.group, None
-        self.admit()
+        if self.session.aborter.refusing is not None or group.broken:
+            self.admit()
         try:
             if recorder.on:
                 noted = self.before(call, device, DETACHED if detached else 0)
@@ -53,7 +60,8 @@ class Lane:
         try:
             if group.aborted:
                 group.rebuild()
-            self.prepare(call[1])
+            if call[1] not in self._connected:
+                self.connect(call[1])
             result = issue()
         except Exception as error:
             if noted is not None:
@@ -61,18 +69,18 @@ class Lane:
             raise
         try:
             if noted is not None:
-                self.after(noted, call, _work_in(result) if boxed else result)
+                self.after(noted, _work_in(result) if boxed else result, call[2])
         except Exception as error:
             recorder.switch_off(error)
         return result
 
-    def prepare(self, channel: Channel) -> None:
-        """Runs whether or not the recorder is on, because peers may count on it."""
+    def connect(self, channel: Channel) -> None:
+        """Before a channel's first operation. Runs whether or not the recorder is on: peers count on it."""
 
     def before(self, call: Call, device: int, flags: int) -> Any:
         raise NotImplementedError
 
-    def after(self, noted: Any, call: Call, work: Any) -> None:
+    def after(self, noted: Any, work: Any, asynchronous: bool) -> None:
         raise NotImplementedError
 
     def raised(self, noted: Any, call: Call, error: Exception) -> None:
@@ -96,7 +104,7 @@ class GlooLane(Lane):
 
     def before(self, call: Call, device: int, flags: int) -> Operation | None:
         signature, channel, _, written = call
-        operation = self.recorder.issue(self.counted, signature, channel, flags, NONE, written)
+        operation = self.recorder.issue(self.counted, signature, channel, flags, NONE, written, _OWN_FRAMES)
         if conflict := self._size_conflict(operation, call):
             operation.flags = REFUSED
             self.recorder.finish(operation, FAILED)
@@ -119,10 +127,10 @@ class GlooLane(Lane):
             return ""
         return self.world.size_board.conflict(self._identity, operation, signature, self.session.rank)
 
-    def after(self, noted: Operation, call: Call, work: Any) -> None:
+    def after(self, noted: Operation, work: Any, asynchronous: bool) -> None:
         if work is None:
             self.recorder.finish(noted)
-        elif call[2] and call[1] == COLLECTIVES:
+        elif asynchronous and noted.channel == COLLECTIVES:
             self.world.works.follow_future(work, noted)
         else:
             self.world.works.follow(work, [noted])
@@ -142,7 +150,6 @@ class NcclLane(Lane):
         self._tracker = self.session.tracker
         self._timed = TIMED if self._tracker.timed else 0
         self._gpu: Any = None
-        self._connected: set[Any] = set()
         self._times_work = False
         self.batch: list[Operation] | None = None
 
@@ -156,7 +163,9 @@ class NcclLane(Lane):
         signature, channel, _, written = call
         batch = self.batch
         first = NONE if batch is None else batch[0].id if batch else self.recorder.ring.head
-        operation = self.recorder.issue(self.counted, signature, channel, flags | self._timed, first, written)
+        operation = self.recorder.issue(
+            self.counted, signature, channel, flags | self._timed, first, written, _OWN_FRAMES
+        )
         if batch is None:
             if call[2]:
                 self._time_work()
@@ -169,11 +178,7 @@ class NcclLane(Lane):
             self._times_work = True
             c10d.time_work(self.group.target)
 
-    def prepare(self, channel: Channel) -> None:
-        if channel not in self._connected:
-            self._meet_before_connecting(channel)
-
-    def _meet_before_connecting(self, channel: Channel) -> None:
+    def connect(self, channel: Channel) -> None:
         # A group that is bound to a device has made its communicator. Otherwise the first operation
         # makes one: for the two ranks of a lone send or recv, and else for the whole group.
         backend = c10d.unwrapped(self.backend)
@@ -184,16 +189,14 @@ class NcclLane(Lane):
             self.world.meetings.meet(purpose, ranks, c10d.timeout_of(backend))
         self._connected.add(channel)
 
-    def after(self, noted: Launch | Operation, call: Call, work: Any) -> None:
-        if isinstance(noted, Launch):
-            self._launched(noted, work)
-
-    def _launched(self, launch: Launch, work: Any) -> None:
+    def after(self, noted: Launch | Operation, work: Any, asynchronous: bool) -> None:
+        if not isinstance(noted, Launch):
+            return
         if work is None:
-            self._tracker.end_on(launch, launch.stream)
+            self._tracker.end_on(noted, noted.stream)
         else:
-            launch.duration = partial(_gpu_time, work, self._times_work)
-            self.world.works.follow(work, launch.operations, launch)
+            noted.duration = partial(_gpu_time, work, self._times_work)
+            self.world.works.follow(work, noted.operations, noted)
 
     def raised(self, noted: Launch | Operation, call: Call, error: Exception) -> None:
         operation = noted.operations[0] if isinstance(noted, Launch) else noted
@@ -203,6 +206,14 @@ class NcclLane(Lane):
         else:
             self.recorder.reject(operation)
 
+    def start_batch(self, start: Callable[[], Any]) -> Any:
+        self.admit()
+        if self.group.aborted:
+            self.group.rebuild()
+        self.world.batching += 1
+        self.batch = []
+        return start()
+
     def end_batch(self, end: Callable[[], Any]) -> Any:
         """The batch's operations go to the GPU only now."""
         operations = [operation for operation in self.batch or [] if operation.id in self.recorder.open]
@@ -211,10 +222,26 @@ class NcclLane(Lane):
             self._time_work()
             stream = c10d.current_stream(self._gpu.index)
             launch = self.session.guarded(self._tracker.begin, operations, self._gpu, stream)
-        work = end()
+        work = self._closing_batch(end)
         if launch is not None:
-            self.session.guarded(self._launched, launch, work)
+            self.session.guarded(self.after, launch, work, True)
         return work
+
+    def as_batch(self, issue: Callable[[], Any]) -> Any:
+        """For an operation that PyTorch makes into a batch by itself."""
+        self.world.batching += 1
+        return self._closing_batch(issue)
+
+    def _closing_batch(self, end: Callable[[], Any]) -> Any:
+        try:
+            return end()
+        except dist.DistBackendError:
+            with suppress(OSError, AttributeError):
+                c10d.close_failed_batch(self.backend)
+            raise
+        finally:
+            self.world.batching = max(self.world.batching - 1, 0)
+            self.admit()
 
 
 def _gpu_time(work: Any, timed: bool) -> int | None:

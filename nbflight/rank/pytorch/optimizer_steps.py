@@ -6,7 +6,9 @@ count of steps, was done when it was queued.
 
 from __future__ import annotations
 
+import time
 from collections import deque
+from collections.abc import Callable
 from types import FrameType
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -30,7 +32,9 @@ class Step(NamedTuple):
 
 
 class OptimizerSteps:
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: Session, between_steps: Callable[[], None]) -> None:
+        """``between_steps`` is called after a step, every few seconds."""
+        self._between_steps, self._called_at = between_steps, 0.0
         self._session = session
         self.taken: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
         self.queued: deque[Step] = deque()
@@ -61,6 +65,9 @@ class OptimizerSteps:
     def _note(self, optimizer: Any, states_before: int) -> None:
         self._before = (0, 0)
         self.taken[optimizer] = self.taken.get(optimizer, 0) + 1
+        if time.monotonic() - self._called_at > 5:
+            self._called_at = time.monotonic()
+            self._between_steps()
         if not (self._session.tracker.busy or self.frozen):
             return
         with c10d.no_torch_function():

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import os
-import threading
-import time
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,20 +12,15 @@ from nbflight.rank import aftermath
 from nbflight.rank.pytorch.inventory import Inventory, parameters_of
 from nbflight.rank.pytorch.optimizer_steps import OptimizerSteps
 from nbflight.rank.pytorch.private import c10d, models
-from nbflight.rank.pytorch.rescue import Snapshot
+from nbflight.rank.pytorch.rescue import Rescue, Snapshot
 from nbflight.rank.recorder import warn
 from nbflight.rank.session import Session
-from nbflight.rank.status import THREAD_PREFIX
-
-_ATTEMPTS = 5
-_BASE_WAIT_S = 5
-_SLOWEST_BYTES_PER_S = 100e6
 
 
 class Recovery:
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: Session, between_steps: Callable[[], None]) -> None:
         self._session = session
-        self.steps = OptimizerSteps(session)
+        self.steps = OptimizerSteps(session, between_steps)
         self.report: dict[str, Any] | None = None  # Of the last abort, until the models are mended.
         self._snapshot: Snapshot | None = None
         self._failure = ""
@@ -43,50 +36,15 @@ class Recovery:
         self._inventory = self._inventory or Inventory(self._session.namespace)
         return self._inventory
 
-    def gpu_memory(self) -> int:
-        gpu = self._session.gpu
-        return 0 if gpu is None else int(torch.cuda.memory_reserved(gpu.index))
-
     def rescue(self) -> None:
         """Only a rank with an operation open on its GPU can have work queued behind the hang."""
         self._session.tracker.poll()
         if self.steps.frozen or not self._session.tracker.busy:
             return
-        outcome: list[Snapshot | Exception] = []
-        sized: list[int] = []
-        thread = threading.Thread(
-            target=self._copy, args=(sized, outcome), name=f"{THREAD_PREFIX}rescue", daemon=True
-        )
-        thread.start()
-        # The copy blocks if another thread is stuck inside the driver, and the abort must not.
-        began, limit = time.monotonic(), self._session.settings.rescue_wait * 0.9
-        while thread.is_alive() and time.monotonic() - began < min(
-            _BASE_WAIT_S + sum(sized) / _SLOWEST_BYTES_PER_S, limit
-        ):
-            thread.join(0.05)
-        result = outcome[0] if outcome else TimeoutError("the GPU did not hand it over in time")
-        self._snapshot = result if isinstance(result, Snapshot) else None
-        self._failure = "" if isinstance(result, Snapshot) else str(result)
+        copying = Rescue(self._session, self.steps)
+        copying.start()
+        self._snapshot, self._failure = copying.outcome()
         self.steps.frozen = True
-
-    def _copy(self, sized: list[int], outcome: list[Snapshot | Exception]) -> None:
-        session = self._session
-        try:
-            sharers = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
-            snapshot = Snapshot(Inventory(session.namespace).state(), sharers)
-            for _ in range(_ATTEMPTS):
-                sized.append(snapshot.size)
-                self.steps.drop_done()
-                finished = session.recorder.finished
-                snapshot.take()
-                session.tracker.poll()
-                # The copy is of one moment only if the streams stood still all the while.
-                if finished == session.recorder.finished and not self.steps.drop_done():
-                    outcome.append(snapshot)
-                    return
-            raise RuntimeError("the GPU kept changing it")
-        except Exception as error:
-            outcome.append(error)
 
     def restore(self, written: list[int]) -> None:
         session = self._session
@@ -135,7 +93,7 @@ class Recovery:
                 reset(thing, *arguments)  # type: ignore[operator]
             except Exception as error:
                 report["unmended"].append(f"{inventory.name_of(thing) or type(thing).__name__} ({error})")
-        parameters = [each for model in inventory.replicas for each in model.parameters()]
+        parameters: list[torch.Tensor] = [each for model in inventory.replicas for each in model.parameters()]
         parameters += [each for optimizer in inventory.optimizers for each in parameters_of(optimizer)]
         report["gradients"] = any(parameter.grad is not None for parameter in parameters)
         for parameter in parameters:

@@ -26,7 +26,7 @@ def fingerprints(inventory: Inventory, steps_taken: Mapping[Any, int]) -> dict[s
     sharded = (
         each for each in inventory.optimizers if any(models.local(p) is not p for p in parameters_of(each))
     )
-    steps = {name: steps_taken.get(each, 0) for each in sharded if (name := inventory.name_of(each))}
+    steps = {label: steps_taken.get(each, 0) for each in sharded if (label := inventory.name_of(each))}
     return {"replicas": replicas, "steps": steps}
 
 

@@ -2,13 +2,32 @@
 
 from __future__ import annotations
 
+import json
+import os
+import subprocess
+import sys
+import threading
+import time
+from contextlib import suppress
+from functools import cache
+from subprocess import PIPE
 from typing import Any
 
 import numpy as np
 import psutil
 import torch
 
-from nbflight.rank import cuda_driver
+from nbflight.rank import cuda_driver, gpu_reader
+from nbflight.rank.cuda_driver import CudaError, Gpu
+from nbflight.rank.pytorch.inventory import Inventory
+from nbflight.rank.pytorch.optimizer_steps import OptimizerSteps
+from nbflight.rank.session import Session
+from nbflight.rank.status import THREAD_PREFIX
+
+_PATIENCE_S = 0.4
+_ATTEMPTS = 5
+_BASE_WAIT_S = 20
+_SLOWEST_BYTES_PER_S = 100e6
 
 
 class Snapshot:
@@ -16,6 +35,7 @@ class Snapshot:
         """``sharers``: how many ranks on this host may be doing the same."""
         storages = (tensor.untyped_storage() for tensor in tensors if tensor.is_cuda)
         self._storages = {storage.data_ptr(): storage for storage in storages if storage.nbytes()}
+        self._reader: subprocess.Popen[bytes] | None = None
         self.size = sum(storage.nbytes() for storage in self._storages.values())
         if self.size * sharers > psutil.virtual_memory().available * 0.9:
             raise MemoryError(f"{self.size / 2**30:.1f} GiB a rank do not fit in the host's free memory")
@@ -24,21 +44,104 @@ class Snapshot:
         }
 
     def take(self) -> None:
-        self._copy(to_host=True)
+        if _driver_answers({gpu for gpu, _, _ in self._pieces()}):
+            self._copy(to_host=True)
+        else:
+            self._take_through_reader()
 
     def put_back(self) -> None:
         """The device must be idle."""
         self._copy(to_host=False)
 
+    def give_up(self) -> None:
+        if self._reader is not None:
+            self._reader.kill()
+
+    def _pieces(self) -> list[tuple[Gpu, int, Any]]:
+        # FSDP frees its gathered parameters in place, and gathers them again before their next use.
+        return [
+            (cuda_driver.gpu(storage.device.index), address, self._copies[address])
+            for address, storage in self._storages.items()
+            if storage.data_ptr() == address and storage.nbytes() == self._copies[address].size
+        ]
+
     def _copy(self, to_host: bool) -> None:
-        streams: dict[Any, int] = {}
-        for address, storage in self._storages.items():
-            copy = self._copies[address]
-            # FSDP frees its gathered parameters in place, and gathers them again before their next use.
-            if storage.data_ptr() == address and storage.nbytes() == copy.size:
-                gpu = cuda_driver.gpu(storage.device.index)
+        free_stream = cache(Gpu.free_stream)
+        for gpu, address, copy in self._pieces():
+            destination, source = (copy.ctypes.data, address) if to_host else (address, copy.ctypes.data)
+            with gpu.current():
+                gpu.copy(destination, source, copy.size, free_stream(gpu))
+
+    def _take_through_reader(self) -> None:
+        pieces, wanted = self._pieces(), []
+        for gpu, address, copy in pieces:
+            try:
                 with gpu.current():
-                    if gpu not in streams:
-                        streams[gpu] = gpu.free_stream()
-                    ends = (copy.ctypes.data, address) if to_host else (address, copy.ctypes.data)
-                    gpu.copy(*ends, copy.size, streams[gpu])
+                    wanted.append([gpu.index, *gpu.export(address), copy.size])
+            except CudaError:
+                raise RuntimeError(
+                    "CUDA is blocked, and expandable segments cannot be read from outside"
+                ) from None
+        command = [sys.executable, "-I", "-S", gpu_reader.__file__]
+        with subprocess.Popen(command, stdin=PIPE, stdout=PIPE, stderr=PIPE) as self._reader:
+            reader: Any = self._reader
+            with reader.stdin:
+                reader.stdin.write(json.dumps(wanted).encode())
+            if not all(reader.stdout.readinto(copy) == copy.size for _, _, copy in pieces):
+                complaint = reader.stderr.read().decode().strip()
+                raise RuntimeError(f"CUDA is blocked, and reading from outside failed ({complaint})")
+
+
+class Rescue(threading.Thread):
+    """Takes the snapshot. It is a thread because it can block in the driver, and the abort must not."""
+
+    def __init__(self, session: Session, steps: OptimizerSteps) -> None:
+        super().__init__(name=f"{THREAD_PREFIX}rescue", daemon=True)
+        self._session, self._steps = session, steps
+        self._snapshot: Snapshot | None = None
+        self._failure = "the GPU did not hand it over in time"
+        self._patience: float = _BASE_WAIT_S
+        self._is_late = False
+
+    def outcome(self) -> tuple[Snapshot | None, str]:
+        """The snapshot, or why there is none."""
+        began, limit = time.monotonic(), self._session.settings.rescue_wait * 0.9
+        while self.is_alive() and time.monotonic() - began < min(self._patience, limit):
+            self.join(0.05)
+        self._is_late, failure = True, self._failure
+        if failure and self._snapshot is not None:
+            self._snapshot.give_up()
+        return None if failure else self._snapshot, failure
+
+    def run(self) -> None:
+        try:
+            sharers = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+            snapshot = self._snapshot = Snapshot(Inventory(self._session.namespace).state(), sharers)
+            whole = any(self._attempt(snapshot) for _ in range(_ATTEMPTS) if not self._is_late)
+            self._failure = "" if whole else "the GPU kept changing it"
+        except Exception as error:
+            self._failure = str(error) or type(error).__name__
+
+    def _attempt(self, snapshot: Snapshot) -> bool:
+        """The copy is of one moment only if the streams stood still all the while."""
+        self._patience += snapshot.size / _SLOWEST_BYTES_PER_S
+        self._steps.drop_done()
+        finished = self._session.recorder.finished
+        snapshot.take()
+        self._session.tracker.poll()
+        return finished == self._session.recorder.finished and not self._steps.drop_done()
+
+
+def _driver_answers(gpus: set[Gpu]) -> bool:
+    answered = threading.Event()
+
+    def ask() -> None:
+        with suppress(CudaError):
+            for gpu in gpus:
+                with gpu.current():
+                    gpu.free_stream()
+            answered.set()
+
+    # If it blocks, it ends when the abort frees the driver.
+    threading.Thread(target=ask, name=f"{THREAD_PREFIX}probe", daemon=True).start()
+    return answered.wait(_PATIENCE_S)

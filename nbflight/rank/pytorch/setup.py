@@ -223,7 +223,7 @@ def _address_of(store: Any) -> str:
     if isinstance(store, dist.TCPStore):
         return _address(store.host, store.port)
     if isinstance(store, dist.FileStore):
-        return str(store.path)
+        return str(store.path)  # type: ignore[attr-defined]
     return str(store.compare_set("nbflight/job", "", os.urandom(8).hex()).decode())
 
 

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from nbflight.rank.patches import Patches
-from nbflight.rank.pytorch.calls import OPERATORS, CallReader
+from nbflight.rank.pytorch.calls import OPERATORS, CallReader, is_uneven_list
 from nbflight.rank.pytorch.groups import target_of, watched
 from nbflight.rank.pytorch.lanes import NcclLane
 from nbflight.rank.pytorch.private import c10d
@@ -104,7 +104,10 @@ def _kernel(operator: c10d.Operator) -> Callable[..., Any]:
 
         # DDP's reducer and the functional collectives call from C++, and wait for what they issue.
         detached = call.asynchronous and _called_from_python(sys._getframe().f_back)
-        return lane.perform(call, device, detached, issue, True)
+        is_uneven = isinstance(lane, NcclLane) and is_uneven_list(call.signature)
+        return lane.perform(
+            call, device, detached, partial(lane.as_batch, issue) if is_uneven else issue, True
+        )
 
     return kernel
 
@@ -139,7 +142,7 @@ def _short_cut_lane(group: Any, tensor: Any, options: Any) -> Any:
     if (
         known is None
         or _hooked
-        or not hasattr(options, "asyncOp")
+        or type(options) not in c10d.OPTIONS
         or dispatcher_is_watched()
         or not is_plain(tensor)
     ):
@@ -155,7 +158,7 @@ def _all_reduce(original: Any) -> Any:
             return original(group, *arguments, **keywords)
         (tensor,), options = arguments
         shapes, dtypes, asynchronous = (tensor.shape,), (tensor.dtype,), options.asyncOp
-        signature = ("all_reduce", shapes, shapes, dtypes, dtypes, REDUCE_OPS[int(options.reduceOp.op)])
+        signature = ("all_reduce", shapes, shapes, dtypes, dtypes, REDUCE_OPS[hash(options.reduceOp)])
         call = (signature, COLLECTIVES, asynchronous, (tensor.data_ptr(),))
         return lane.perform(
             call, tensor.get_device(), asynchronous, lambda: lane.backend.allreduce(*arguments), False
@@ -174,7 +177,7 @@ def _between(op: str, method: str, original: Any) -> Any:
         if lane is None or not is_plain(arguments[1]):
             return original(group, *arguments, **keywords)
         output, given, options = arguments
-        reduce_op = REDUCE_OPS[int(options.reduceOp.op)] if op == "reduce_scatter_tensor" else ""
+        reduce_op = REDUCE_OPS[hash(options.reduceOp)] if op == "reduce_scatter_tensor" else ""
         signature = (op, (given.shape,), (output.shape,), (given.dtype,), (output.dtype,), reduce_op)
         call = (signature, COLLECTIVES, options.asyncOp, (output.data_ptr(),))
         return lane.perform(
@@ -221,12 +224,11 @@ def _batching_lane(group: Any, device: Any) -> NcclLane | None:
 def _start_batch(original: Any) -> Any:
     def start(group: Any, device: Any) -> Any:
         lane = _batching_lane(group, device)
-        if lane is not None:
-            lane.admit()
-            if lane.group.aborted:
-                lane.group.rebuild()
-            lane.batch = []
-        return original(target_of(group), device)
+        return (
+            original(target_of(group), device)
+            if lane is None
+            else lane.start_batch(lambda: original(lane.group.target, device))
+        )
 
     return untraced(start)
 

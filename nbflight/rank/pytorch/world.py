@@ -33,7 +33,8 @@ class World(Library):
     def __init__(self, session: Session) -> None:
         self.session = session
         self.works = Works(session)
-        self.recovery = Recovery(session)
+        self.recovery = Recovery(session, self.note_memory)
+        self.batching = 0  # Open batches. NCCL cannot be left in the middle of one.
         self.destroyed = threading.Event()
         self.threads: list[threading.Thread] = []  # They end when `destroyed` is set.
         self._stores: list[AbortableStore] = []  # C++ holds them without keeping their Python half alive.
@@ -77,16 +78,19 @@ class World(Library):
         self.works.poll()
         self.recovery.steps.poll()
 
-    def check(self) -> int:
+    def check(self) -> None:
         if self.session.tracker.busy and self.session.aborter.refusing is None:
             for group in list(groups.watched.values()):
                 backend = group.nccl_backend()
                 if backend is not None and backend.get_error().name == "COMM_ERROR":
                     self.session.report_error(f"Asynchronous NCCL error in group {group.name}")
-        return self.recovery.gpu_memory()
+
+    def note_memory(self) -> None:
+        if self.session.gpu is not None:
+            self.session.gpu_memory = torch.cuda.memory_reserved(self.session.gpu.index)
 
     def must_finish(self, frame: FrameType | None) -> bool:
-        return self.recovery.steps.is_stepping(frame)
+        return self.batching > 0 or self.recovery.steps.is_stepping(frame)
 
     def rescue(self) -> None:
         self.recovery.rescue()
@@ -105,6 +109,7 @@ class World(Library):
         together([gloo_sockets.cut, *(backend.abort for backend in backends)])
 
     def restore(self, written: list[int]) -> None:
+        c10d.forget_batches()
         self.recovery.restore(written)
 
     def mend(self) -> dict[str, Any] | None:

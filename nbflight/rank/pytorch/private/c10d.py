@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ctypes
+import os
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -32,6 +34,8 @@ REDUCE_SCATTER = ("_reduce_scatter_base", "reduce_scatter_single")
 
 ProcessGroup: Any = _bindings.ProcessGroup
 Work: Any = _bindings.Work
+OPTIONS = {_bindings.AllreduceOptions, _bindings.AllgatherOptions, _bindings.ReduceScatterOptions}
+# A ReduceOp's hash is its number, and much the quickest way to it.
 REDUCE_OPS = {int(op): name.lower() for name, op in _bindings.ReduceOp.RedOpType.__members__.items()}
 no_torch_function = _C.DisableTorchFunction
 current_stream: Callable[[int], int] = getattr(_C, "_cuda_getCurrentRawStream", int)
@@ -133,6 +137,20 @@ def unwrapped(backend: Any) -> Any:
 
 def has_communicator(backend: Any) -> bool:
     return bool(backend._is_initialized())
+
+
+def close_failed_batch(backend: Any) -> None:
+    """When ncclGroupEnd fails, NCCL leaves the batch but PyTorch's count for this thread does not.
+
+    No communicator can then be made. Opening a batch behind PyTorch's back lets it close one.
+    """
+    ctypes.CDLL("libnccl.so.2", os.RTLD_NOLOAD).ncclGroupStart()
+    unwrapped(backend)._group_end()
+
+
+def forget_batches() -> None:
+    """While a batch is left open, collectives are only put on its list."""
+    module._world.pg_coalesce_state.clear()
 
 
 def time_work(group: Any) -> None:
