@@ -1,0 +1,154 @@
+"""One ``%%ranks`` cell, from sending its code to its success or its one error."""
+
+from __future__ import annotations
+
+import math
+import time
+from typing import Any, NoReturn
+
+from nbflight.diagnosis.wording import ranks_do, sentence
+from nbflight.errors import Aborted
+from nbflight.notebook import prompts, recovery
+from nbflight.notebook.bulletin import faults_in, waiting_ranks
+from nbflight.notebook.cells import Cell
+from nbflight.notebook.failures import RankError, concise
+from nbflight.notebook.interrupts import GRACE_S, INTERRUPTED, SURE_AFTER_S, WAY_OUT
+from nbflight.notebook.kernels import Kernel
+from nbflight.notebook.outcomes import Outcomes
+from nbflight.notebook.watch import Watch
+from nbflight.rank.steps import out_of_step
+
+_ERROR_HOLD_S = 1.0  # Ranks that fail within this time of each other share one traceback.
+
+
+class CellRun:
+    def __init__(self, watch: Watch, ranks: list[int], cell: Cell, shell: Any) -> None:
+        self._watch, self._job, self._cell = watch, watch.job, cell
+        self._kernels = [watch.job.kernels[rank] for rank in ranks]
+        self._attended = bool(getattr(getattr(shell, "kernel", None), "_allow_stdin", True))
+        self._interrupts = 0
+        self._interrupted_at = self._failed_at = math.inf
+        self._to_interrupt: list[Kernel] = []
+        self._warned = False
+
+    def run(self, code: str) -> None:
+        watch = self._watch
+        if watch.interrupts:
+            raise concise(KeyboardInterrupt("the cell was not run"))
+        self._send(code)
+        self._outcomes = Outcomes(self._kernels)
+        watch.way_out, watch.before_news = WAY_OUT * self._attended, self._show_causes
+        while self._busy and not watch.abort:
+            watch.tick()
+            self._attend()
+        watch.way_out, watch.before_news = "", lambda: None
+        self._end()
+
+    @property
+    def _busy(self) -> list[Kernel]:
+        return [kernel for kernel in self._kernels if kernel.busy]
+
+    def _send(self, code: str) -> None:
+        cell, lines = self._cell, self._cell.source.split("\n")
+        magic_line = next((at for at, line in enumerate(lines, 1) if line.lstrip().startswith("%%ranks")), 1)
+        about = {"number": cell.number, "id": cell.id, "source": cell.source, "first_line": magic_line + 1}
+        for kernel in self._job.kernels.values():
+            if kernel in self._kernels:
+                kernel.execute(code, about, self._attended)
+            elif kernel.free:
+                kernel.call("sit_out", number=cell.number, cell_id=cell.id)
+
+    def _attend(self) -> None:
+        if self._outcomes.unshown and self._busy:
+            self._failed_at = min(self._failed_at, time.monotonic())
+            if time.monotonic() - self._failed_at > _ERROR_HOLD_S:
+                self._watch.look()  # The errors may be an abort's doing.
+                self._show_errors()
+        self._pass_on_interrupt()
+        asking = next((kernel for kernel in self._busy if kernel.request.prompt), None)
+        if asking and not self._to_interrupt and not self._watch.abort:
+            prompts.relay(self._watch, asking)
+        if not self._attended and not self._watch.abort:
+            self._fail_if_hopeless()
+
+    def _show_causes(self) -> None:
+        """A traceback comes before the verdict on it, unless it only follows from a death."""
+        if all(kernel.returncode is None for kernel in self._kernels):
+            self._show_errors()
+
+    def _show_errors(self) -> None:
+        """Those of ranks that have stopped while others go on."""
+        if self._busy and not self._watch.abort and (lines := self._outcomes.take_tracebacks(early=True)):
+            self._watch.transcript.say("\n".join(lines))
+        self._failed_at = math.inf
+
+    def _pass_on_interrupt(self) -> None:
+        watch, now = self._watch, time.monotonic()
+        again = watch.interrupts > self._interrupts
+        if again and not self._interrupts:
+            self._interrupted_at, self._to_interrupt, watch.verdicts = now, self._busy, False
+        self._interrupts = watch.interrupts
+        for kernel in [kernel for kernel in self._to_interrupt if kernel.request.begun or not kernel.busy]:
+            self._to_interrupt.remove(kernel)  # Before it has begun, a kernel would not hear it.
+            kernel.request.prompt = None
+            kernel.interrupt()
+        if now - self._interrupted_at < GRACE_S or not self._busy:
+            return
+        if waiting_ranks(watch.status, SURE_AFTER_S) or (again and self._warned):
+            recovery.abort(watch, INTERRUPTED)
+        elif not self._warned:
+            self._warned = watch.verdicts = True
+            late = ranks_do([kernel.rank for kernel in self._busy], "has", "have")
+            watch.transcript.say(sentence(f"{late} not stopped yet. Interrupt again to abort"))
+
+    def _fail_if_hopeless(self) -> None:
+        """Nobody can press Abort under nbconvert, and waiting cannot mend a proven fault."""
+        status = self._watch.status
+        waiting = set(waiting_ranks(status, SURE_AFTER_S)) & {kernel.rank for kernel in self._busy}
+        for finding in faults_in(status):
+            if finding.proven and waiting.intersection(finding.waiting):
+                self._show_errors()
+                raise RankError(
+                    f"{finding.summary} The ranks are left as they are; `%flight abort` frees them."
+                )
+
+    def _end(self) -> None:
+        watch, outcomes = self._watch, self._outcomes
+        watch.tick(0)
+        for rank, traceback in outcomes.survived():
+            watch.transcript.write(rank, "stderr", "\n".join(traceback) + "\n")
+        watch.look()
+        tangled = outcomes.failed and not watch.abort and self._out_of_step()
+        if tangled and self._interrupts:
+            recovery.abort(watch, f"{INTERRUPTED}, which left the ranks out of step")
+        if watch.abort:
+            raise Aborted("\n".join(recovery.conclude(watch)))
+        if outcomes.failed:
+            self._fail(tangled)
+
+    def _out_of_step(self) -> bool:
+        watch, job = self._watch, self._job
+        kernels = list(job.kernels.values())
+        if job.lost or not watch.until(lambda: not any(kernel.busy for kernel in kernels), SURE_AFTER_S):
+            return False
+        if not all(kernel.free for kernel in kernels):
+            return False
+        deadline = min(self._interrupted_at + GRACE_S, time.monotonic() + SURE_AFTER_S)
+        while True:
+            counts = recovery.on_all(watch, "counts")
+            if not any(count["open"] for count in counts) or time.monotonic() > deadline:
+                break
+            watch.tick()  # A GPU may still be working through what was queued.
+        if any(count["broken"] for count in counts):  # The monitor is about to rebuild after a timeout.
+            watch.until(lambda: watch.abort, SURE_AFTER_S)
+        return out_of_step(counts)
+
+    def _fail(self, tangled: bool) -> NoReturn:
+        outcomes = self._outcomes
+        dead = [kernel.rank for kernel in self._kernels if kernel.returncode is not None]
+        advice = [recovery.offer(self._watch, dead)] if dead else []
+        if tangled:
+            advice.append("The ranks are now out of step. Run `%flight abort` before their next collective.")
+        error = KeyboardInterrupt() if outcomes.only_interrupted else RankError(outcomes.summary())
+        lines = outcomes.take_tracebacks(early=False) or [f"\x1b[31mRankError\x1b[0m: {error}"]
+        raise concise(error, lines + advice)

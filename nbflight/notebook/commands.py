@@ -1,0 +1,175 @@
+"""One method for each ``%flight`` command."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from IPython.display import display
+
+from nbflight.diagnosis.wording import rank_list
+from nbflight.errors import FlightError
+from nbflight.monitor.client import Client
+from nbflight.monitor.jobs import find_job
+from nbflight.notebook import devices, recovery, transfer
+from nbflight.notebook.bulletin import ASKED, abort_lines, shown_path, stuck_lines, stuck_ranks
+from nbflight.notebook.cell_run import CellRun
+from nbflight.notebook.cells import Cell
+from nbflight.notebook.job import Job
+from nbflight.notebook.screen import Screen
+from nbflight.notebook.syntax import numbers
+from nbflight.notebook.watch import Watch
+from nbflight.settings import Settings, notebook_policy
+
+
+class Commands:
+    def __init__(self, shell: Any, screen: Screen) -> None:
+        self._shell, self._screen = shell, screen
+        self._job: Job | None = None
+
+    def close(self) -> None:
+        job, self._job = self._job, None
+        if job is not None:
+            job.stop()
+
+    def start(
+        self,
+        count: int | None,
+        backend: str,
+        gpus: str | None,
+        stall_after: float | None,
+        timeout: float | None,
+    ) -> None:
+        if self._job is not None and self._job.folder.running:
+            raise FlightError("the ranks are already started; `%flight stop` ends them and their variables")
+        self.close()
+        placement = devices.place(count, backend, gpus)
+        settings = Settings.from_environment()
+        settings = replace(
+            settings, on_timeout=notebook_policy(), stall_after=stall_after or settings.stall_after
+        )
+        self._job = job = Job(placement, settings, timeout)
+        try:
+            with Watch(job) as watch:
+                recovery.launch(watch, job.everyone)
+        except BaseException:
+            self.close()
+            raise
+        print(placement.describe())
+        self._screen.show(job.folder)
+
+    def stop(self) -> None:
+        if self._job is not None and not self._job.folder.running:
+            self.close()
+            print("The ranks had already ended.")
+            return
+        folder = self._screen.job
+        self._screen.turn_from(folder)
+        if self._job is None or folder.id != self._job.folder.id:
+            print(f"Let go of job {folder.id}, which goes on running.")
+            return
+        self.close()
+        print(f"Stopped {rank_list(range(folder.world_size))}.")
+
+    def run_cell(self, wanted: str, code: str, cell: Cell) -> None:
+        job = self._ranks()
+        ranks = sorted(self._numbers(wanted)) if wanted else job.everyone
+        self._screen.turn_to(job.folder)
+        with Watch(job) as watch:
+            recovery.prepare(watch, ranks)
+            CellRun(watch, ranks, cell, self._shell).run(code)
+
+    def show(self) -> None:
+        self._screen.show(self._screen.job)
+
+    def attach(self, job: str | None) -> None:
+        folder = find_job(job)
+        if not folder.running:
+            raise FlightError(f"job {folder.id} has ended; `%flight replay {folder.path}` shows what it left")
+        print(f"Attached to job {folder.id}. status, why, dump and abort now go to it.")
+        self._screen.show(folder)
+
+    def status(self) -> None:
+        from nbflight.monitor import terminal
+
+        terminal.show(terminal.status_view(Client(self._screen.job).status()))
+
+    def why(self) -> None:
+        client = Client(self._screen.job)
+        print(client.status()["verdict"], client.desync(), sep="\n\n")
+
+    def dump(self, words: list[str]) -> None:
+        print(f"Dumped to {shown_path(Client(self._screen.job).dump(' '.join(words) or None))}")
+
+    def replay(self, words: list[str]) -> None:
+        from nbflight.formats.loading import load
+        from nbflight.notebook.widget import replay_widget
+
+        paths = [Path(word).expanduser() for word in words]
+        if not all(path.exists() for path in paths):  # Then it is one path with spaces in it.
+            paths = [Path(" ".join(words)).expanduser()]
+        display(replay_widget(load(*paths)))
+
+    def abort(self) -> None:
+        folder = self._screen.job
+        if self._job is not None and folder.id == self._job.folder.id:
+            with Watch(self._job) as watch:
+                recovery.abort_now(watch)
+            return
+        abort = Client(folder).abort(ASKED)
+        print("Aborted.", "\n".join(abort_lines(abort) + stuck_lines(stuck_ranks(abort))))
+
+    def restart(self, words: list[str]) -> None:
+        with Watch(self._ranks()) as watch:
+            recovery.restart(watch, self._numbers(" ".join(words)))
+
+    def repair(self, source: str) -> None:
+        job, rank = self._ranks(), self._one_rank(source)
+        with Watch(job) as watch:
+            recovery.prepare(watch, job.everyone)
+            replies = watch.call(job.everyone, "repair", source=rank)
+        lines = dict.fromkeys(line for reply in replies for line in reply.result)
+        if not lines:
+            raise FlightError("nothing was copied: no variable holds a DDP model on all of its ranks")
+        print("\n".join(lines))
+
+    def push(self, words: list[str]) -> None:
+        job = self._ranks()
+        with Watch(job) as watch:
+            recovery.prepare(watch, job.everyone)
+            watch.call(job.everyone, "unpack", transfer.pack(self._shell, _names(words)))
+
+    def pull(self, words: list[str], source: str | None) -> None:
+        job, names = self._ranks(), _names(words)
+        ranks = job.everyone if source is None else [self._one_rank(source)]
+        with Watch(job) as watch:
+            recovery.prepare(watch, ranks)
+            replies = watch.call(ranks, "pack", names=names)
+        pulled = [transfer.unpack(self._shell, reply.buffers) for reply in replies]
+        lists = {name: [values[name] for values in pulled] for name in names}
+        self._shell.push(lists if source is None else pulled[0])
+
+    def _ranks(self) -> Job:
+        if self._job is None:
+            raise FlightError("there are no ranks yet; start some with `%flight start -n 2`")
+        if not self._job.folder.running:
+            raise FlightError("the ranks have ended; start new ones with `%flight start`")
+        return self._job
+
+    def _numbers(self, text: str) -> list[int]:
+        return numbers(text, len(self._ranks().everyone))
+
+    def _one_rank(self, text: str) -> int:
+        first, *others = self._numbers(text)
+        if others:
+            raise FlightError(f"--from takes one rank, not {text!r}")
+        return first
+
+
+def _names(words: list[str]) -> list[str]:
+    names = " ".join(words).replace(",", " ").split()
+    for name in names:
+        if not name.isidentifier():
+            raise FlightError(f"{name!r} is not the name of a variable; assign its value to one first")
+    return names

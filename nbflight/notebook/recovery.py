@@ -1,0 +1,150 @@
+"""Gets the ranks ready for a cell: at the start, after an abort, and when one must be replaced."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from nbflight.diagnosis.wording import numbers, rank_list, ranks_do, sentence
+from nbflight.errors import FlightError
+from nbflight.monitor.processes import describe_end
+from nbflight.notebook.bulletin import ASKED, abort_lines, stuck_lines, stuck_ranks
+from nbflight.notebook.watch import Watch
+from nbflight.rank.aftermath import explain
+
+_UNANSWERING = {"stopped": "its process is suspended", "gil": "it holds the GIL"}
+_BRIEFLY_S = 1.0
+
+
+def launch(watch: Watch, ranks: Sequence[int]) -> None:
+    interrupts = watch.interrupts
+    for rank in ranks:
+        watch.job.launch(rank)
+    watch.finish([watch.job.kernels[rank] for rank in ranks], lambda: watch.interrupts > interrupts)
+
+
+def prepare(watch: Watch, ranks: Sequence[int]) -> None:
+    """Deal with what has happened since the last magic, and see that these ranks can take a request."""
+    job = watch.job
+    watch.tick(0)
+    watch.look()
+    if watch.abort:
+        watch.transcript.say("The job was aborted. " + "\n".join(conclude(watch)))
+    elif job.lost and not _unusable(watch, job.everyone):
+        watch.transcript.say("\n".join(["Every rank is free now.", *_rebuild(watch)]))
+    if unusable := _unusable(watch, ranks):
+        raise FlightError(_refusal(watch, unusable))
+
+
+def abort_now(watch: Watch) -> None:
+    watch.verdicts = False  # The abort's reason has the verdict in it.
+    abort(watch, ASKED)
+    watch.transcript.say("Aborted. " + "\n".join(conclude(watch)), "stderr" if watch.job.lost else "stdout")
+
+
+def abort(watch: Watch, reason: str) -> None:
+    """Begin one, unless one is yet to be dealt with."""
+    watch.look()
+    if not watch.abort:
+        watch.job.client.abort(reason)
+        watch.look()
+
+
+def conclude(watch: Watch) -> list[str]:
+    """See the abort through and rebuild the groups if every rank is free. Returns what the user must know."""
+    job, state = watch.job, _wait_for_end(watch)
+    if state["ends"]:
+        return [*abort_lines(state), "The ranks have been ended; `%flight start` starts new ones."]
+    if job.lost:
+        return abort_lines(state) + stuck_lines(job.lost) + [offer(watch, list(job.lost))]
+    return abort_lines(state) + _rebuild(watch)
+
+
+def restart(watch: Watch, ranks: Sequence[int]) -> None:
+    job, watch.verdicts = watch.job, False
+    for rank in ranks:
+        job.end(rank)
+    watch.tick(0)
+    watch.look()
+    others = [rank for rank in job.everyone if rank not in ranks]
+    if watch.abort or not job.lost or any(rank not in job.lost for rank in _unusable(watch, others)):
+        abort(watch, f"{ranks_do(ranks, 'is', 'are')} being restarted")
+        _wait_for_end(watch)
+    launch(watch, ranks)
+    watch.look()
+    kept = " The others have kept theirs." if others else ""
+    lines = [f"Restarted {rank_list(ranks)}, with no variables.{kept}"]
+    job.lost = _unusable(watch, others)
+    lines += [*stuck_lines(job.lost), offer(watch, list(job.lost))] if job.lost else _rebuild(watch)
+    watch.transcript.say("\n".join(lines), "stdout")
+
+
+def _wait_for_end(watch: Watch) -> dict[str, Any]:
+    job = watch.job
+    while (state := watch.status["abort"])["phase"] != "done":
+        watch.tick()
+        watch.look()
+    stuck = stuck_ranks(state)
+    freed = [kernel for rank, kernel in job.kernels.items() if rank not in stuck]
+    watch.until(lambda: not any(kernel.busy for kernel in freed), job.folder.settings.abort_wait)
+    job.epoch, job.lost = state["epoch"], _unusable(watch, [kernel.rank for kernel in freed]) | stuck
+    return dict(state)
+
+
+def _rebuild(watch: Watch) -> list[str]:
+    watch.job.lost = {}
+    try:
+        surveys = on_all(watch, "survey")
+        reports = on_all(watch, "recover", surveys=surveys)
+    except FlightError as error:
+        watch.look()
+        if watch.abort:  # Another one came meanwhile.
+            return conclude(watch)
+        return [f"The groups could not be rebuilt. {sentence(str(error))}", "`%flight abort` tries again."]
+    return explain(reports)
+
+
+def on_all(watch: Watch, name: str, **arguments: Any) -> list[Any]:
+    """Deaf to interrupts: ranks that stopped half way would be worse off than before."""
+    kernels = [kernel for _, kernel in sorted(watch.job.kernels.items())]
+    deadline = time.monotonic() + watch.job.folder.settings.rescue_wait
+    requests = [kernel.call(name, **arguments) for kernel in kernels]
+    watch.finish(kernels, lambda: watch.abort or time.monotonic() > deadline)
+    return [request.result for request in requests]
+
+
+def _unusable(watch: Watch, ranks: Sequence[int]) -> dict[int, str]:
+    """The ranks that cannot take a request, and why. One that is about to be free is waited for."""
+    job = watch.job
+    hopeful = [rank for rank in ranks if rank not in job.lost and job.kernels[rank].returncode is None]
+    watch.until(lambda: not any(_hindrance(watch, rank) for rank in hopeful), _BRIEFLY_S)
+    return {rank: why for rank in ranks if (why := _hindrance(watch, rank))}
+
+
+def _hindrance(watch: Watch, rank: int) -> str:
+    kernel, states = watch.job.kernels[rank], {row["rank"]: row["state"] for row in watch.status["ranks"]}
+    if kernel.returncode is not None:
+        return f"its process has ended ({describe_end(kernel.returncode)})"
+    if kernel.busy:
+        return _UNANSWERING.get(states.get(rank, ""), f"it is still in {kernel.request.what}")
+    return _UNANSWERING["stopped"] if states.get(rank) == "stopped" else ""
+
+
+def _refusal(watch: Watch, unusable: dict[int, str]) -> str:
+    job = watch.job
+    gone = {rank: why for rank, why in unusable.items() if rank in job.lost or not job.kernels[rank].busy}
+    if gone:
+        reasons = [sentence(f"rank {rank} cannot run anything: {why}") for rank, why in gone.items()]
+        return " ".join([*reasons, offer(watch, list(gone))])
+    what = job.kernels[min(unusable)].request.what
+    busy = sentence(f"{ranks_do(unusable, 'is', 'are')} still in {what}")
+    return f"{busy} `%flight abort` frees the ranks and keeps their variables."
+
+
+def offer(watch: Watch, ranks: list[int]) -> str:
+    command = f"`%flight restart {','.join(map(str, sorted(ranks)))}`"
+    loss = "it, which loses its variables" if len(ranks) == 1 else "them, which loses their variables"
+    others = numbers([rank for rank in watch.job.everyone if rank not in ranks]).replace(" ", "")
+    kept = f" The others keep theirs, and `%%ranks {others}` can save them first." if others else ""
+    return f"{command} replaces {loss}, and rebuilds the groups.{kept}"
