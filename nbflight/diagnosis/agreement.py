@@ -22,6 +22,7 @@ _IN_PLACE = ("all_reduce", "all_reduce_coalesced", "broadcast", "reduce", "p2p")
 _GATHERS = ("all_gather", "all_gather_coalesced", "all_gather_into_tensor_coalesced")
 _SCATTERS = ("reduce_scatter", "reduce_scatter_tensor_coalesced")
 _UNEVEN = ("gather", "scatter", "all_to_all")
+ROOTED = ("broadcast", "scatter", "gather", "reduce")
 # None of these can end on one rank before all have called it.
 _SYNCHRONISING = ("all_reduce", "all_gather", "reduce_scatter", "barrier", "monitored_barrier")
 

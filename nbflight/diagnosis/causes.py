@@ -6,8 +6,9 @@ from nbflight.diagnosis.deadlock import find_deadlocks
 from nbflight.diagnosis.findings import Finding
 from nbflight.diagnosis.graph import Block, Graph
 from nbflight.diagnosis.mismatch import Mismatch, find_mismatches
-from nbflight.diagnosis.missing import find_missing, find_unrecorded
+from nbflight.diagnosis.missing import find_missing
 from nbflight.diagnosis.own_state import find_own_states, report_states
+from nbflight.diagnosis.silent import find_unanswered, find_unrecorded
 from nbflight.diagnosis.stalled import find_stall
 from nbflight.recording.states import OpState, RankState
 
@@ -34,17 +35,20 @@ def find_causes(graph: Graph) -> list[Finding]:
     ]
     findings += find_unrecorded(graph, in_the_dark, findings + [each.finding for each in mismatches])
     findings += [each.finding for each in mismatches if each.is_settled]
-    return findings if findings or mismatches else _last_resort(graph)
+    return findings if findings or mismatches else find_unanswered(graph) + _last_resort(graph)
 
 
 def _felled_by(graph: Graph, mismatches: list[Mismatch]) -> set[int]:
     """Ranks that raised in a mismatched operation, or that Gloo killed there."""
-    dead = graph.conditions.in_state[RankState.DEAD]
+    dead = graph.conditions.gone
     return {
         call.rank
         for mismatch in mismatches
         for call in mismatch.meeting.calls.values()
-        if call.state == OpState.FAILED or (call.rank in dead and call.state != OpState.COMPLETED)
+        if call.state == OpState.FAILED
+        or (
+            call.rank in dead and call.state != OpState.COMPLETED and mismatch.meeting.group.backend == "gloo"
+        )
     }
 
 
@@ -79,7 +83,7 @@ def _last_resort(graph: Graph) -> list[Finding]:
     first = min(failed, key=lambda rank: (rank.since_ns, rank.rank), default=None)
     if first is None or conditions.unseen:
         return []
-    is_over = all(rank.ended or rank.state == RankState.DEAD for rank in ranks)
+    is_over = len(conditions.gone) == len(ranks)
     return (
         report_states(graph, [first]) if is_over or conditions.now - first.since_ns >= _UNEXPLAINED_NS else []
     )

@@ -13,8 +13,6 @@ from nbflight.recording.states import OpFlag, OpState, RankState
 
 # Rings are read one after another, and the end of a GPU operation is noticed late.
 SKEW_NS = 250_000_000
-# Deaths that are this close were noticed in one poll, so their order is unknown.
-_SAME_POLL_NS = 50_000_000
 _TIMEOUT = re.compile(r"timed out|timeout|failed to pass monitoredBarrier", re.IGNORECASE)
 _PEER_GONE = re.compile(
     r"gloo/transport|Connection (closed|reset) by|ncclRemoteError|remote process exit|DistNetworkError"
@@ -32,6 +30,7 @@ class Conditions:
         self.in_state: dict[RankState, set[int]] = {state: set() for state in RankState}
         for rank in recording.ranks:
             self.in_state[rank.state].add(rank.rank)
+        self.gone = {rank.rank for rank in recording.ranks if rank.ended} | self.in_state[RankState.DEAD]
         self.switched_off = self._marked("off")
         self.captured = self._marked("graph")
         self.unrecorded = {rank.rank for rank in recording.ranks if not rank.recorded}
@@ -91,11 +90,13 @@ class Conditions:
         rank = self._recording.ranks[call.rank]
         if call.state == OpState.FAILED:
             return call.ended_ns or call.issued_ns
-        return rank.since_ns if rank.state == RankState.DEAD else self.now
+        if rank.state == RankState.DEAD:
+            return rank.since_ns
+        return (rank.heartbeat_ns or self.now) if rank.ended else self.now
 
     def timed_out(self, call: Call) -> bool:
         rank = self._recording.ranks[call.rank]
-        if call.state != OpState.FAILED and rank.state != RankState.DEAD:
+        if call.state != OpState.FAILED and call.rank not in self.gone:
             return False
         timeout_ns = self._recording.groups[call.group].timeout_s * 1e9
         said_so = rank.rank in self.victims and bool(_TIMEOUT.search(rank.detail))
@@ -104,7 +105,7 @@ class Conditions:
     def has_finished(self, rank: int, waiter: Call) -> bool:
         """Whether the rank is past the point at which it could have joined the waiter."""
         other = self._recording.ranks[rank]
-        if other.ended or other.state in (RankState.EXITED, RankState.DEAD):
+        if rank in self.gone or other.state == RankState.EXITED:
             return other.state != RankState.RAISED or self.is_news(other)
         if other.state != RankState.IDLE and rank not in self.raised:
             return False
@@ -119,36 +120,32 @@ class Conditions:
         meetings = self._meetings
         rows = np.flatnonzero(meetings.states <= OpState.STARTED)
         oldest = meetings.calls(rows[run_starts(meetings.ranks[rows])])
-        return {
-            call.rank: call for call in oldest if call.rank in self.in_state[RankState.DEAD]
-        } | self.failures
+        return {call.rank: call for call in oldest if call.rank in self.gone} | self.failures
 
     @cached_property
     def dead(self) -> set[int]:
         """The deaths that are causes, without those of a timeout or of the launcher's teardown."""
         if not self.in_state[RankState.DEAD]:
             return set()
-        timeouts = {rank: self.until(call) for rank, call in self._last_waits.items() if self.timed_out(call)}
+        waits = self._last_waits
+        timeouts = {rank: self.until(call) for rank, call in waits.items() if self.timed_out(call)}
         dead = [rank for rank in self._ranks(RankState.DEAD) if rank.rank not in timeouts]
         if any(rank.cell for rank in dead):  # Nothing tears down a notebook's ranks.
             return {rank.rank for rank in dead}
-        others = [*timeouts.values(), *(self._recording.ranks[rank].since_ns for rank in self.raised)]
-        unasked = [rank for rank in dead if "SIGTERM" not in rank.detail]
-        if others or unasked:
-            dead = unasked
-        first = min((rank.since_ns for rank in dead), default=0)
-        if others and min(others) < first:
+        failures = [*timeouts.values(), *(self._recording.ranks[rank].since_ns for rank in self.raised)]
+        if not failures and self._ended_while_hung(dead):
             return set()
-        return self._among_simultaneous(
-            {rank.rank for rank in dead if rank.since_ns <= first + _SAME_POLL_NS}
-        )
+        unasked = [rank for rank in dead if "SIGTERM" not in rank.detail]
+        first = min([*failures, *(rank.since_ns for rank in unasked or dead)])
+        return {
+            rank.rank
+            for rank in (unasked if failures else unasked or dead)
+            if rank.since_ns <= first + SKEW_NS
+        }
 
-    def _among_simultaneous(self, dead: set[int]) -> set[int]:
-        waits = [self._last_waits[rank] for rank in dead if rank in self._last_waits]
-        if len(dead) > 1 and any(self.until(call) - call.issued_ns >= self.stall_ns for call in waits):
-            return set()  # Somebody ended a job that already hung.
-        # Where nothing says how they died, one that was in an operation was more likely torn down.
-        return (
-            dead - {call.rank for call in waits if "SIG" not in self._recording.ranks[call.rank].detail}
-            or dead
-        )
+    def _ended_while_hung(self, dead: list[Rank]) -> bool:
+        """Whether all ranks were killed at once, in a job that already hung. Then the hang is the story."""
+        times = [rank.since_ns for rank in dead]
+        if len(dead) < max(self._recording.world_size, 2) or max(times) - min(times) > 2 * SKEW_NS:
+            return False
+        return any(self.until(call) - call.issued_ns >= self.stall_ns for call in self._last_waits.values())

@@ -8,7 +8,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from nbflight.diagnosis.findings import Finding
 from nbflight.diagnosis.graph import Block, Graph
 from nbflight.diagnosis.meetings import Call
-from nbflight.diagnosis.telling import MAX_LINES, at, finding_about, operation, other_waits, wait_verb
+from nbflight.diagnosis.telling import (
+    MAX_LINES,
+    at,
+    finding_about,
+    for_whom,
+    operation,
+    other_waits,
+    wait_verb,
+)
 from nbflight.diagnosis.wording import duration, rank_list, sentence
 
 Node = int | Block
@@ -58,7 +66,7 @@ def _depth_first(edges: Mapping[Node, Sequence[Node]], start: Node, seen: set[No
 
 
 def _may_be_detached(graph: Graph, cycle: set[Node]) -> bool:
-    """In a dump an irecv looks like a recv. It is the likelier story if the rank waits outside the cycle too."""
+    """In a dump an irecv looks like a recv. It is likelier if the rank also waits outside the cycle."""
     if not graph.conditions.is_timeless:
         return False
     in_p2p = {
@@ -80,23 +88,24 @@ def _finding(graph: Graph, cycle: set[Node]) -> Finding:
     lines = [_wait(graph, block, cycle) for block in [*odd, *filter(None, [usual])][:MAX_LINES]]
     lasted = "" if graph.conditions.is_timeless else f" for {duration(min(block.age_ns for block in blocks))}"
     if usual:
-        summary = f"the order of operations differs on {rank_list(culprits)}, which has blocked {rank_list(on_cycle)}{lasted}"
+        summary = f"the order of operations differs on {rank_list(culprits)}"
+        summary += f", and nothing has moved{lasted}" if lasted else ""
     else:
-        summary = f"{rank_list(on_cycle)} {f'have waited for each other{lasted}' if lasted else 'wait for each other'}"
+        summary = f"{rank_list(on_cycle)} {'have waited' if lasted else 'wait'} for each other{lasted}"
     if len(lines) <= 3:
         summary, lines = f"{summary}: {'; '.join(lines)}", []
     calls = [call for block in [*odd, *filter(None, [usual])] for call in block.calls]
     finding = finding_about(graph.meetings, odd[0].meeting, calls, "deadlock", culprits, summary)
     finding.waiting = sorted({*graph.waiting_for(on_cycle), *on_cycle} - set(culprits))
-    finding.details = [*map(sentence, lines), *other_waits(graph, finding.waiting, blocks)]
+    finding.details = [*map(sentence, lines), *other_waits(graph, finding, blocks)]
     finding.advice = _P2P if all(block.meeting.is_p2p for block in blocks) else _ORDER
     return finding
 
 
 def _wait(graph: Graph, block: Block, cycle: set[Node]) -> str:
-    whom = rank_list(rank for rank in block.needs if rank in cycle)
+    whom = for_whom(block, [rank for rank in block.needs if rank in cycle])
     where = operation(graph.meetings, block.calls[0]) + at(graph.meetings, block.calls)
-    return f"{wait_verb(block.calls)} for {whom} in {where}"
+    return f"{wait_verb(block.calls)}{whom} in {where}"
 
 
 def _usual_order(graph: Graph, sides: dict[Block, list[Call]]) -> Block | None:

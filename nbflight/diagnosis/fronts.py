@@ -27,7 +27,7 @@ class Fronts:
     def __init__(self, meetings: Meetings, conditions: Conditions) -> None:
         self._meetings, self._conditions = meetings, conditions
         states = conditions.in_state
-        self._stale = states[RankState.GIL] | states[RankState.STOPPED] | states[RankState.DEAD]
+        self._stale = states[RankState.GIL] | states[RankState.STOPPED] | conditions.gone
         self._queues: dict[int, list[Pending]] = {}
         self._passed: dict[int, Pending] = {}
         self._running: dict[int, list[Pending]] = {}
@@ -35,11 +35,8 @@ class Fronts:
         self._pass_what_may_be_over()
         self.of = dict(self._running)
         for rank, pending in self._passed.items():
-            if (
-                rank not in self.of
-                and rank not in self._stale
-                and not self._lags(meetings.meeting(pending.key))
-            ):
+            is_known_open = rank not in self._stale or conditions.timed_out(pending.call)
+            if rank not in self.of and is_known_open and not self._lags(meetings.meeting(pending.key)):
                 self.of[rank] = [pending]
         for pending in detached:
             meeting = meetings.meeting(pending.key)
@@ -54,7 +51,8 @@ class Fronts:
         return call.id > front[0].call.id and not _same_batch(call, front[0].call)
 
     def _fill_queues(self) -> list[Pending]:
-        meetings, detached = self._meetings, []
+        meetings = self._meetings
+        detached: list[Pending] = []
         rows = self._open_rows()
         limit = max(_ROWS_FOR_EACH_RANK, _ROWS_IN_ALL // max(meetings.recording.world_size, 1))
         is_detached = meetings.operations["flags"][rows] & OpFlag.DETACHED.value != 0
@@ -74,8 +72,7 @@ class Fronts:
         is_busy[[*states[RankState.EXITED], *states[RankState.RAISED]]] = False
         is_open = (meetings.states <= OpState.STARTED) & is_busy[meetings.ranks]
         for rank, failure in conditions.failures.items():
-            row = meetings.rank_starts[rank] + meetings.of_rank(rank)["id"].searchsorted(failure.id)
-            is_open[row] = can_wait[rank]
+            is_open[meetings.row_of(rank, failure.id)] = can_wait[rank]
         rows = np.flatnonzero(is_open)
         generations = np.array([group.generation for group in meetings.recording.groups], np.int64)
         if generations.any():  # What a rank left open in a world that it has destroyed is over.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
 from nbflight.diagnosis.conditions import Conditions
@@ -137,9 +137,12 @@ class Graph:
         conditions = self.conditions
         spans = [(self._held_since(call), conditions.until(call)) for call in block.calls]
         block.since_ns = min(since for since, _ in spans)
-        if not (block.absent or block.behind or block.unseen):  # It could begin only when the last one came.
-            calls = block.meeting.calls.values()
-            block.since_ns = max(block.since_ns, *(max(call.issued_ns, call.started_ns) for call in calls))
+        if not (block.absent or block.behind or block.unseen):  # It is stuck only since it last moved.
+            moves = (
+                max(c.issued_ns, c.started_ns, c.ended_ns * (c.state == OpState.COMPLETED))
+                for c in block.meeting.calls.values()
+            )
+            block.since_ns = max(block.since_ns, *moves)
         block.age_ns = max(until for _, until in spans) - block.since_ns
         block.timed_out = any(map(conditions.timed_out, block.calls))
         block.is_ripe = conditions.is_timeless or block.timed_out or block.age_ns >= conditions.stall_ns
@@ -164,14 +167,17 @@ class Graph:
         # The CPU runs ahead, so it was not held up before the operations in front of it had ended.
         return int(own["ended_ns"][own["id"] < call.id].max(initial=call.issued_ns))
 
-    def waiting_for(self, ranks: Iterable[int]) -> list[int]:
-        """Those that wait for any of the ranks, directly or through others."""
-        origins = set(ranks)
-        found, visited, frontier = set(origins), set(), list(origins)
-        while frontier:
-            for block in self.needing.get(frontier.pop(), ()):
-                if block not in visited:
-                    visited.add(block)
-                    frontier += [rank for rank in block.ranks if rank not in found]
-                    found.update(block.ranks)
-        return sorted(found - origins)
+    def blocks_behind(self, ranks: Iterable[int]) -> list[Block]:
+        """Those that need any of the ranks, directly or through others, with the nearest first."""
+        queue, found = list(ranks), dict[Block, None]()
+        seen = set(queue)
+        for rank in queue:
+            for block in self.needing.get(rank, ()):
+                if block not in found:
+                    found[block] = None
+                    queue += [other for other in block.ranks if other not in seen]
+                    seen.update(block.ranks)
+        return list(found)
+
+    def waiting_for(self, ranks: Collection[int]) -> list[int]:
+        return sorted({rank for block in self.blocks_behind(ranks) for rank in block.ranks}.difference(ranks))

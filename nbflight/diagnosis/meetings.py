@@ -7,6 +7,7 @@ rank that issued it.
 
 from __future__ import annotations
 
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -171,10 +172,44 @@ class Meetings:
         """In the order of meetings."""
         return np.ascontiguousarray(self.operations[name])[self.order]
 
-    def differ(self, values: Table) -> Table:
-        """For each meeting, whether a column in the order of meetings has more than one value there."""
-        differ: Table = np.minimum.reduceat(values, self.starts) != np.maximum.reduceat(values, self.starts)
+    def differ_in(self, indices: Table, meaning: Callable[[int], Hashable]) -> Table:
+        """For each meeting, whether its indices into a table mean different things. None means nothing."""
+        differ: Table = np.minimum.reduceat(indices, self.starts) != np.maximum.reduceat(indices, self.starts)
+        if not differ.any():
+            return differ
+        codes: dict[Hashable, int] = {None: NONE}
+        code_of = np.full(indices.max() + 2, NONE, np.int32)  # The spare place is for the index NONE.
+        is_used = np.zeros(len(code_of), bool)
+        is_used[indices[np.repeat(differ, self.sizes)]] = True
+        for index in np.flatnonzero(is_used[:-1]).tolist():
+            code_of[index] = codes.setdefault(meaning(index), len(codes))
+        values = code_of[indices]
+        lowest = np.minimum.reduceat(values.view(np.uint32), self.starts)  # Unsigned, NONE is the highest.
+        differ &= np.maximum.reduceat(values, self.starts) > lowest
         return differ
+
+    @cached_property
+    def first_rows(self) -> Table:
+        """One operation of each meeting."""
+        return self.order[self.starts]
+
+    @cached_property
+    def is_recent(self) -> Table:
+        """For each meeting, whether it is of the latest cell that issued any. Without cells, all are."""
+        issued = self.operations["issued_ns"][self.first_rows]
+        latest = issued.max(initial=0)
+        cells = (
+            mark.time_ns for mark in self.recording.marks if mark.kind == "cell" and mark.time_ns <= latest
+        )
+        return issued >= max(cells, default=0)
+
+    def number_of(self, rank: int, id_: int) -> int:
+        """The meeting of a rank's operation, as a place in ``starts``."""
+        key = self.keys[self.row_of(rank, id_)]
+        return int(self.starts.searchsorted(self._sorted_keys.searchsorted(key)))
+
+    def row_of(self, rank: int, id_: int) -> int:
+        return self.rank_starts[rank] + int(self.of_rank(rank)["id"].searchsorted(id_))
 
     def numbered(self, number: int) -> Meeting:
         return self.meeting(int(self._sorted_keys[self.starts[number]]))

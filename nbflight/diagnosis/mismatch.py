@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,12 +16,11 @@ from nbflight.diagnosis.telling import (
     MAX_LINES,
     at,
     finding_about,
-    on_group,
     operation,
     other_waits,
     purpose_of,
 )
-from nbflight.diagnosis.wording import operation_label, rank_list, ranks_do, sentence
+from nbflight.diagnosis.wording import rank_list, ranks_do, sentence
 from nbflight.recording.model import SETUP, Table
 from nbflight.recording.states import OpFlag, OpState
 
@@ -30,17 +29,17 @@ _PATIENCE_NS = 500_000_000
 # After the first divergence all may differ, so only this many calls are looked at one by one.
 _MAX_CALLS = 50_000
 _ADVICE = {
-    "operation": "Every rank must issue the same operations in the same order. Look just before this line for "
-    "a branch, a loop or an exception that made some ranks skip one or add one.",
-    "size": "Give every rank a tensor of the same size. If lengths really differ, exchange them first and pad, "
-    "or use all_gather_object. If these are different tensors, the ranks issue their calls in different orders.",
-    "dtype": "Cast to one dtype on every rank before the call. Check that autocast is on for all or for none.",
+    "operation": "Every rank must issue the same operations in the same order. Look just before this line "
+    "for a branch, a loop or an exception that made some ranks skip one or add one.",
+    "size": "Give every rank a tensor of the same size. If lengths really differ, exchange them first and "
+    "pad, or use all_gather_object. If these are different tensors, the order of the calls differs.",
+    "dtype": "Cast to one dtype on every rank before the call. Check that autocast is on for all or none.",
     "reduce_op": "Pass the same `op` on every rank.",
     "root": "Pass the same `src` or `dst` on every rank. It is a global rank, also in a subgroup.",
     "members": "Every rank must call new_group for every group, with the same ranks and in the same order, "
     "also where it is not a member.",
-    "splits": "What one rank sends to another must be what that one expects. Exchange the counts first, with an "
-    "all_to_all of their own, and build the output splits from them.",
+    "splits": "What one rank sends to another must be what that one expects. Exchange the counts first, "
+    "with an all_to_all of their own, and build the output splits from them.",
 }
 
 
@@ -72,9 +71,9 @@ def find_mismatches(graph: Graph) -> list[Mismatch]:
 
 
 def _suspects(meetings: Meetings) -> Iterator[Meeting]:
-    """Earliest first, except that one whose calls have partly left the rings is a poor place to count votes."""
+    """Earliest first, but last those whose calls have partly left the rings: their votes mislead."""
     signatures, table = meetings.column("signature"), meetings.recording.signatures
-    suspect = differ_in(meetings, signatures, lambda index: agreement.terms(table[index]))
+    suspect = meetings.differ_in(signatures, lambda index: agreement.terms(table[index]))
     numbers = np.flatnonzero((suspect | _unbalanced(meetings, signatures)) & meetings.is_exact)
     if not len(numbers):
         return
@@ -85,23 +84,6 @@ def _suspects(meetings: Meetings) -> Iterator[Meeting]:
     yield from sorted(
         suspects, key=lambda meeting: len(meeting.calls) + len(meeting.absent) < len(meeting.members)
     )
-
-
-def differ_in(meetings: Meetings, indices: Table, meaning: Callable[[int], Hashable]) -> Table:
-    """For each meeting, whether its indices into a table mean different things. None means nothing."""
-    differ = meetings.differ(indices)
-    if not differ.any():
-        return differ
-    codes: dict[Hashable, int] = {None: -1}
-    code_of = np.full(indices.max() + 2, -1, np.int32)  # The spare place is for NONE.
-    is_used = np.zeros(len(code_of), bool)
-    is_used[indices[np.repeat(differ, meetings.sizes)]] = True
-    for index in np.flatnonzero(is_used[:-1]).tolist():
-        code_of[index] = codes.setdefault(meaning(index), len(codes))
-    values = code_of[indices]
-    lowest = np.minimum.reduceat(values.view(np.uint32), meetings.starts)
-    differ &= np.maximum.reduceat(values, meetings.starts) > lowest
-    return differ
 
 
 def _unbalanced(meetings: Meetings, signatures: Table) -> Table:
@@ -137,7 +119,7 @@ def _sides(meetings: Meetings, meeting: Meeting) -> list[list[Call]]:
     by_signature = defaultdict(list)
     for call in meeting.calls.values():
         by_signature[call.signature].append(call)
-    sides = defaultdict(list)
+    sides: dict[agreement.Terms, list[Call]] = defaultdict(list)
     for calls in by_signature.values():
         sides[agreement.terms(meetings.signature(calls[0]))] += calls
     return sorted(map(sorted, sides.values()), key=lambda side: -len(side))
@@ -153,11 +135,7 @@ def _of_terms(graph: Graph, meeting: Meeting, sides: list[list[Call]]) -> Mismat
     term = agreement.first_difference([agreement.terms(meetings.signature(side[0])) for side in sides])
     told = sides if sides[0][0].rank in culprits else [*sides[1:], sides[0]]
     shown = told if len(told) <= 3 else [*told[:2], told[-1]]
-    clauses = [_clause(meetings, side, term) for side in shown]
-    summary = (
-        f"{clauses[0]}, but {' and '.join(clauses[1:])}{on_group(meetings, meeting.channel.group) and ','}"
-    )
-    summary += on_group(meetings, meeting.channel.group)
+    summary = _contrast(meetings, shown, term)
     finding = finding_about(
         meetings, meeting, [call for side in sides for call in side], "mismatch", culprits, summary
     )
@@ -177,11 +155,20 @@ def _of_terms(graph: Graph, meeting: Meeting, sides: list[list[Call]]) -> Mismat
     return Mismatch(meeting, finding, not is_open or graph.conditions.is_timeless or age >= _PATIENCE_NS)
 
 
-def _clause(meetings: Meetings, side: list[Call], term: str) -> str:
-    signature, phrase = meetings.signature(side[0]), purpose_of(meetings, side[0]).phrase
-    what = operation_label(signature, side[0].seq) + (f" ({phrase})" if phrase else "")
-    how = "" if term == "operation" else f" with {agreement.describe_term(signature, term)}"
-    return f"{rank_list(call.rank for call in side)} called {what}{how}{at(meetings, side)}"
+def _contrast(meetings: Meetings, sides: list[list[Call]], term: str) -> str:
+    """``rank 1 called X with A at P, but ranks 0, 2 with B``: what does not differ is said once."""
+    clauses, said = [], ("", "")
+    for side in sides:
+        what, there = operation(meetings, side[0]), at(meetings, side)
+        how = (
+            ""
+            if term == "operation"
+            else f" with {agreement.describe_term(meetings.signature(side[0]), term)}"
+        )
+        verb = f"called {what}" if what != said[0] else "called it"
+        clauses.append(f"{rank_list(call.rank for call in side)} {verb}{how}{there * (there != said[1])}")
+        said = what, there
+    return f"{clauses[0]}, but {' and '.join(clauses[1:])}"
 
 
 def _of_splits(meetings: Meetings, meeting: Meeting) -> Mismatch | None:
@@ -224,4 +211,4 @@ def _add_outcome(graph: Graph, mismatch: Mismatch) -> None:
         )
     elif all(call.state == OpState.COMPLETED for call in meeting.calls.values()):
         finding.details.append("It ended without an error, so its results are wrong and nothing said so.")
-    finding.details += other_waits(graph, finding.waiting, blocks)
+    finding.details += other_waits(graph, finding, blocks)

@@ -23,7 +23,7 @@ from nbflight.diagnosis.telling import (
     wait_verb,
     whereabouts,
 )
-from nbflight.diagnosis.wording import duration, operation_label, place, rank_list, ranks_do, sentence
+from nbflight.diagnosis.wording import duration, operation_label, place, rank_list, ranks_do
 from nbflight.recording.model import NONE, Rank
 from nbflight.recording.states import OpState, RankState
 
@@ -69,7 +69,8 @@ def is_overdue(graph: Graph, block: Block, rank: int) -> bool:
     if conditions.is_timeless or block.timed_out:
         return True
     # A rank that the launcher tore down is late only if it was late before that.
-    if is_proven(graph, block, rank) and graph.recording.ranks[rank].state != RankState.DEAD:
+    is_torn_down = rank in conditions.gone and rank not in conditions.in_state[RankState.EXITED]
+    if is_proven(graph, block, rank) and not is_torn_down:
         return block.age_ns >= SKEW_NS or any(call.state == OpState.FAILED for call in block.calls)
     if not block.is_ripe:
         return False
@@ -80,13 +81,20 @@ def is_overdue(graph: Graph, block: Block, rank: int) -> bool:
 
 
 def first_left_out(meetings: Meetings, rank: int, blocks: list[Block]) -> Block:
-    """Programs loop, so it is the one on the group that came next the last time the rank was at this point."""
+    """Programs loop, so it is on the group that came next the last time that the rank was here."""
     own = meetings.of_rank(rank)
     expected = NONE
     if len(blocks) > 1 and len(own):
         same = np.flatnonzero((own["group"] == own["group"][-1]) & (own["stack"] == own["stack"][-1]))
         expected = own["group"][same[-2] + 1] if len(same) > 1 else NONE
-    return min(blocks, key=lambda block: (block.meeting.channel.group != expected, block.since_ns))
+    return min(
+        blocks,
+        key=lambda block: (
+            block.meeting.channel.group != expected,
+            not block.meeting.is_exact,
+            block.since_ns,
+        ),
+    )
 
 
 def left_out(graph: Graph, block: Block) -> str:
@@ -115,7 +123,7 @@ def _finding(graph: Graph, block: Block, culprits: list[int], proven: bool) -> F
             f"{verb} {left_out(graph, block)}{'' if is_final else f' for {ago}'}{doing}; "
             f"{wait_verb(block.calls)} for {'it' if len(culprits) == 1 else 'them'}{there}"
         )
-    finding = _about(graph, block, culprits, summary)
+    finding = missing_from(graph, block, culprits, summary)
     finding.proven = proven
     busy = [rank for rank in ranks if rank.state not in (RankState.IDLE, RankState.EXITED)]
     finding.locations += locations(by_place((rank.rank, rank.stack) for rank in busy))
@@ -137,7 +145,7 @@ def _doing(ranks: list[Rank]) -> str:
     places = by_place((rank.rank, rank.stack) for rank in ranks)
     if len(places) != 1 or len(places[0][1]) < len(ranks):
         return ""
-    is_past = ranks[0].state in (RankState.DEAD, RankState.RAISED)
+    is_past = ranks[0].ended or ranks[0].state in (RankState.DEAD, RankState.RAISED)
     return f" and {('was' if len(ranks) == 1 else 'were') if is_past else is_} at {place(places[0][0])}"
 
 
@@ -153,51 +161,15 @@ def _last_seen(meetings: Meetings, culprits: list[int]) -> list[str]:
     ]
 
 
-def _about(graph: Graph, block: Block, culprits: list[int], summary: str) -> Finding:
+def missing_from(graph: Graph, block: Block, culprits: list[int], summary: str) -> Finding:
     finding = finding_about(graph.meetings, block.meeting, block.calls, "missing", culprits, summary)
     finding.since_ns = block.since_ns
     finding.waiting = sorted({*graph.waiting_for([*culprits, *block.ranks]), *block.ranks} - set(culprits))
-    finding.details = other_waits(graph, finding.waiting, [block])
+    finding.details = other_waits(graph, finding, [block])
     if block.is_guess and culprits:
         finding.details.append(
             f"Nothing says which of {rank_list(culprits)} should take part: it may be just one."
         )
     purpose = purpose_of(graph.meetings, block.calls[0])
     finding.advice = purpose.advice or _ADVICE_BY_OP.get(finding.op or "", _ADVICE)
-    return finding
-
-
-def find_unrecorded(graph: Graph, blocks: list[Block], findings: list[Finding]) -> list[Finding]:
-    """Blame ranks that left no record, unless they may be waiting for a culprit like everybody else."""
-    conditions, found = graph.conditions, []
-    known = {rank for finding in findings for rank in finding.culprits or finding.waiting}
-    groups = [
-        set(group.ranks) for group in graph.recording.groups if not known.isdisjoint(group.ranks or known)
-    ]
-    excused = conditions.unrecorded if not all(groups) else set().union(*groups)
-    for block in blocks:
-        ranks = [rank for rank in block.unseen if rank in conditions.unrecorded and rank not in excused]
-        if ranks:
-            excused = excused | set(ranks)
-            found.append(_unrecorded_finding(graph, block, ranks))
-    return found
-
-
-def _unrecorded_finding(graph: Graph, block: Block, ranks: list[int]) -> Finding:
-    what, there = left_out(graph, block), at(graph.meetings, block.calls)
-    if graph.conditions.is_timeless:
-        details = {graph.recording.ranks[rank].detail for rank in ranks}
-        left = details.pop() if len(details) == 1 and all(details) else "left no usable dump"
-        summary = f"{rank_list(ranks)} {left} and presumably never called {what}"
-        advice = "A rank that cannot dump has often crashed, been killed or kept the GIL: read its log first."
-    else:
-        summary = f"nothing has been heard from {rank_list(ranks)} while {what} has been open for {duration(block.age_ns)}"
-        advice = (
-            "It has not started, is not being recorded, or runs on a host that has no link to this one yet."
-        )
-    is_clear = graph.conditions.is_timeless or len(ranks) == 1 or what == "init_process_group"
-    finding = _about(graph, block, ranks if is_clear else [], f"{summary}; {wait_verb(block.calls)}{there}")
-    if len(ranks) > 1:
-        finding.details.append(sentence(f"some of {rank_list(ranks)} may only be waiting too"))
-    finding.advice = advice
     return finding

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Collection
-from dataclasses import replace
 
 from nbflight.diagnosis.conditions import SKEW_NS
 from nbflight.diagnosis.findings import Finding
@@ -34,12 +33,11 @@ from nbflight.recording.model import Rank
 from nbflight.recording.states import OpState, RankState
 
 _MAX_LOCALS = 12
-_FROZEN = (RankState.GIL, RankState.STOPPED)
 _ADVICE = {
     RankState.DEAD: "Read that rank's own output. SIGKILL is usually the out-of-memory killer (see dmesg), "
     "and SIGSEGV or SIGABRT a crash in native code.",
     RankState.RAISED: "Mend this exception. Errors and waits on the other ranks only follow from it.",
-    RankState.STOPPED: "Resume it with `kill -CONT`, or detach the debugger that holds it.",
+    RankState.STOPPED: "Resume it with `kill -CONT {pid}` on {host}, or detach the debugger that holds it.",
     RankState.GIL: "A call into C has kept the GIL, so no Python thread of that rank can run. Make the call "
     "shorter, or move it to another process.",
 }
@@ -49,7 +47,7 @@ def find_own_states(graph: Graph, excused: Collection[int]) -> list[Finding]:
     conditions, ranks = graph.conditions, graph.recording.ranks
     causes = [ranks[rank] for rank in conditions.dead]
     causes += [ranks[rank] for rank in conditions.raised if ranks[rank].ended or _is_awaited(graph, rank)]
-    causes += [rank for rank in _frozen(graph) if _holds_others_up(graph, rank)]
+    causes += [ranks[rank] for rank in conditions.frozen if _holds_others_up(graph, ranks[rank])]
     return report_states(graph, [rank for rank in causes if rank.rank not in excused])
 
 
@@ -64,25 +62,6 @@ def _is_awaited(graph: Graph, rank: int) -> bool:
         )
         for block in graph.needing.get(rank, ())
     )
-
-
-def _frozen(graph: Graph) -> list[Rank]:
-    """Also those that were frozen until the launcher tore them down, as they were then."""
-    conditions, ranks = graph.conditions, graph.recording.ranks
-    torn_down = conditions.in_state[RankState.DEAD] - conditions.dead
-    changes = graph.recording.changes if torn_down else []
-    last = {
-        change.rank: change
-        for change in changes
-        if change.rank in torn_down and change.state != RankState.DEAD
-    }
-    return [ranks[rank] for rank in conditions.frozen] + [
-        replace(
-            ranks[rank], state=change.state, since_ns=change.time_ns, stack=change.stack or ranks[rank].stack
-        )
-        for rank, change in last.items()
-        if change.state in _FROZEN
-    ]
 
 
 def _holds_others_up(graph: Graph, rank: Rank) -> bool:
@@ -117,12 +96,12 @@ def _finding(graph: Graph, ranks: list[Rank]) -> Finding:
         finding = finding_about(graph.meetings, block.meeting, calls, kind, culprits, summary)
     else:
         finding = Finding(kind, False, culprits, [], None, None, None, sentence(summary))
-    finding.proven = first.state not in _FROZEN
+    finding.proven = first.state in (RankState.DEAD, RankState.RAISED)
     finding.since_ns = min(rank.since_ns for rank in ranks)
     finding.waiting = graph.waiting_for(culprits)
     finding.locations[:0] = locations(by_place((rank.rank, rank.stack) for rank in ranks))
-    finding.details = _details(first) + other_waits(graph, finding.waiting, [block] if block else [])
-    finding.advice = _ADVICE[first.state]
+    finding.details = _details(first) + other_waits(graph, finding, [block] if block else [])
+    finding.advice = _ADVICE[first.state].format(pid=first.pid or "PID", host=first.host or "its host")
     return finding
 
 
@@ -140,8 +119,11 @@ def _what_happened(graph: Graph, ranks: list[Rank]) -> str:
         return f"{rank_list(culprits)} died{f' ({detail})' if detail else ''}"
     if first.state == RankState.RAISED:
         name, _, message = detail.partition(": ")
-        return f"{rank_list(culprits)} raised {name or 'an exception'}{there}{f' ({message})' if message else ''}"
-    lasted = f" for {duration(graph.conditions.now - first.since_ns)}" if first.since_ns else ""
+        why = f" ({message})" if message else ""
+        return f"{rank_list(culprits)} raised {name or 'an exception'}{there}{why}"
+    lasted = f" for {duration(graph.conditions.now - first.since_ns)}" * (
+        not first.ended and first.since_ns > 0
+    )
     state = f"held the GIL{lasted}{there}" if first.state == RankState.GIL else f"been suspended{lasted}"
     return f"{ranks_do(culprits, 'has', 'have')} {state}"
 

@@ -19,8 +19,9 @@ _SAME_MODULES = (
     "Look for a branch or an early exit that depends on the rank or on its data."
 )
 _SAME_STEPS = (
-    "Every rank must take the same number of steps and use the same parameters. If loaders differ in length, "
-    "use drop_last=True or `with model.join():`. If a branch skips parameters, pass find_unused_parameters=True."
+    "Every rank must take the same number of steps and use the same parameters. If loaders differ in "
+    "length, use drop_last=True or `with model.join():`. If a branch skips parameters, pass "
+    "find_unused_parameters=True."
 )
 _STATE_DICT = Purpose(
     "gathering a sharded state_dict",

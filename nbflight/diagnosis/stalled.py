@@ -51,7 +51,7 @@ def find_stall(graph: Graph, block: Block) -> Finding | None:
     finding.since_ns = block.since_ns
     finding.waiting = sorted({*block.ranks, *graph.waiting_for(block.ranks)} - set(culprits))
     finding.details = whereabouts([graph.recording.ranks[rank] for rank in culprits])
-    finding.details += other_waits(graph, finding.waiting, [block])
+    finding.details += other_waits(graph, finding, [block])
     if not culprits and graph.conditions.is_timeless:
         is_untimed = any(call.state == OpState.SCHEDULED and not call.not_begun for call in block.calls)
         advice += _UNSTORED + _UNTIMED * is_untimed
@@ -80,6 +80,6 @@ def _not_ended(graph: Graph, block: Block) -> list[int]:
 
 
 def _is_obscure(graph: Graph, rank: int) -> bool:
-    """It may be queued behind a graph's replay, or an operation that its ring has lost, and so only waiting."""
+    """It may only be waiting, behind a graph's replay or an operation that its ring has lost."""
     states = graph.meetings.of_rank(rank)["state"]
     return rank in graph.conditions.captured or bool((states == OpState.LOST).any())

@@ -41,7 +41,9 @@ def find_stragglers(meetings: Meetings) -> list[Finding]:
     )
     is_setup = np.array([group.backend == SETUP for group in meetings.recording.groups])
     is_delayed &= (
-        meetings.is_collective & ~is_setup[meetings.operations["group"][meetings.order[meetings.starts]]]
+        meetings.is_collective
+        & meetings.is_recent
+        & ~is_setup[meetings.operations["group"][meetings.first_rows]]
     )
     rows, lateness, is_disputed = _lateness(meetings, arrivals, is_delayed, waited)
     is_late, ranks, world = lateness >= _LATE_NS, meetings.ranks[rows], meetings.recording.world_size
@@ -60,7 +62,7 @@ def find_stragglers(meetings: Meetings) -> list[Finding]:
 
 
 def _arrivals(meetings: Meetings) -> Table:
-    """When each call could begin, in the order of meetings. Only differences within a meeting mean anything."""
+    """When each call could begin, in the order of meetings. Compare them only within a meeting."""
     # A dump's start times are when a watchdog looked. But all end together, so the shortest came last.
     is_dump = meetings.recording.job.source == "pytorch"
     better = -meetings.column("gpu_ns") if is_dump else meetings.column("started_ns")
@@ -71,7 +73,7 @@ def _arrivals(meetings: Meetings) -> Table:
 def _lateness(
     meetings: Meetings, arrivals: Table, is_delayed: Table, waited: Table
 ) -> tuple[Table, Table, Table]:
-    """Rows of the delayed meetings, how late each was by its own fault, and whether any in its meeting was."""
+    """The rows of delayed meetings, each one's own lateness, and whether any in its meeting was late."""
     places = np.flatnonzero(np.repeat(is_delayed, meetings.sizes))
     sizes = meetings.sizes[is_delayed]
     number = np.repeat(np.arange(len(sizes)), sizes)
@@ -85,19 +87,28 @@ def _lateness(
 
 
 def _finding(meetings: Meetings, rows: Table, lateness: Table) -> Finding | None:
-    worst = rows[[lateness.argmax()]]
-    (call,), cost = meetings.calls(worst), int(lateness.sum())
-    issued = meetings.operations["issued_ns"][rows]
-    span = max(int(issued.max() - issued.min() + lateness[issued.argmin()]), cost)
-    if cost < _MIN_SHARE_OF_TIME * span:
+    own = meetings.operations[rows]
+    delays, begins, end = _occasions(np.maximum(own["issued_ns"], own["started_ns"]), lateness)
+    cost, span = int(delays.sum()), end - begins
+    if len(delays) < _MIN_TIMES or cost < max(_MIN_COST_NS, _MIN_SHARE_OF_TIME * span):
         return None
+    worst = rows[[lateness.argmax()]]
+    (call,) = meetings.calls(worst)
     summary = (
-        f"rank {call.rank} arrived late {len(rows)} times, typically by {duration(float(np.median(lateness)))}, "
+        f"rank {call.rank} arrived late {len(delays)} times, typically by {duration(np.median(delays))}, "
         f"which cost the others {duration(cost)} of {duration(span)}; "
-        f"it was latest for {operation(meetings, call)}{at(meetings, [call])}"
+        f"the longest delay was in {operation(meetings, call)}{at(meetings, [call])}"
     )
     meeting = meetings.meeting(int(meetings.keys[worst[0]]))
     finding = finding_about(meetings, meeting, [call], "straggler", [call.rank], summary)
     finding.waiting = sorted(set(meeting.calls) - {call.rank})
-    finding.since_ns, finding.advice = int(issued.min()), _ADVICE
+    finding.since_ns, finding.advice = begins, _ADVICE
     return finding
+
+
+def _occasions(arrivals: Table, lateness: Table) -> tuple[Table, int, int]:
+    """The length of each separate delay, and when they all began and ended. Overlapping waits are one."""
+    order = np.argsort(arrivals - lateness)
+    begins, ends = (arrivals - lateness)[order], np.maximum.accumulate(arrivals[order])
+    firsts = np.flatnonzero(np.append(True, begins[1:] > ends[:-1]))
+    return np.maximum.reduceat(ends, firsts) - begins[firsts], int(begins[0]), int(ends[-1])

@@ -19,7 +19,7 @@ from nbflight.diagnosis.wording import (
     sentence,
     user_frame,
 )
-from nbflight.recording.model import SETUP, Frame, Rank, Stack
+from nbflight.recording.model import NONE, SETUP, Frame, Rank, Stack
 from nbflight.recording.states import OpState
 
 MAX_LINES = 6
@@ -69,6 +69,11 @@ def locations(places: Iterable[tuple[Frame, list[int]]]) -> list[Location]:
     return [Location(sorted(set(ranks)), *frame) for frame, ranks in places]
 
 
+def for_whom(block: Block, ranks: Sequence[int]) -> str:
+    """`` for rank 2``, unless the operation's own name says it."""
+    return f" for {rank_list(ranks)}" if ranks and block.meeting.channel.sender == NONE else ""
+
+
 def wait_verb(calls: Sequence[Call]) -> str:
     """``ranks 0, 1 wait``."""
     ranks = [call.rank for call in calls]
@@ -81,9 +86,10 @@ def whereabouts(ranks: Sequence[Rank]) -> list[str]:
     """Where the ranks are now, with the user's frames that led there."""
     lines = []
     for frame, together in by_place((rank.rank, rank.stack) for rank in ranks)[:MAX_LINES]:
-        stack = next(rank.stack for rank in ranks if rank.rank == together[0])
-        lines.append(sentence(f"{ranks_do(together, 'is', 'are')} at {place_with_source(frame)}"))
-        lines += stack_line(stack)
+        first = next(rank for rank in ranks if rank.rank == together[0])
+        verb = f"{rank_list(together)} stopped" if first.ended else ranks_do(together, "is", "are")
+        lines.append(sentence(f"{verb} at {place_with_source(frame)}"))
+        lines += stack_line(first.stack)
     return lines
 
 
@@ -92,18 +98,21 @@ def stack_line(stack: Stack) -> list[str]:
     return [f"Stack: {' < '.join(shown)}{' < ...' * (len(stack) > MAX_LINES)}"] if len(stack) > 1 else []
 
 
-def other_waits(graph: Graph, waiting: Iterable[int], told: Iterable[Block]) -> list[str]:
-    """A sentence for each further block in which some of these ranks are held up."""
-    untold = set(waiting).difference(*(block.ranks for block in told))
-    lines = []
-    for block in graph.blocks:
+def other_waits(graph: Graph, finding: Finding, told: Sequence[Block]) -> list[str]:
+    """A sentence for each further block in which the finding's waiting ranks are held up."""
+    named = [*finding.culprits, *(rank for block in told for rank in block.ranks)]
+    untold = set(finding.waiting).difference(named)
+    lines: list[str] = []
+    for block in graph.blocks_behind(named):
         calls = [call for call in block.calls if call.rank in untold]
         if calls and len(lines) < MAX_LINES:
             untold.difference_update(block.ranks)
-            whom = f" for {rank_list(block.needs or block.unseen)}" if block.needs or block.unseen else ""
+            whom = for_whom(block, block.needs or block.unseen)
             where = f"{operation(graph.meetings, calls[0])}{at(graph.meetings, calls)}"
             lines.append(sentence(f"{wait_verb(calls)}{whom} in {where}"))
-    return lines + ([sentence(f"{ranks_do(untold, 'waits', 'wait')} behind those")] if untold else [])
+    return lines + (
+        [sentence(f"{ranks_do(untold, 'waits', 'wait')} further down the chain")] if untold else []
+    )
 
 
 def finding_about(

@@ -123,7 +123,7 @@ def _check(recording: Recording) -> None:
     operations, progress, world = recording.operations, recording.progress, recording.world_size
     if [rank.rank for rank in recording.ranks] != list(range(world)):
         raise ValueError("its ranks are not numbered from 0")
-    references = {
+    references: dict[str, tuple[Any, int, int]] = {
         "an operation's rank": (operations["rank"], 0, world),
         "an operation's group": (operations["group"], 0, len(recording.groups)),
         "an operation's signature": (operations["signature"], 0, len(recording.signatures)),

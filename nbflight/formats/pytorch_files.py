@@ -21,7 +21,7 @@ _DUMP_KEY = re.compile(rb"entries|pg_config|pg_status|profiling_name|nccl_comm_s
 _EXTENSION = re.compile(
     r"( \(\d+\)| - Copy| copy( \d+)?)?(\.(json|pkl|pickle|bin|dump|trace))*$", re.IGNORECASE
 )
-_DUMP_NAME = re.compile(r"(trace|rank|dump).*\d$|^\d+$", re.IGNORECASE)
+_DUMP_NAME = re.compile(r"(trace|rank|dump).*\d$(?<!\.bz2)|^\d+$", re.IGNORECASE)
 
 
 @dataclass

@@ -49,7 +49,7 @@ def files_under(folder: Path) -> list[Path]:
 
 
 def plain(path: Path) -> Source:
-    return Source(str(path), path.stat().st_size, partial(path.open, "rb"), path.suffix.lower() == SUFFIX)
+    return Source(str(path), path.stat().st_size, lambda: path.open("rb"), path.suffix.lower() == SUFFIX)
 
 
 def unpacked(path: Path) -> Iterator[Source]:

@@ -1,0 +1,107 @@
+"""What is worth a look in a healthy job, and the reports."""
+
+from random import Random
+
+from nbflight.diagnosis.report import describe, desync_report
+from nbflight.diagnosis.wording import rank_list, user_frame
+from nbflight.recording.model import Frame
+from tests.diagnosis.scene import Scene, stack_at
+
+
+def stepping(delay_of, steps=20):
+    scene = Scene()
+    for step in range(steps):
+        arrivals = [1 + step * 0.5 + delay_of(rank) for rank in scene.all]
+        for rank, at in enumerate(arrivals):
+            scene.done([rank], at=at, end=max(arrivals) + 0.001)
+    return scene
+
+
+def test_a_straggler_has_its_cost_and_leaves_the_job_healthy():
+    diagnosis = stepping(lambda rank: 0.2 * (rank == 2)).diagnose()
+    (finding,) = diagnosis.findings
+    assert (diagnosis.status, finding.kind, finding.culprits) == ("healthy", "straggler", [2])
+    assert "late 20 times, typically by 200 ms, which cost the others 4 s of 10 s" in finding.summary
+
+
+def test_noise_and_trifles_make_no_straggler():
+    for seed in range(30):
+        random = Random(seed)
+        assert stepping(lambda _, random=random: min(random.expovariate(15), 0.4)).verdict() == []
+    assert stepping(lambda rank: 0.03 * (rank == 2)).verdict() == []
+
+
+def test_one_late_start_of_many_overlapping_operations_is_one_delay():
+    scene = Scene(2)
+    for step in range(50):
+        scene.done([0], at=1 + step / 1e4, end=1.1).done([1], at=1.05 + step / 1e4, end=1.1)
+    assert scene.verdict() == []
+
+
+def test_a_rank_that_only_passes_a_delay_on_is_no_straggler():
+    scene = Scene(3)
+    first, second = scene.group([0, 1]), scene.group([1, 2])
+    for step in range(1, 21):
+        scene.done([1], at=step, end=step + 0.5, group=first).done([0], at=step + 0.5, group=first)
+        scene.done([2], at=step, end=step + 0.51, group=second).done([1], at=step + 0.51, group=second)
+    assert scene.verdict() == [("straggler", [0])]
+
+
+def test_different_lines_are_a_hint_and_explain_a_later_hang():
+    scene = Scene().done([0, 1, 3], stack=stack_at(10)).done([2], stack=stack_at(12))
+    diagnosis = scene.diagnose()
+    assert diagnosis.status == "healthy"
+    assert "ranks 0, 1, 3 from train.py:10; rank 2 from train.py:12" in diagnosis.notes[0]
+    assert "all_reduce #1 from different lines" in scene.open([0, 1, 3]).finding().details[-1]
+
+
+def test_hints_and_stragglers_are_of_the_latest_cell_that_issued_anything():
+    scene = (
+        stepping(lambda rank: 0.2 * (rank == 2)).done([0, 1, 3], at=20).done([2], at=20, stack=stack_at(12))
+    )
+    before = scene.mark("cell", at=30).diagnose()
+    assert before.findings
+    assert before.notes
+    after = scene.done(scene.all, at=31).open([0, 1, 3]).diagnose()
+    assert (len(after.findings), after.notes) == (1, [])
+    assert "different lines" not in describe(after)
+
+
+def test_the_shadows_of_ddp_join_give_no_hint():
+    shadow = stack_at(3, ("distributed/algorithms/join.py", "__exit__"))
+    assert Scene().done([0, 1, 3]).done([2], stack=shadow).diagnose().notes == []
+
+
+def test_the_desync_report_folds_ranks_that_are_alike():
+    scene = Scene().done(range(4), "broadcast").open([0, 1, 3])
+    assert desync_report(scene.recording()).splitlines() == [
+        "the world group [0-3] (gloo)",
+        "  ranks 0, 1, 3: entered all_reduce #2, finished broadcast #1",
+        "  rank 2: entered broadcast #1, finished broadcast #1",
+    ]
+
+
+def test_a_users_text_cannot_steer_the_terminal():
+    scene = Scene(2)
+    scene.open([0], group=scene.group([0, 1], "\x1b[2Jtp\n\udcff"))
+    for text in (describe(scene.diagnose()), desync_report(scene.recording())):
+        assert r"\x1b[2Jtp\n\udcff" in text
+
+
+def test_rank_lists():
+    assert [rank_list(ranks) for ranks in ([3], [5, 0, 1, 2], [1, 2])] == [
+        "rank 3",
+        "ranks 0-2, 5",
+        "ranks 1, 2",
+    ]
+    assert rank_list(range(0, 2000, 2)).endswith("22 and 988 more")
+
+
+def test_the_users_own_frame_comes_before_a_package_and_never_torch():
+    files = [
+        "/env/site-packages/torch/nn/module.py",
+        "/env/site-packages/lightning/loop.py",
+        "/src/torch/train.py",
+    ]
+    frames = tuple(Frame(file, 1, "f") for file in files)
+    assert [user_frame(frames[:depth]) for depth in (1, 2, 3)] == [None, frames[1], frames[2]]
