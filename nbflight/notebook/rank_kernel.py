@@ -7,6 +7,7 @@ import os
 import signal
 import sys
 from collections.abc import Callable
+from importlib import import_module
 from types import TracebackType
 from typing import Any
 
@@ -25,11 +26,11 @@ _PR_SET_PDEATHSIG = 1
 
 def main() -> None:
     _die_with_notebook()
+    _do_without_debugpy()
     kernelapp.IOPubThread = _Publisher  # type: ignore[attr-defined, misc]
     app = kernelapp.IPKernelApp.instance(
         kernel_class=RankKernel, outstream_class=f"{__name__}.RankStream", capture_fd_output=False
     )
-    os.environ.setdefault("PYDEVD_DISABLE_FILE_VALIDATION", "1")  # Or debugpy warns as it is imported.
     # Out[] would keep every tensor that a cell ended with, and its GPU memory.
     app.initialize([*sys.argv[1:], "--HistoryManager.enabled=False", "--InteractiveShell.cache_size=0"])
     app.start()
@@ -41,6 +42,13 @@ def _die_with_notebook() -> None:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != int(os.environ["JPY_PARENT_PID"]):
         os._exit(1)
+
+
+def _do_without_debugpy() -> None:
+    """No front end can reach it here. It is slow to import, and it makes ``breakpoint()`` do nothing."""
+    sys.modules["debugpy"] = None  # type: ignore[assignment]
+    import_module("ipykernel.debugger")
+    del sys.modules["debugpy"]
 
 
 def _member() -> Any:

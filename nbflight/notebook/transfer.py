@@ -77,6 +77,10 @@ def _receiving_namespace() -> dict[str, Any]:
     return vars(sys.modules["__main__"])
 
 
+def _in_file(code: CodeType, name: str) -> CodeType:
+    return code.replace(co_filename=name)
+
+
 class _Namespace:
     def __reduce__(self) -> Any:
         return _receiving_namespace, ()
@@ -97,5 +101,5 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if type(value) is CodeType and value.co_filename in self._cells:
             name = f"<cell {self._cells[value.co_filename]}>"
             self.sources[name] = linecache.getlines(value.co_filename)
-            return self.dispatch_table[CodeType](value.replace(co_filename=name))
+            return _in_file, (value.replace(co_filename=""), name)  # cloudpickle may drop a file's name.
         return super().reducer_override(value)

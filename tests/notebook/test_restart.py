@@ -1,0 +1,41 @@
+"""Ranks that an abort cannot free."""
+
+import os
+import signal
+
+import pytest
+
+HOLD_GIL = "import ctypes; ctypes.PyDLL(None).pthread_mutex_lock(mutex := ctypes.create_string_buffer(64)); \
+ctypes.PyDLL(None).pthread_mutex_lock(mutex)"
+FAULTS = {
+    "dead": ("os.write(2, b'last words\\n'); os.kill(os.getpid(), signal.SIGKILL)", "killed by SIGKILL"),
+    "stopped": ("os.kill(os.getpid(), signal.SIGSTOP)", "suspended"),
+    "gil": (HOLD_GIL, "holds the GIL"),
+}
+
+
+@pytest.mark.parametrize("kind", FAULTS)
+def test_a_lost_rank_is_named_and_restarted_alone(ranks, kind):
+    fault, why = FAULTS[kind]
+    ranks.run("%%ranks\nimport os, signal\nkept = rank")
+    cell = ranks.begin(f"%%ranks\nif rank == 1:\n    {fault}\ndist.barrier()").wait_for_text(f"[{kind}")
+    ranks.monitor().abort()
+    assert "`%flight restart 1` replaces it, which loses its variables" in cell.wait().error
+    assert why in cell.error
+    assert kind != "dead" or "last words" in cell.text
+
+    assert why in ranks.fail("%%ranks\n1").error
+    ranks.run("%%ranks 0,2\nsaved = kept")
+    assert "Restarted rank 1" in ranks.run("%flight restart 1").text
+    assert ranks.rank_values("globals().get('saved')") == [0, None, 2]
+
+
+def test_a_suspended_rank_that_is_continued_needs_no_restart(ranks):
+    ranks.run("%%ranks\nkept = rank")
+    pid = ranks.rank_pids()[2]
+    os.kill(pid, signal.SIGSTOP)
+    try:
+        assert "Rank 2 could not be freed: its process is suspended" in ranks.run("%flight abort").text
+    finally:
+        os.kill(pid, signal.SIGCONT)
+    assert ranks.rank_values("kept") == [0, 1, 2]
