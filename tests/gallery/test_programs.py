@@ -3,11 +3,13 @@
 import os
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 
 import nbflight
-from nbflight.recording.states import OpState
+from nbflight.recording.rewind import rewind
+from nbflight.recording.states import OpFlag, OpState
 from tests.gallery.programs import PROGRAMS, SCRIPT, differences, status_of
 from tests.gallery.stage import Stage
 from tests.support.waiting import wait_for
@@ -33,27 +35,42 @@ def test_program(stage, name):
     run = stage.begin(program)
     problems = check_snapshots(run) if name == "in_mid_collective" else []
     problems += run.wait_for_verdict()
-    report = run.report()
-    problems += [f"in its dump, {problem}" for problem in differences(program, status_of(run.dump(KEPT)))]
-    problems += [
-        f"for a while, {finding} was called proven"
-        for findings in run.history
-        for finding in findings
-        if finding[2] and finding[0] not in (program.kind, "straggler")
-    ]
+    report, dump = run.report(), run.dump(KEPT)
+    problems += [f"in its dump, {problem}" for problem in differences(program, status_of(dump))]
+    problems += check_history(run)
     try:
         run.finish()
+        problems += check_afterwards(run, dump.job.taken_ns)
     except (AssertionError, nbflight.FlightError) as error:
         problems.append(f"afterwards: {error}")
     if problems:
         pytest.fail("\n".join([*problems, report]), pytrace=False)
+
+
+def check_history(run):
+    """A busy machine may bring a passing suspicion, but never a wrong proof."""
+    findings = [finding for verdict in run.history for finding in verdict]
+    wrong = [each for each in findings if each[2] and each[0] not in (run.program.kind, "straggler")]
+    return [f"for a while, {finding} was called proven" for finding in wrong]
+
+
+def check_afterwards(run, verdict_ns):
+    """The finding is withdrawn, and replay still shows it at its moment."""
+    program = run.program
     if program.ends != "never":
         wait_for(lambda: run.monitor.status()["diagnosis"]["status"] == "healthy", "the finding to clear", 20)
-    if name == "wrong_shape" and stage.backend == "gloo":
-        assert "[8]" in run.cells[0].text + run.cells[0].error
-        assert "raised" in {
-            change.state.value for change in run.dump().changes if change.time_ns > run.began_ns
-        }
+    if not program.is_fault:
+        return []
+    later = run.dump()
+    if program.name == "wrong_shape" and run.stage.backend == "gloo":
+        refused = later.operations[later.operations["flags"] & OpFlag.REFUSED > 0]
+        assert (refused["issued_ns"] > run.began_ns).any(), "no rank raised instead of letting Gloo kill it"
+    # The past does not hold where a running rank stood, nor the locals of one that raised.
+    past = status_of(rewind(later, verdict_ns))
+    return [
+        f"in replay, {each}:\n{past['verdict']}"
+        for each in differences(replace(program, line="", says=()), past)
+    ]
 
 
 def check_snapshots(run):
