@@ -9,6 +9,7 @@ from __future__ import annotations
 import html
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -92,8 +93,13 @@ class LiveWidget(_View):
         commands: dict[str, Callable[..., Any]] = {
             name: partial(run, self._client) for name, run in COMMANDS.items()
         }
-        super().__init__("Nothing is recorded yet.", {**commands, "hello": self._pusher.greet}, job=folder.id)
+        super().__init__("The job has ended.", {**commands, "hello": self._pusher.greet}, job=folder.id)
         threading.Thread(target=self._watch, name="nbflight-widget", daemon=True).start()
+
+    def _ipython_display_(self) -> None:
+        with suppress(FlightError):
+            self._verdict = self._client.status()["verdict"]
+        super()._ipython_display_()
 
     def close(self) -> None:
         self._closed.set()
@@ -135,9 +141,11 @@ class _Pusher:
     def needed(self) -> bool:
         return self._asked is not False
 
-    def greet(self, needs_pushes: bool) -> None:
+    def greet(self, needs_pushes: bool) -> bool:
+        """Whether there is still a job to hear of."""
         self._asked = self._asked or needs_pushes
         self._start_over |= needs_pushes
+        return self._client.folder.running
 
     def push(self) -> None:
         if not self.needed:

@@ -40,6 +40,9 @@ def operations(rows: Table, recording: Recording, catalog: Catalog) -> Json:
     for name in ("issued", "started", "ended"):
         times = rows[f"{name}_ns"]
         floats[name] = np.where(times > 0, (times - catalog.origin_ns) / 1e6, np.nan)
+    if recording.job.source == "pytorch":
+        # PyTorch stamps a start when it notices it, which for a stuck operation is during the dump.
+        floats["started"][:] = np.nan
     return {
         **{name: _packed(column, "<i4") for name, column in integers.items()},
         **{name: _packed(column, "<f8") for name, column in floats.items()},

@@ -1,15 +1,17 @@
 """A notebook in JupyterLab or Notebook 7, as a user works it."""
 
 import re
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import nbformat
 import pytest
 
 from tests.support.browser import new_page
+from tests.support.waiting import wait_for
 
-expect = pytest.importorskip("playwright.sync_api").expect
+playwright = pytest.importorskip("playwright.sync_api")
+expect = playwright.expect
 KERNEL = {"name": "python3", "display_name": "Python 3"}
 _PANEL = "jupyterapp.shell.currentWidget"
 
@@ -94,6 +96,16 @@ def press_abort(view):
 
 
 def from_palette(page, label):
-    page.keyboard.press("Control+Shift+C")
-    page.locator(".lm-CommandPalette-input").fill(label)
-    page.locator(".lm-CommandPalette-item", has_text=label).click()
+    """JupyterLab shuts the palette whenever any command ends, its own background ones too, so try again."""
+
+    def attempt():
+        search = page.locator(".lm-CommandPalette-input")
+        with suppress(playwright.TimeoutError):
+            if not search.is_visible():
+                page.keyboard.press("Control+Shift+C")
+            search.fill(label, timeout=2000)
+            page.locator(".lm-CommandPalette-item", has_text=label).click(timeout=4000, no_wait_after=True)
+            return True
+        return False
+
+    wait_for(attempt, "the palette")

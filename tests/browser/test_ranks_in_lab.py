@@ -85,6 +85,11 @@ def test_a_hang_is_seen_clicked_dumped_aborted_and_replayed(notebook, server):
     expect(rows.nth(3)).to_contain_text("not called")
     expect(view.locator(".nbf-details .nbf-stack")).to_contain_text("dist.all_reduce(torch.ones(3))")
 
+    canvas.press("a")  # It pans. The notebook would insert a cell.
+    expect(view.get_by_role("button", name="Follow")).to_be_visible()
+    assert len(notebook.save().cells) == len(CELLS)
+    canvas.press("0")
+
     dump = press_dump(view)
     assert load(dump).diagnose().findings[0].culprits == [2]
     assert notebook.is_running("hang")
@@ -168,6 +173,7 @@ def test_the_sidebar_status_bar_and_palette_work_after_a_reload_in_mid_hang(note
     page.locator(".nbf-job", has_text=job.id).click()
     panel = page.locator(".nbf-panel")
     expect(panel.locator(".nbf-summary")).to_have_text(VERDICT)
+    expect(panel).to_be_focused()
     from_palette(page, "nbflight: Dump the Job")
     expect(page.locator(".jp-Dialog")).to_contain_text("Dumped to")
     page.get_by_role("button", name="Ok", exact=True).click()

@@ -39,7 +39,8 @@ export class Meetings {
         group: call.groupIndex,
         seq: call.seq,
         pair: pair?.filter((rank) => rank !== NONE) ?? null,
-        expected: call.seq ? (pair ?? call.group.ranks).length : 1,
+        // Where a group's ranks are unknown, nothing shows that all have come.
+        expected: call.seq ? (pair ?? call.group.ranks).length || Infinity : 1,
         arrived: 0,
         firstIssue: Infinity,
         lastArrival: -Infinity,

@@ -1,5 +1,5 @@
 import type { ILayoutRestorer, JupyterFrontEnd } from "@jupyterlab/application";
-import { MainAreaWidget, WidgetTracker } from "@jupyterlab/apputils";
+import { WidgetTracker } from "@jupyterlab/apputils";
 import { Widget } from "@lumino/widgets";
 import { jobSource } from "../sources/server";
 import type { Source } from "../sources/source";
@@ -16,6 +16,15 @@ export class Panel extends Widget {
     this.addClass("nbf-panel");
     const view = new View(this.node, source);
     this.disposed.connect(() => view.dispose());
+    this.node.tabIndex = -1;
+  }
+
+  protected override onActivateRequest(): void {
+    this.node.focus();
+  }
+
+  protected override onCloseRequest(): void {
+    this.dispose();
   }
 }
 
@@ -32,7 +41,7 @@ export function addJobPanels(app: JupyterFrontEnd, restorer: ILayoutRestorer | n
   const tracker = new WidgetTracker<Widget>({ namespace: "nbflight-jobs" });
   const jobs = new WeakMap<Widget, Named>();
   const create = (job: Named) => {
-    const tab = new MainAreaWidget({ content: new Panel(jobSource(job.id)) });
+    const tab = new Panel(jobSource(job.id));
     Object.assign(tab.title, { label: `${job.name} (live)`, icon, closable: true });
     tab.id = `nbflight-job-${job.id}`;
     jobs.set(tab, job);

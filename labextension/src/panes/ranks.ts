@@ -20,12 +20,21 @@ export function roleTag({ role }: Standing): Child {
   return role && h("span.role", { "data-role": role }, `${ROLE_SIGNS[role]} ${role}`);
 }
 
-export function doing(scene: Scene, { state, wait }: Standing): string {
+export function doing(scene: Scene, { rank, state, wait }: Standing): string {
   const waiting = wait && ["running", "unknown"].includes(state.state);
   const time = elapsed(scene, waiting ? wait.since : state.since);
   const timed = !Number.isNaN(time) && (waiting || ["gil", "stopped", "unreachable"].includes(state.state));
-  const what = waiting ? `waiting in ${numbered(wait.op, wait.seq)}` : stateName(state.state);
+  const what = waiting
+    ? `waiting in ${numbered(wait.op, wait.seq)}`
+    : (state.state === "unknown" && lastCall(scene, rank)) || stateName(state.state);
   return `${what}${timed ? ` for ${duration(time)}` : ""}${state.detail ? `: ${state.detail}` : ""}`;
+}
+
+/** All that a PyTorch dump says of a rank that is not waiting. */
+function lastCall({ store, now }: Scene, rank: number): string | false {
+  const { columns, length } = store.lanes[rank];
+  const row = columns.issued.subarray(0, length).findLastIndex((time) => time <= now);
+  return row >= 0 && `last called ${numbered(store.signature(columns.signature[row]).op, columns.seq[row])}`;
 }
 
 function card(scene: Scene, members: Standing[]): Child {

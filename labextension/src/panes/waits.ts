@@ -21,9 +21,9 @@ export function waitGraph(scene: Scene, available: number): Child {
   const { nodes, edges } = waitForGraph(scene.standings, waits);
   const shown = nodes.sort((a, b) => a.depth - b.depth).slice(0, MAX_NODES);
   const layers = groupBy(shown, ({ depth }) => depth).reverse();
-  const pitch = Math.max(GAP.x + 130, Math.min(GAP.x + 240, (available - 24 + GAP.x) / layers.length));
-  const sideways = edges.some(({ from, to }) => from.depth === to.depth);
-  const width = Math.floor(layers.length * pitch) - GAP.x + (sideways ? 40 : 0);
+  const margin = edges.some(({ from, to }) => from.depth === to.depth) ? 40 : 0;
+  const pitch = GAP.x + Math.max(130, Math.min(240, (available - 24 - margin + GAP.x) / layers.length - GAP.x));
+  const width = Math.floor(layers.length * pitch) - GAP.x + margin;
   const backward = edges.some(({ from, to }) => from.depth < to.depth);
   const height = Math.max(...layers.map((layer) => layer.length)) * (NODE_HEIGHT + GAP.y) - GAP.y;
   const places = placeNodes(layers, pitch, height);

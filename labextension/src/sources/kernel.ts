@@ -38,7 +38,7 @@ export function pushedSource(model: Model): Source {
     queued: true,
     commands: { dump: () => ask(model, "dump"), abort: () => ask(model, "abort") },
     start(sink) {
-      const startOver = () => void ask(model, "hello", true);
+      const startOver = () => ask(model, "hello", true).then((running) => running || sink.ended());
       let expected: number | undefined;
       const listen = ({ update, serial = 0, ended }: Message) => {
         if (ended) sink.ended();

@@ -37,25 +37,29 @@ function tickStep(least: number): number {
 
 function paintMarks(context: Context, layout: Layout): void {
   const { theme } = layout.scene;
-  // From right to left, so that where labels collide the latest is kept.
-  let taken = Infinity;
-  let drawn = Infinity;
-  for (const [mark, x] of visibleMarks(layout).reverse()) {
-    if (drawn - x < 2) continue;
-    drawn = x;
-    const colour = mark.kind === "cell" ? theme.faint : mark.kind === "dump" ? theme.accent : theme.fault;
-    context.fillStyle = mark.kind === "cell" ? `${colour}70` : colour;
-    context.fillRect(x, MARKS_Y - 7, 1, layout.height);
+  const colour = ({ kind }: Mark) => (kind === "cell" ? theme.faint : kind === "dump" ? theme.accent : theme.fault);
+  // Where flags collide, an abort's is kept before a cell's, a cell's before a dump's, and then the latest.
+  const weight = ([{ kind }]: [Mark, number]) => (kind === "dump" ? 0 : kind === "cell" ? 1 : 2);
+  const marks = visibleMarks(layout).sort((a, b) => weight(a) - weight(b));
+  for (const [mark, x] of marks) {
+    context.fillStyle = `${colour(mark)}80`;
+    context.fillRect(x, MARKS_Y, 1, layout.height);
+  }
+  const flags: [left: number, right: number][] = [];
+  for (const [mark, x] of marks.reverse()) {
     const label = markLabel(mark);
     const width = context.measureText(label).width + 10;
-    const left = Math.min(x, layout.width - width);
-    const flag = left + width <= taken ? left : x - width + 1;
-    if (flag + width > taken || flag < layout.gutter) continue;
-    taken = flag - 1;
-    context.fillStyle = colour;
-    context.fillRect(flag, MARKS_Y - 8, width, 15);
+    const isFree = (left: number) =>
+      left >= layout.gutter &&
+      left + width <= layout.width &&
+      flags.every(([from, to]) => left > to || left + width < from);
+    const left = [x, x - width + 1].find(isFree);
+    if (left === undefined) continue;
+    flags.push([left, left + width]);
+    context.fillStyle = colour(mark);
+    context.fillRect(left, MARKS_Y - 8, width, 15);
     context.fillStyle = theme.paper;
-    context.fillText(label, flag + 5, MARKS_Y);
+    context.fillText(label, left + 5, MARKS_Y);
   }
 }
 

@@ -1,7 +1,7 @@
 /** The bars, written straight into pixels: a `fillRect` for each is far too slow for a large job. */
 
 import { MAX_TRACKS } from "../data/lane";
-import { ABORTED, FAILED } from "../data/wire";
+import { ABORTED, FAILED, SCHEDULED } from "../data/wire";
 import { FAMILIES, type Theme } from "../view/theme";
 import type { Layout, Row } from "./layout";
 
@@ -15,100 +15,102 @@ const WAITING = 16;
 const QUEUED = 32;
 const HATCH_PERIOD = 6;
 
+/** The second half of the palette has the colours of the hatching's strokes. */
+const HATCH = 64;
+const INKS = Int32Array.from({ length: HATCH }, (_, ink) => ink);
+const THINNEST_HATCHED = 5;
+
 export class Bars {
   private image = new ImageData(1, 1);
-  private pixels = new Uint32Array(0);
+  private pixels = new Int32Array(0);
   /** One line of inks for each track of the row being drawn. */
-  private lines = new Uint8Array(0);
+  private lines = new Int32Array(0);
 
   paint(context: CanvasRenderingContext2D, layout: Layout, ratio: number): void {
     const { width, height } = context.canvas;
     if (this.image.width !== width || this.image.height !== height) {
       this.image = new ImageData(width, height);
-      this.pixels = new Uint32Array(this.image.data.buffer);
-      this.lines = new Uint8Array(width * MAX_TRACKS);
+      this.pixels = new Int32Array(this.image.data.buffer);
+      this.lines = new Int32Array(width * MAX_TRACKS);
     }
     const palette = makePalette(layout.scene.theme);
     this.pixels.fill(palette[PAPER]);
     layout.rows.forEach((row, index) => {
       const ground = row.role === "culprit" ? BLAMED : index % 2 && row.padding ? STRIPE : PAPER;
-      const [top, bottom] = [row.top, row.top + row.height].map((y) => Math.round(y * ratio));
-      if (row.padding) this.pixels.fill(palette[ground], top * width, bottom * width);
-      this.lines.fill(ground, 0, width * row.tracks);
-      this.trace(row, layout, ratio);
-      this.copyTracks(row, palette, ratio);
+      const top = Math.round(row.top * ratio);
+      const bottom = Math.round((row.top + row.height) * ratio);
+      if (ground !== PAPER) this.pixels.fill(palette[ground], top * width, bottom * width);
+      if (row.height >= THINNEST_HATCHED) {
+        this.lines.fill(ground, 0, width * row.tracks);
+        trace(row, layout, ratio, this.lines, width, INKS);
+        for (let track = 0; track < row.tracks; track++) this.hatch(row, track, palette, ratio);
+      } else if (bottom > top) {
+        trace(row, layout, ratio, this.pixels.subarray(top * width), width, palette);
+        this.repeat(top, 1, bottom);
+      }
     });
     context.putImageData(this.image, 0, 0);
   }
 
-  private trace({ lane, tracks, padding }: Row, layout: Layout, ratio: number): void {
-    const { lines } = this;
-    const { width } = this.image;
-    const { families, start } = layout;
-    const { begin, end, track, length } = lane;
-    const { group, signature, state } = lane.columns;
-    const { now } = layout.scene;
-    const stop = Math.min(now, layout.end);
-    const [scale, left] = [layout.scale * ratio, Math.round(layout.gutter * ratio)];
-    const thinnest = padding ? Math.round(2 * ratio) : 1;
-    for (let index = 0; index < length; index++) {
-      const family = families[signature[index]];
-      if (end[index] < start || begin[index] > stop || family < 0 || families[group[index]] < 0) continue;
-      const until = Math.min(end[index], stop);
-      const from = begin[index] > start ? (left + (begin[index] - start) * scale) | 0 : left;
-      let to = (left + (until - start) * scale) | 0;
-      const broken = (state[index] === FAILED || state[index] === ABORTED) && end[index] <= now;
-      const ink = broken ? BROKEN : FIRST_FAMILY + family;
-      const line = track[index] < tracks ? track[index] * width : (tracks - 1) * width;
-      let x = from;
-      if (to - from > thinnest) {
-        if (to - from > 4 * thinnest) to--; // A gap tells it from the next.
-        const ready = lane.ready(index);
-        const split = ready < until ? (left + (ready - start) * scale) | 0 : to;
-        const style = lane.isQueued(index) ? QUEUED : WAITING;
-        for (; x < split && x < to; x++) lines[line + x] = ink + style;
-      } else {
-        to = Math.min(from + thinnest, width);
-      }
-      for (; x < to; x++) lines[line + x] = ink;
-    }
-  }
-
-  private copyTracks(row: Row, palette: Uint32Array, ratio: number): void {
-    const pitch = (row.height - 2 * row.padding) / row.tracks;
-    for (let track = 0; track < row.tracks; track++) {
-      const y = row.top + row.padding + track * pitch;
-      const [top, bottom] = [y, y + pitch - (pitch > 4 ? 1 : 0)].map((edge) => Math.round(edge * ratio));
-      this.copyLine(track, top, bottom, palette, Math.round(HATCH_PERIOD * ratio));
-    }
-  }
-
-  private copyLine(track: number, top: number, bottom: number, palette: Uint32Array, period: number): void {
+  private hatch(row: Row, track: number, palette: Int32Array, ratio: number): void {
     const { pixels, lines } = this;
     const { width } = this.image;
-    const line = track * width;
-    const stroke = bottom - top > 4 ? period / 3 : 0;
-    for (let y = top; y < bottom; y++) {
-      const offset = y * width;
-      if (y - top >= (stroke ? period : 1)) {
-        const source = offset - (stroke ? period : 1) * width;
-        pixels.copyWithin(offset, source, source + width);
-      } else if (stroke) {
-        for (let x = 0; x < width; x++) {
-          pixels[offset + x] = palette[lines[line + x] + ((x + y) % period < stroke ? HATCH : 0)];
-        }
-      } else {
-        for (let x = 0; x < width; x++) pixels[offset + x] = palette[lines[line + x]];
+    const pitch = (row.height - 2 * row.padding) / row.tracks;
+    const edge = row.top + row.padding + track * pitch;
+    const [top, bottom, period] = [edge, edge + pitch - 1, HATCH_PERIOD].map((length) => Math.round(length * ratio));
+    for (let y = top; y < Math.min(top + period, bottom); y++) {
+      for (let x = 0, phase = y % period; x < width; x++, phase = phase + 1 < period ? phase + 1 : 0) {
+        pixels[y * width + x] = palette[lines[track * width + x] + (3 * phase < period ? HATCH : 0)];
       }
+    }
+    this.repeat(top, period, bottom);
+  }
+
+  /** Continue the first `period` lines of pixels downwards. */
+  private repeat(top: number, period: number, bottom: number): void {
+    const { width } = this.image;
+    for (let y = top + period; y < bottom; y++) {
+      this.pixels.copyWithin(y * width, (y - period) * width, (y - period + 1) * width);
     }
   }
 }
 
-/** The second half of the palette has the colours of the hatching's strokes. */
-const HATCH = 64;
+/** Write a row's bars into one line of `out` for each track, as `colours[ink]`. This is the hot loop. */
+function trace(row: Row, layout: Layout, ratio: number, out: Int32Array, width: number, colours: Int32Array): void {
+  const { lane, tracks } = row;
+  const { families, start } = layout;
+  const { begin, end, track, length } = lane;
+  const { group, signature, state } = lane.columns;
+  const { now } = layout.scene;
+  const stop = Math.min(now, layout.end);
+  const scale = layout.scale * ratio;
+  const left = Math.round(layout.gutter * ratio) | 0;
+  const thinnest = row.padding ? Math.round(2 * ratio) | 0 : 1;
+  for (let index = 0; index < length; index++) {
+    const family = families[signature[index]];
+    if (end[index] < start || begin[index] > stop || family < 0 || families[group[index]] < 0) continue;
+    const until = Math.min(end[index], stop);
+    const broken = (state[index] === FAILED || state[index] === ABORTED) && end[index] <= now;
+    const ink = broken ? BROKEN : FIRST_FAMILY + family;
+    const line = Math.min(track[index], tracks - 1) * width;
+    let x = begin[index] > start ? (left + (begin[index] - start) * scale) | 0 : left;
+    let to = (left + (until - start) * scale) | 0;
+    if (to - x > thinnest) {
+      if (to - x > 4 * thinnest) to--; // A gap tells it from the next.
+      const ready = lane.ready(index);
+      const split = ready < until ? Math.min((left + (ready - start) * scale) | 0, to) : to;
+      const pale = colours[ink + (state[index] === SCHEDULED && lane.isQueued(index) ? QUEUED : WAITING)];
+      for (; x < split; x++) out[line + x] = pale;
+    } else {
+      to = Math.min(x + thinnest, width);
+    }
+    const solid = colours[ink];
+    for (; x < to; x++) out[line + x] = solid;
+  }
+}
 
-function makePalette(theme: Theme): Uint32Array {
-  const palette = new Uint32Array(2 * HATCH);
+function makePalette(theme: Theme): Int32Array {
+  const palette = new Int32Array(2 * HATCH);
   const set = (ink: number, colour: string, share: number, strokeShare = share) => {
     palette[ink] = blend(theme.paper, colour, share);
     palette[ink + HATCH] = blend(theme.paper, colour, strokeShare);

@@ -79,13 +79,14 @@ export class Layout {
     const { rows, store, selected } = this.scene;
     const room = MAX_HEIGHT / rows.length;
     const blamed = rows.filter(([{ role }]) => role === "culprit").length;
+    const mostTracks = rows.reduce((most, [{ rank }]) => Math.max(most, store.lanes[rank].tracks), 1);
     let top = AXIS_HEIGHT;
     for (const members of rows) {
       const { rank, role } = members.find((member) => member.rank === selected?.rank) ?? members[0];
       const lane = store.lanes[rank];
       const roomy = room >= TRACK_HEIGHT + 2 * PADDING || (role === "culprit" && blamed <= 8);
-      const tracks = roomy ? lane.tracks : 1;
-      const height = roomy ? tracks * (tracks > 2 ? 15 : TRACK_HEIGHT) + 2 * PADDING : Math.floor(room) || room;
+      const tracks = roomy ? mostTracks : 1;
+      const height = roomy ? tracks * (tracks > 1 ? 15 : TRACK_HEIGHT) + 2 * PADDING : Math.floor(room) || room;
       const label = members.length === 1 ? `rank ${rank}` : foldLabel(members.map((member) => member.rank));
       this.rows.push({
         rank,

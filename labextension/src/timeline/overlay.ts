@@ -7,6 +7,10 @@ type Context = CanvasRenderingContext2D;
 export const FONT = "11px system-ui, sans-serif";
 const LABEL_PITCH = 15;
 const NARROWEST_NAMED = 34;
+const COUNTERPARTS = new Map([
+  ["send", "recv"],
+  ["recv", "send"],
+]);
 
 export function paintOverlay(context: Context, layout: Layout): void {
   context.save();
@@ -66,19 +70,24 @@ function paintSpells(context: Context, layout: Layout): void {
 
 /** A dashed outline where a culprit should have an operation that others wait in. */
 function markAbsences(context: Context, layout: Layout): void {
-  const { waits, theme, now, store, moment } = layout.scene;
+  const { waits, theme, now, moment } = layout.scene;
   context.strokeStyle = context.fillStyle = theme.fault;
   context.setLineDash([4, 3]);
   for (const row of layout.rows) {
     if (row.role !== "culprit" || !row.padding || row.lane.lastEnd === Infinity) continue;
     const wait = waits.find(({ waits_for }) => waits_for.includes(row.rank));
     if (!wait || wait.since === null) continue;
-    const left = Math.max(layout.x(wait.since), layout.gutter - 4);
+    const left = Math.max(
+      layout.x(Math.max(wait.since, row.lane.lastEnd > now ? 0 : row.lane.lastEnd)),
+      layout.gutter - 4,
+    );
     const width = Math.min(layout.x(now), layout.width + 4) - left;
     if (width < 4) continue;
     context.strokeRect(left + 0.5, row.top + row.padding + 0.5, width - 1, row.height - 2 * row.padding - 2);
-    const unrecorded = moment.states.ranks[row.rank].state === "unrecorded" && store.timeless;
-    const text = unrecorded ? "left no dump" : `has not called ${numbered(wait.op, wait.seq)}`;
+    const unrecorded = moment.states.ranks[row.rank].state === "unrecorded";
+    const text = unrecorded
+      ? "no record"
+      : `has not called ${numbered(COUNTERPARTS.get(wait.op) ?? wait.op, wait.seq)}`;
     const fits = context.measureText(text).width + 10 < width;
     if (fits) context.fillText(text, Math.max(left, layout.gutter) + 5, row.top + row.height / 2);
   }

@@ -1,5 +1,4 @@
 import type { Store } from "../data/store";
-import { COMPLETED } from "../data/wire";
 
 /** While following, how much is shown before the latest operation. */
 const RECENT_MS = 10_000;
@@ -25,11 +24,8 @@ export class Viewport {
     this.extent = Math.max(store.now, 1);
     this.live = store.live;
     if (!this.following) return;
-    const { first, lastIssue, last } = activity(store);
-    // A job that has gone idle keeps its last operations in sight.
-    const end = Math.max(store.live ? last : store.now, first + SHORTEST_MS);
-    const start = store.live ? Math.max(first, lastIssue - RECENT_MS) : first;
-    const span = this.chosenSpan ?? (end - start) * (1 + 2 * MARGIN);
+    const [start, end] = activity(store);
+    const span = this.chosenSpan ?? Math.max(end - start, SHORTEST_MS) * (1 + 2 * MARGIN);
     this.end = end + span * MARGIN;
     this.start = this.end - span;
   }
@@ -81,19 +77,16 @@ export class Viewport {
   }
 }
 
-function activity(store: Store): { first: number; lastIssue: number; last: number } {
-  let [first, lastIssue, last] = [Infinity, -Infinity, -Infinity];
-  const setup = new Set([...store.groups].filter((index) => store.group(index).backend === "setup"));
-  for (const lane of store.lanes) {
-    if (!lane.length) continue;
-    // Starting up takes seconds, which would squeeze the operations after it.
-    let row = 0;
-    const { group, state } = lane.columns;
-    while (row < lane.length - 1 && setup.has(group[row]) && state[row] === COMPLETED) row++;
-    first = Math.min(first, lane.begin[row]);
-    lastIssue = Math.max(lastIssue, lane.begin[lane.length - 1]);
-    last = Math.max(last, lane.lastEnd);
+/** From the first recent operation to the end of the last. A job that has gone idle keeps those in sight. */
+function activity({ lanes, live, now }: Store): [start: number, end: number] {
+  const used = lanes.filter((lane) => lane.length);
+  if (!used.length) return [0, now];
+  const latest = used.reduce((time, lane) => Math.max(time, lane.begin[lane.length - 1]), 0);
+  let [start, end] = [latest, latest];
+  for (const lane of used) {
+    const row = live ? lane.begin.findIndex((time) => time >= latest - RECENT_MS) : 0;
+    if (row >= 0 && row < lane.length) start = Math.min(start, lane.begin[row]);
+    end = Math.max(end, lane.lastEnd);
   }
-  if (first === Infinity) return { first: 0, lastIssue: 0, last: store.now };
-  return { first, lastIssue, last: Math.min(last, store.now) };
+  return [start, live ? Math.min(end, now) : now];
 }

@@ -3,8 +3,8 @@
 import type { Commands } from "../sources/source";
 
 export const ABORT_WARNING =
-  "nbflight dumps the job, frees every rank and ends the running cell or step with an error. " +
-  "Variables are kept; the error names any that an aborted operation wrote to.";
+  "nbflight dumps the job, frees every rank and raises Aborted in it. " +
+  "A notebook's ranks keep their variables. A script ends, unless it catches the error.";
 
 export async function dump(commands: Commands): Promise<string> {
   return `Dumped to ${(await commands.dump()).path}`;

@@ -33,12 +33,12 @@ export class Controls {
       button(aborting ? "Aborting…" : "Abort", () => this.confirm(!this.confirming), {
         disabled: aborting,
         "data-tone": "fault",
-        title: "Free every rank, keeping its variables",
+        title: "Dump, and then free every rank",
       }),
     );
   }
 
-  notices(): Child {
+  notices(connection: ConnectionState): Child {
     const { commands, queued } = this.source;
     const { outcome } = this;
     const dismiss = () => {
@@ -54,7 +54,7 @@ export class Controls {
           h("span", {}, outcome.text),
           button("✕", dismiss, { "aria-label": "Dismiss", "data-quiet": true }),
         ),
-      queued && h("div.notice", {}, NO_SERVER),
+      queued && connection !== "ended" && h("div.notice", {}, NO_SERVER),
     ];
   }
 

@@ -37,8 +37,7 @@ export class View implements Sink {
     opener: (frame) => opener(this.root, this.store?.sections.marks ?? [], frame),
   };
 
-  // Without this attribute, JupyterLab would take keys such as D for its own shortcuts.
-  private readonly root = h("div.view", { "data-lm-suppress-shortcuts": "true" });
+  private readonly root = h("div.view");
   private readonly head = h("div.head");
   private readonly notices = h("div.notices", { role: "status" });
   private readonly cards = h("div.ranks", { role: "list", "aria-label": "Ranks" });
@@ -55,6 +54,7 @@ export class View implements Sink {
     this.scrubber = new Scrubber(source, this.actions, this.signal);
     const main = h("div.main", {}, this.toolbar.element, this.timeline.element, this.pane, this.scrubber.element);
     this.root.append(h("style", {}, styles), this.head, this.notices, this.cards, main, this.foot);
+    this.root.onkeydown = keepPlainKeys;
     parent.append(this.root);
     this.observe();
     this.redraw();
@@ -127,7 +127,7 @@ export class View implements Sink {
       this.root.dataset.theme = currentTheme().name;
       this.root.dataset.connection = this.connection.state;
       this.root.toggleAttribute("data-empty", !this.store);
-      patch(this.notices, this.connection.notice(), this.controls.notices());
+      patch(this.notices, this.connection.notice(), this.controls.notices(this.connection.state));
       if (this.store) this.draw(makeScene(this.store, this.choices, this.actions), width);
     });
   }
@@ -148,4 +148,10 @@ export class View implements Sink {
     this.scrubber.show(scene);
     patch(this.foot, details(scene));
   }
+}
+
+/** A notebook would take D or Enter for its own shortcuts. Those with a modifier are still its. */
+function keepPlainKeys(event: KeyboardEvent): void {
+  const modified = event.ctrlKey || event.metaKey || event.altKey || (event.shiftKey && event.key === "Enter");
+  if (!modified) event.stopPropagation();
 }
