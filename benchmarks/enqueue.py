@@ -1,18 +1,17 @@
 """What it costs to issue one small all_reduce, bare and under each way of recording it.
 
-    python benchmarks/enqueue.py [--backend nccl|gloo] [--rounds 3]
+    python -m benchmarks.enqueue [--backend nccl|gloo] [--turns 15]
 
-One rank, since ranks that share a GPU measure its time slices. Each way runs in a process of its own,
-and the ways take turns. The time includes the watchdog's work, which competes for the same GIL.
+One rank, since ranks that share a GPU measure its time slices. Each way has a process of its own, and
+they take turns. A turn spans several rounds of the watchdog, whose work competes for the same GIL.
 """
 
 import argparse
 import os
 import statistics
-import subprocess
-import sys
-import tempfile
 import time
+
+from benchmarks.turns import take_turns
 
 WAYS = {
     "bare": "no recorder",
@@ -24,64 +23,56 @@ WAYS = {
     "dispatcher": "nbflight through the dispatcher, as calls from C++ go",
     "hooks": "empty pre and post hooks (torch 2.14), recording nothing",
 }
-CALLS, BLOCKS = 5000, 9
+CALLS = 6000
 
 
-def measure(way, backend):
+def serve(pipe, way, backend):
+    os.environ["TORCH_FR_BUFFER_SIZE"] = "2000" if way.startswith("pytorch") or "default" in way else "0"
+    os.environ["TORCH_NCCL_ENABLE_TIMING"] = "1" if way == "pytorch-timed" else "0"
+    os.environ["NBFLIGHT_BUFFER_SIZE"] = "8192"
+    os.environ["NBFLIGHT_TIMING"] = "0" if way == "nbflight-untimed" else "1"
     import torch
     import torch.distributed as dist
 
     import nbflight
+    from nbflight.rank.pytorch import tap
 
-    if way == "dispatcher":
-        from nbflight.rank.pytorch import tap
-
-        tap.install(short_cuts=False)
     if way.startswith(("nbflight", "dispatcher")):
+        tap.install(short_cuts=way != "dispatcher")
         nbflight.record()
     device = torch.device("cuda:0" if backend == "nccl" else "cpu")
     bound = device if backend == "nccl" else None
     dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1, device_id=bound)
-    if way == "hooks":
-        if not hasattr(dist.group.WORLD, "register_pre_hook"):
-            return float("nan")
+    has_hooks = hasattr(dist.group.WORLD, "register_pre_hook")
+    if way == "hooks" and has_hooks:
         dist.group.WORLD.register_pre_hook(1, lambda _: None)
         dist.group.WORLD.register_post_hook(1, lambda _: None)
-    tensor, blocks = torch.ones(64, device=device), []
-    for _ in range(BLOCKS):
-        began = time.perf_counter()
-        for _ in range(CALLS):
-            dist.all_reduce(tensor)
-        blocks.append((time.perf_counter() - began) / CALLS * 1e6)
-        tensor.sum().item()
+    tensor = torch.ones(64, device=device)
+    while pipe.recv():
+        pipe.send(None if way == "hooks" and not has_hooks else time_calls(dist, tensor))
     dist.destroy_process_group()
-    return statistics.median(blocks)
 
 
-def run(way, backend, folder):
-    variables = {"TORCH_FR_BUFFER_SIZE": "2000" if way.startswith("pytorch") or "default" in way else "0"}
-    variables["NBFLIGHT_BUFFER_SIZE"], variables["NBFLIGHT_DIR"] = "8192", folder
-    variables["NBFLIGHT_TIMING"] = "0" if way == "nbflight-untimed" else "1"
-    variables["TORCH_NCCL_ENABLE_TIMING"] = "1" if way == "pytorch-timed" else "0"
-    command = [sys.executable, __file__, "--backend", backend, "--way", way]
-    done = subprocess.run(command, env=os.environ | variables, stdout=subprocess.PIPE, text=True, check=True)
-    return float(done.stdout.split()[-1])
+def time_calls(dist, tensor):
+    began = time.perf_counter()
+    for _ in range(CALLS):
+        dist.all_reduce(tensor)
+    seconds = time.perf_counter() - began
+    tensor.sum().item()
+    return seconds / CALLS * 1e6
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--backend", default="nccl", choices=["nccl", "gloo"])
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--way", choices=WAYS, help="measure only this, in this process")
+    parser.add_argument("--turns", type=int, default=15)
     options = parser.parse_args()
-    if options.way:
-        print(measure(options.way, options.backend))
-        return
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        rounds = [{way: run(way, options.backend, folder) for way in WAYS} for _ in range(options.rounds)]
-    times = {way: statistics.median(each[way] for each in rounds) for way in WAYS}
-    for way, label in WAYS.items():
-        print(f"{times[way]:7.1f} µs {times[way] / times['bare']:5.2f}x  {label}")
+    turns = take_turns(serve, [(way, options.backend) for way in WAYS], options.turns)
+    for index, label in enumerate(WAYS.values()):
+        if turns[0][index] is not None:
+            times = [turn[index] for turn in turns]
+            ratio = statistics.median(turn[index] / turn[0] for turn in turns)
+            print(f"{statistics.median(times):6.1f} µs (least {min(times):5.1f}) {ratio:5.2f}x  {label}")
 
 
 if __name__ == "__main__":

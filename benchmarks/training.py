@@ -1,6 +1,6 @@
 """A GPT-2-sized training step on one GPU, with and without the recorder.
 
-    python benchmarks/training.py [--wrap ddp fsdp] [--mode eager compiled] [--batch 8]
+    python -m benchmarks.training [--wrap ddp fsdp] [--mode eager compiled] [--batch 8]
 
 Two processes, one of them recorded, each hold a model and take turns on the GPU, so that drift in its
 clock meets both alike. Each is a world of one rank, since ranks that share a GPU measure its time
@@ -10,13 +10,14 @@ each collective is made on the first half: the recorder sees as many calls as in
 
 import argparse
 import itertools
-import multiprocessing
 import os
 import statistics
 import time
 
+from benchmarks.turns import take_turns
+
 LAYERS, WIDTH, HEADS, VOCABULARY, LENGTH = 12, 768, 12, 50304, 1024
-TURNS, STEPS = 15, 6
+TURNS, STEPS = 12, 6
 
 
 def build(torch):
@@ -115,23 +116,7 @@ def serve(pipe, recorded, wrap, mode, batch):
 
 
 def compare(wrap, mode, batch):
-    context = multiprocessing.get_context("spawn")
-    pipes, processes = [], []
-    for recorded in (False, True):
-        ours, theirs = context.Pipe()
-        processes.append(
-            context.Process(target=serve, args=(theirs, recorded, wrap, mode, batch), daemon=True)
-        )
-        processes[-1].start()
-        theirs.close()
-        pipes.append(ours)
-        ours.send(True)  # Both warm up at once.
-    for pipe in pipes:
-        pipe.recv()
-    turns = [[(pipe.send(True), pipe.recv())[1] for pipe in pipes] for _ in range(TURNS)]
-    for pipe, process in zip(pipes, processes, strict=True):
-        pipe.send(False)
-        process.join()
+    turns = take_turns(serve, [(recorded, wrap, mode, batch) for recorded in (False, True)], TURNS)
     ratio = statistics.median(recorded[0] / bare[0] for bare, recorded in turns)
     bare, recorded = turns[-1]
     print(

@@ -73,15 +73,17 @@ class Recorder:
         own_frames: int = 1,
     ) -> Operation:
         """The hot path. ``signature`` holds the first fields of a Signature, with dtypes as they come."""
-        caller = sys._getframe(own_frames)
-        frames = None if get_ident() == self._main_thread else stacks.thread_frames(caller)
-        key = _walk(caller) if frames is None else _key_of(frames)
+        if get_ident() == self._main_thread:
+            frames, key = None, _walk(sys._getframe(own_frames - 1).f_back)
+        else:
+            frames = stacks.thread_frames(sys._getframe())
+            key = _key_of(frames)
         ring, defined = self.ring, self.ring.defined
         operation = Operation()
         with ring.lock:
             stack, call, group = defined.get(key), defined.get(signature), defined.get(counted)
             if stack is None:
-                stack = self._define_stack(key, frames or list(stacks.outwards(caller)))
+                stack = self._define_stack(key, frames or list(stacks.outwards(sys._getframe())))
             if call is None:
                 call = ring.define(signature, _describe_signature(signature))
             if group is None:

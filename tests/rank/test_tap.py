@@ -119,6 +119,22 @@ def test_calls_from_cpp_threads_and_modes_are_seen(notebook):
     assert "backward()" in recording.stacks[rows["stack"][-1]][-1].source
 
 
+def test_a_thread_without_python_frames_takes_the_main_threads_stack(notebook):
+    """As autograd's has none, on a GPU."""
+    recording, rows = record(
+        notebook,
+        """
+        %%ranks
+        import _thread, time
+        from nbflight.rank import session
+        ring, x = session.active[0].recorder.ring, torch.ones(3, device=device)
+        head = ring.head; _thread.start_new_thread(dist.group.WORLD.broadcast, ([x],))
+        while ring.head == head: time.sleep(0.01)
+        """,
+    )
+    assert recording.stacks[rows["stack"][0]][-1].cell is not None
+
+
 def test_meta_tensors_and_the_users_modes_are_left_alone(notebook):
     recording, rows = record(
         notebook,
