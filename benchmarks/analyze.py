@@ -82,9 +82,8 @@ def compare(folder, ranks, repeats):
     ours = best["nbflight analyze"]
     assert json.loads(ours[3])["findings"][0]["culprits"] == [culprit_of(ranks)]
     for name, (seconds, cpu, megabytes, _) in best.items():
-        print(
-            f"  {name:18}{seconds:7.2f} s{cpu:7.2f} s CPU{megabytes:7.0f} MB{seconds / ours[0]:7.2f} x nbflight's time"
-        )
+        ratio = f"{seconds / ours[0]:7.2f} x nbflight's time"
+        print(f"  {name:18}{seconds:7.2f} s{cpu:7.2f} s CPU{megabytes:7.0f} MB{ratio}")
 
 
 def main():

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from nbflight.diagnosis.causes import find_causes
-from nbflight.diagnosis.findings import Diagnosis, Finding, Wait
+from nbflight.diagnosis.findings import Diagnosis, Wait
 from nbflight.diagnosis.graph import Block, Graph
 from nbflight.diagnosis.lines import different_lines
 from nbflight.diagnosis.meetings import Meetings

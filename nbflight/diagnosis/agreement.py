@@ -24,7 +24,7 @@ _SCATTERS = ("reduce_scatter", "reduce_scatter_tensor_coalesced")
 _UNEVEN = ("gather", "scatter", "all_to_all")
 ROOTED = ("broadcast", "scatter", "gather", "reduce")
 # None of these can end on one rank before all have called it.
-_SYNCHRONISING = ("all_reduce", "all_gather", "reduce_scatter", "barrier", "monitored_barrier")
+_SYNCHRONISING = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "barrier", "monitored_barrier")
 
 
 class Terms(NamedTuple):
@@ -67,7 +67,9 @@ def _shared_shapes(signature: Signature) -> tuple[Shape, ...]:
 
 
 def _dtypes(signature: Signature) -> tuple[str, ...]:
-    return tuple(sorted(set(signature.input_dtypes or signature.output_dtypes)))
+    """Where a rank has no tensor to give, a dump may hold an empty stand-in of any dtype."""
+    has_input = any(map(prod, signature.input_shapes)) or not any(map(prod, signature.output_shapes))
+    return tuple(sorted(set(signature.input_dtypes * has_input or signature.output_dtypes)))
 
 
 def first_difference(sides: Sequence[Terms]) -> str:

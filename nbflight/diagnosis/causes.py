@@ -9,7 +9,7 @@ from nbflight.diagnosis.mismatch import Mismatch, find_mismatches
 from nbflight.diagnosis.missing import find_missing
 from nbflight.diagnosis.own_state import find_own_states, report_states
 from nbflight.diagnosis.silent import find_unanswered, find_unrecorded
-from nbflight.diagnosis.stalled import find_stall
+from nbflight.diagnosis.stalled import find_stall, without_repeats
 from nbflight.recording.states import OpState, RankState
 
 _UNEXPLAINED_NS = 1_000_000_000
@@ -22,20 +22,27 @@ def find_causes(graph: Graph) -> list[Finding]:
     explained = felled | {rank for finding in findings for rank in finding.culprits}
     hangs: list[tuple[Block | None, Finding]] = [(None, found) for found in find_deadlocks(graph, explained)]
     hangs += find_missing(graph, explained)
-    in_the_dark = []
-    for block in graph.blocks:
-        if block.is_ripe and block.binding and not block.needs and not explained.issuperset(block.ranks):
-            stall = find_stall(graph, block)
-            if stall is None:
-                in_the_dark.append(block)
-            elif not _is_fallout(graph, block, explained):
-                hangs.append((block, stall))
+    stalls, in_the_dark = _stalls(graph, explained)
+    hangs += without_repeats(stalls, bool(findings or hangs or mismatches))
     findings += [
         found for block, found in hangs if not any(_absorbs(each, block, found) for each in mismatches)
     ]
     findings += find_unrecorded(graph, in_the_dark, findings + [each.finding for each in mismatches])
     findings += [each.finding for each in mismatches if each.is_settled]
     return findings if findings or mismatches else find_unanswered(graph) + _last_resort(graph)
+
+
+def _stalls(graph: Graph, explained: set[int]) -> tuple[list[tuple[Block, Finding]], list[Block]]:
+    """Of the blocks that need no rank: those that are stalled, and those that an unseen rank may explain."""
+    stalls, in_the_dark = [], []
+    for block in graph.blocks:
+        if block.is_ripe and block.binding and not block.needs and not explained.issuperset(block.ranks):
+            stall = find_stall(graph, block)
+            if stall is None:
+                in_the_dark.append(block)
+            elif not _is_fallout(block, explained):
+                stalls.append((block, stall))
+    return stalls, in_the_dark
 
 
 def _felled_by(graph: Graph, mismatches: list[Mismatch]) -> set[int]:
@@ -52,7 +59,7 @@ def _felled_by(graph: Graph, mismatches: list[Mismatch]) -> set[int]:
     }
 
 
-def _is_fallout(graph: Graph, block: Block, explained: set[int]) -> bool:
+def _is_fallout(block: Block, explained: set[int]) -> bool:
     """An operation breaks when any peer goes, and one on a rank that was torn down reads open for ever."""
     is_broken = any(call.state == OpState.FAILED for call in block.calls)
     return (is_broken and not block.timed_out) or not explained.isdisjoint(block.meeting.members)
@@ -62,7 +69,9 @@ def _absorbs(mismatch: Mismatch, block: Block | None, finding: Finding) -> bool:
     """Ranks that are out of step end up waiting, or being waited for. If so, note who waits."""
     cause, meeting = mismatch.finding, mismatch.meeting
     blamed = set(cause.culprits or meeting.members)
-    if block is None:
+    if mismatch.is_past:
+        follows = False
+    elif block is None:
         follows = not blamed.isdisjoint(finding.culprits)
     elif finding.kind == "stalled":
         follows = block.meeting.channel == meeting.channel or not blamed.isdisjoint(finding.culprits)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from nbflight.diagnosis.conditions import Conditions
 from nbflight.diagnosis.fronts import Fronts, Pending
@@ -31,7 +32,7 @@ class Block:
     timed_out: bool = False
     is_ripe: bool = False  # It has lasted long enough to be suspected.
 
-    @property
+    @cached_property
     def ranks(self) -> list[int]:
         return [call.rank for call in self.calls]
 
@@ -39,7 +40,7 @@ class Block:
     def needs(self) -> list[int]:
         return self.absent or self.halted or self.behind
 
-    @property
+    @cached_property
     def binding(self) -> list[Call]:
         """Its calls that do keep their rank from going on."""
         return [call for call in self.calls if not call.has(OpFlag.DETACHED) or call.state == OpState.FAILED]

@@ -69,7 +69,7 @@ class Meeting:
 
 
 class Meetings:
-    """The operations issued in the current epoch. ``order`` sorts them by meeting, and ``starts`` cuts that up."""
+    """The operations of the current epoch. ``order`` sorts them by meeting; ``starts`` cuts that up."""
 
     def __init__(self, recording: Recording) -> None:
         self.recording = recording
@@ -194,14 +194,16 @@ class Meetings:
         return self.order[self.starts]
 
     @cached_property
+    def latest_cell_ns(self) -> int:
+        """When the latest cell began that issued any operation. 0 outside a notebook."""
+        cells = [mark.time_ns for mark in self.recording.marks if mark.kind == "cell"]
+        latest = self.operations["issued_ns"].max(initial=0) if cells else 0
+        return max((began for began in cells if began <= latest), default=0)
+
+    @cached_property
     def is_recent(self) -> Table:
-        """For each meeting, whether it is of the latest cell that issued any. Without cells, all are."""
-        issued = self.operations["issued_ns"][self.first_rows]
-        latest = issued.max(initial=0)
-        cells = (
-            mark.time_ns for mark in self.recording.marks if mark.kind == "cell" and mark.time_ns <= latest
-        )
-        return issued >= max(cells, default=0)
+        recent: Table = self.operations["issued_ns"][self.first_rows] >= self.latest_cell_ns
+        return recent
 
     def number_of(self, rank: int, id_: int) -> int:
         """The meeting of a rank's operation, as a place in ``starts``."""

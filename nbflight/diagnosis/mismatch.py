@@ -21,7 +21,7 @@ from nbflight.diagnosis.telling import (
     purpose_of,
 )
 from nbflight.diagnosis.wording import rank_list, ranks_do, sentence
-from nbflight.recording.model import SETUP, Table
+from nbflight.recording.model import SETUP, Recording, Table
 from nbflight.recording.states import OpFlag, OpState
 
 # How long to wait for ranks whose calls could still change the majority.
@@ -48,6 +48,7 @@ class Mismatch:
     meeting: Meeting
     finding: Finding
     is_settled: bool = True  # False for the moment in which more ranks may come and change the majority.
+    is_past: bool = False  # It ended in an earlier cell, so it explains nothing of the latest one.
 
 
 def find_mismatches(graph: Graph) -> list[Mismatch]:
@@ -55,9 +56,13 @@ def find_mismatches(graph: Graph) -> list[Mismatch]:
     meetings, found = graph.meetings, []
     if not len(meetings.order):
         return []
-    blamed: set[int] = set()
+    blamed_in: dict[bool, set[int]] = {True: set(), False: set()}
     for meeting in _suspects(meetings):
+        is_past = _is_past(meetings, meeting)
+        blamed = blamed_in[is_past]
         if not _can_be_compared(graph, meeting) or blamed.issuperset(meeting.calls):
+            continue
+        if is_past and _was_run_again(graph.recording, meeting):
             continue
         sides = _sides(meetings, meeting)
         if len(sides) > 1 and not blamed.isdisjoint(_minority(sides)):
@@ -65,9 +70,23 @@ def find_mismatches(graph: Graph) -> list[Mismatch]:
         mismatch = _of_terms(graph, meeting, sides) if len(sides) > 1 else _of_splits(meetings, meeting)
         if mismatch and blamed.isdisjoint(mismatch.finding.culprits or meeting.members):
             blamed.update(mismatch.finding.culprits or meeting.members)
+            mismatch.is_past = is_past
             _add_outcome(graph, mismatch)
             found.append(mismatch)
     return found
+
+
+def _is_past(meetings: Meetings, meeting: Meeting) -> bool:
+    calls = meeting.calls.values()
+    return all(call.state == OpState.COMPLETED and call.issued_ns < meetings.latest_cell_ns for call in calls)
+
+
+def _was_run_again(recording: Recording, meeting: Meeting) -> bool:
+    """Running its cell again replaces the wrong results."""
+    issued = max(call.issued_ns for call in meeting.calls.values())
+    cells = [mark for mark in recording.marks if mark.kind == "cell"]
+    own = [mark for mark in cells if mark.time_ns <= issued][-1:]
+    return any(mark.time_ns > issued and mark.text == cell.text != "" for cell in own for mark in cells)
 
 
 def _suspects(meetings: Meetings) -> Iterator[Meeting]:
@@ -177,17 +196,14 @@ def _of_splits(meetings: Meetings, meeting: Meeting) -> Mismatch | None:
     if agreement.is_balanced(meeting.members, signatures):
         return None
     pairs = agreement.bad_splits(meeting.members, signatures)
-    lines = [
-        f"rank {pair.sender} sends {pair.sent} elements to rank {pair.receiver}, which expects {pair.expected}"
-        for pair in pairs[:MAX_LINES]
-    ]
+    text = "rank {0.sender} sends {0.sent} elements to rank {0.receiver}, which expects {0.expected}"
+    lines = [text.format(pair) for pair in pairs[:MAX_LINES]]
     involved = Counter(rank for pair in pairs for rank in {pair.sender, pair.receiver})
     culprits = [rank for rank, count in involved.items() if count == len(pairs)] or list(involved)
     if not pairs:
         surplus = sum(map(agreement.surplus, signatures.values()))
-        lines = [
-            f"the ranks send {abs(surplus)} elements {'more' if surplus > 0 else 'fewer'} than they expect"
-        ]
+        excess = "more" if surplus > 0 else "fewer"
+        lines = [f"the ranks send {abs(surplus)} elements {excess} than they expect"]
         usual, count = Counter(signatures.values()).most_common(1)[0]
         culprits = [rank for rank in signatures if signatures[rank] != usual and 2 * count > len(calls)]
     summary = f"in {operation(meetings, calls[0])}{at(meetings, calls)}, {lines[0]}"

@@ -134,8 +134,7 @@ def _details(rank: Rank) -> list[str]:
         verb = {RankState.RAISED: "raised", RankState.GIL: "is"}.get(rank.state, "was last seen")
         lines.append(sentence(f"rank {rank.rank} {verb} at {place_with_source(frame)}"))
     lines += stack_line(rank.stack)
-    if rank.native_stack:
-        lines += [f"Native {line[0].lower()}{line[1:]}" for line in stack_line(rank.native_stack)]
+    lines += stack_line(rank.native_stack, "Native stack")
     if rank.state == RankState.RAISED:
         lines.append(f"Exception: {shorten(rank.detail, 1000)}")
         shown = [f"{name} = {shorten(value, 80)}" for name, value in list(rank.locals.items())[:_MAX_LOCALS]]

@@ -5,8 +5,10 @@ from __future__ import annotations
 from nbflight.diagnosis.agreement import synchronises
 from nbflight.diagnosis.findings import Finding
 from nbflight.diagnosis.graph import Block, Graph
+from nbflight.diagnosis.meetings import Meeting
 from nbflight.diagnosis.telling import at, finding_about, operation, other_waits, wait_verb, whereabouts
 from nbflight.diagnosis.wording import duration, rank_list, ranks_do
+from nbflight.recording.model import NONE
 from nbflight.recording.states import OpState
 
 _NOT_BEGUN = (
@@ -66,20 +68,46 @@ def _not_begun(block: Block) -> list[int]:
 
 
 def _not_ended(graph: Graph, block: Block) -> list[int]:
-    """Ranks that are still in it, if most have left it, or any has left one that needs them all."""
-    meeting = block.meeting
-    held = set(block.ranks)
-    held.update(call.rank for call in meeting.calls.values() if call.state == OpState.FAILED)
-    done = len(meeting.members) - len(held) - len(block.unseen)
-    if any(call.state == OpState.FAILED for call in block.calls) or done < len(held):
+    """Ranks that are still in it, if at least as many have left it and that tells something."""
+    meeting, held = block.meeting, set(block.ranks)
+    # A batch reads open until all of it has ended.
+    if any(call.state == OpState.FAILED or call.batch != NONE for call in meeting.calls.values()):
         return []
+    done = set(meeting.members) - held - set(block.unseen) - _counted_as_open(graph, meeting)
     is_telling = synchronises(graph.meetings.signature(block.calls[0]).op) or (
         len(held) == 1 and not block.unseen
     )
-    return block.ranks if is_telling else []
+    return block.ranks if is_telling and len(done) >= len(held) else []
+
+
+def _counted_as_open(graph: Graph, meeting: Meeting) -> set[int]:
+    """A CPU that runs far ahead overwrites operations that are still open. Only a counter tells."""
+    progress = graph.recording.progress
+    rows = progress[
+        (progress["group"] == meeting.channel.group) & (progress["receiver"] == meeting.channel.receiver)
+    ]
+    behind = rows["rank"][(rows["completed"] != NONE) & (rows["completed"] < meeting.seq)]
+    return set(behind.tolist()).difference(meeting.calls)
 
 
 def _is_obscure(graph: Graph, rank: int) -> bool:
     """It may only be waiting, behind a graph's replay or an operation that its ring has lost."""
     states = graph.meetings.of_rank(rank)["state"]
     return rank in graph.conditions.captured or bool((states == OpState.LOST).any())
+
+
+def without_repeats(
+    stalls: list[tuple[Block, Finding]], has_other_cause: bool
+) -> list[tuple[Block, Finding]]:
+    """Stalls that blame nobody are told as one, and a batch may be held by a peer that is held in turn."""
+    named = [(block, finding) for block, finding in stalls if finding.culprits]
+    nameless = [
+        (block, finding)
+        for block, finding in stalls
+        if not finding.culprits and not (block.calls[0].batch != NONE and (named or has_other_cause))
+    ]
+    if len(nameless) > 1:
+        first = nameless[0][1]
+        first.waiting = sorted({rank for _, finding in nameless for rank in finding.waiting})
+        first.details.append(f"In all, {len(nameless)} operations are stuck like this one.")
+    return named + nameless[:1]

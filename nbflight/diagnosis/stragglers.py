@@ -103,6 +103,10 @@ def _finding(meetings: Meetings, rows: Table, lateness: Table) -> Finding | None
     finding = finding_about(meetings, meeting, [call], "straggler", [call.rank], summary)
     finding.waiting = sorted(set(meeting.calls) - {call.rank})
     finding.since_ns, finding.advice = begins, _ADVICE
+    if meetings.recording.job.source == "pytorch" and not own["gpu_ns"].all():
+        finding.details = [
+            "These times are from each host's own clock, so a clock that is off looks the same."
+        ]
     return finding
 
 

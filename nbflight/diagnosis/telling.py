@@ -11,6 +11,7 @@ from nbflight.diagnosis.meetings import Call, Meeting, Meetings
 from nbflight.diagnosis.purpose import Purpose, purpose
 from nbflight.diagnosis.wording import (
     group_label,
+    is_user_frame,
     operation_label,
     place,
     place_with_source,
@@ -23,6 +24,7 @@ from nbflight.recording.model import NONE, SETUP, Frame, Rank, Stack
 from nbflight.recording.states import OpState
 
 MAX_LINES = 6
+_INNER_FRAMES = 3
 
 
 def purpose_of(meetings: Meetings, call: Call) -> Purpose:
@@ -93,9 +95,17 @@ def whereabouts(ranks: Sequence[Rank]) -> list[str]:
     return lines
 
 
-def stack_line(stack: Stack) -> list[str]:
-    shown = [f"{frame.function} ({place(frame)})" for frame in stack[:MAX_LINES]]
-    return [f"Stack: {' < '.join(shown)}{' < ...' * (len(stack) > MAX_LINES)}"] if len(stack) > 1 else []
+def stack_line(stack: Stack, title: str = "Stack") -> list[str]:
+    """The innermost frames and the user's own, without what lies between and around them."""
+    own = [depth for depth, frame in enumerate(stack) if is_user_frame(frame)][:MAX_LINES]
+    depths = sorted({*own, *range(min(_INNER_FRAMES, own[0]) if own else min(MAX_LINES, len(stack)))})
+    shown = [
+        "... < " * (depth > 0 and depth - 1 not in depths)
+        + stack[depth].function
+        + f" ({place(stack[depth])})" * (stack[depth].line > 0)
+        for depth in depths
+    ]
+    return [f"{title}: {' < '.join(shown)}"] if len(shown) > 1 else []
 
 
 def other_waits(graph: Graph, finding: Finding, told: Sequence[Block]) -> list[str]:

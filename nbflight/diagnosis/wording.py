@@ -19,7 +19,7 @@ _NBFLIGHT = "rank|recording|notebook|monitor|cli"
 _LIBRARY = re.compile(
     rf"(^|/)(torch/(({_TORCH})/|(_\w+|overrides|library|functional)\.py$)|nbflight/({_NBFLIGHT})/"
     r"|cupyx?/|IPython/|ipykernel/|lib/python3[.\dt]*/(?!site-packages|dist-packages))"
-    r"|^<(frozen |eval_with_key|string>|unknown>)|/torchinductor_|\.(c|cc|cpp|cu|h|so)$|^(\?\?)?$"
+    r"|^<(frozen |eval_with_key|string>|unknown>)|/torchinductor_|\.(c|cc|cpp|cu|h|so[.\d]*)$|^(\?\?)?$"
 )
 _INSTALLED = re.compile(r"(^|/)(site|dist)-packages/(?!nbflight/gallery/)|/bin/[^/.]+$")
 

@@ -9,6 +9,7 @@ from contextlib import closing
 from pathlib import Path
 
 from nbflight.diagnosis import diagnose
+from nbflight.diagnosis.wording import harmless
 from nbflight.errors import FlightError
 from nbflight.formats import limits, nbflight_file, pytorch_reader, sources
 from nbflight.formats.pytorch_files import Dumps, Finder
@@ -29,7 +30,10 @@ def load(*paths: str | os.PathLike[str]) -> Recording:
     try:
         return _load(given)
     except OSError as error:
-        raise FlightError(f"cannot read {error.filename or given[0]}: {error.strerror or error}") from None
+        message = f"cannot read {error.filename or given[0]}: {error.strerror or error}"
+    except FlightError as error:
+        message = str(error)
+    raise FlightError(harmless(message))  # It quotes names from the input.
 
 
 def _load(paths: list[Path]) -> Recording:
@@ -64,10 +68,10 @@ def _search(found: Iterable[Iterator[Source]]) -> tuple[_Recordings, Dumps]:
 
 
 class _Recordings:
-    """Chooses among .nbflight files, and holds few at a time: there may be one for every fault of a long job."""
+    """Chooses among .nbflight files. It holds few at a time, as a long job may have left many."""
 
     def __init__(self) -> None:
-        self.best: dict[tuple[str, int], tuple[tuple[bool, int], str, Recording]] = {}  # By job and attempt.
+        self.best: dict[tuple[str, int], tuple[str, Recording]] = {}  # The latest of each job and attempt.
         self.problems: list[str] = []
         self._count = 0
 
@@ -82,28 +86,23 @@ class _Recordings:
             self.problems.append(str(error))
             return
         self._count += 1
-        job = recording.job
-        # What is recorded after an abort no longer shows what the abort was for.
-        merit = not recording.epoch, job.taken_ns
-        if (job.id, job.attempt) not in self.best or merit > self.best[job.id, job.attempt][0]:
-            self.best[job.id, job.attempt] = merit, source.name, recording
+        key = recording.job.id, recording.job.attempt
+        if key not in self.best or recording.job.taken_ns > self.best[key][1].job.taken_ns:
+            self.best[key] = source.name, recording
 
     def chosen(self, has_dumps: bool) -> Recording:
         """The latest job's first attempt that failed, since that is why there were others; else its last."""
-        job = max(self.best.values(), key=lambda entry: entry[2].job.taken_ns)[2].job.id
-        attempts = [entry[1:] for key, entry in sorted(self.best.items()) if key[0] == job]
+        job = max(self.best.values(), key=lambda entry: entry[1].job.taken_ns)[1].job.id
+        attempts = [entry for key, entry in sorted(self.best.items()) if key[0] == job]
         failed = (entry for entry in attempts[:-1] if diagnose(entry[1]).status == "fault")
         name, recording = next(failed, attempts[-1])
         notes = recording.job.notes
         if len(attempts) > 1:
-            notes.append(
-                f"The job made {len(attempts)} attempts. This is attempt {recording.job.attempt}, counting from 0."
-            )
+            notes.append(f"This is attempt {recording.job.attempt} (from 0) of {len(attempts)} attempts.")
         if self._count > 1:
             jobs = len({key[0] for key in self.best})
-            notes.append(
-                f"Of {self._count} recordings{f' of {jobs} jobs' * (jobs > 1)}, this is {name}. Name another to see that one."
-            )
+            among = f"{self._count} recordings" + f" of {jobs} jobs" * (jobs > 1)
+            notes.append(f"Of {among}, this is {name}. Name another to see that one.")
         if has_dumps:
             notes.append("PyTorch's own dumps lie beside this recording. Name those files to analyse them.")
         notes += [f"Left out: {problem}." for problem in self.problems[:8]]

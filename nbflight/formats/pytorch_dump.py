@@ -56,14 +56,29 @@ def _members(packed: bytes) -> tuple[int, ...]:
     return tuple(dict.fromkeys(np.frombuffer(packed, np.intc).tolist()))
 
 
+def _columns(parsed: dict[str, Any]) -> dict[str, Table]:
+    columns: dict[str, Table] = {
+        name: np.frombuffer(data, np.int64) for name, data in parsed["columns"].items()
+    }
+    columns["kind"], columns["stack"] = (
+        np.array(parsed["sites"], np.int32).reshape(-1, 2)[columns.pop("site")].T
+    )
+    is_only_retired = (columns.pop("retired") != 0) & (columns["state"] != COMPLETED)
+    columns["state"] = np.where(is_only_retired, RETIRED, columns["state"]).astype(np.uint8)
+    columns["issued_ns"] = columns["issued_ns"] * parsed["issued_unit"]
+    durations_ms = np.frombuffer(parsed["durations_ms"])
+    columns["gpu_ns"] = (1e6 * np.where((durations_ms > 0) & (durations_ms < 1e12), durations_ms, 0)).astype(
+        np.int64
+    )
+    return columns
+
+
 class Dump:
     def __init__(self, name: str, parsed: dict[str, Any]) -> None:
         self.name = name
         self.kinds = list(map(Kind._make, parsed["kinds"]))
         self.stacks: list[tuple[tuple[str, int, str], ...]] = parsed["stacks"]
-        self.columns: dict[str, Table] = {
-            key: np.frombuffer(data, np.int64) for key, data in parsed["columns"].items()
-        }
+        self.columns = _columns(parsed)
         self.status: dict[int, tuple[int, int]] = parsed["status"]  # By pg_id: last enqueued and completed.
         self.library: str = parsed["library"]
         self.backend = split_name(self.kinds[0].name).backend if self.kinds else ""
@@ -94,7 +109,7 @@ class Dump:
 
     @cached_property
     def world_size(self) -> int | None:
-        """Where the dump states it. Gloo lists one group without a name, which is the world if it is the only one."""
+        """Where the dump states it. Gloo lists one nameless group, which may be a subgroup."""
         is_only_world = all(kind.group and kind.group[0] == "0" for kind in self.kinds)
         ranks = self.config.get("" if "" in self.config and is_only_world and self.kinds else "0", ("", ()))[
             1

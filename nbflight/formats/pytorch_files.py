@@ -7,7 +7,8 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import closing
 from dataclasses import dataclass, field
-from pathlib import PurePosixPath
+from functools import cached_property
+from posixpath import basename, dirname
 
 from nbflight.errors import FlightError
 from nbflight.formats import limits
@@ -30,13 +31,13 @@ class _File:
     is_named: bool
     answer: Future[Answer] | Answer
 
-    @property
+    @cached_property
     def stem(self) -> str:
         return _stem(self.name)
 
-    @property
+    @cached_property
     def pattern(self) -> str:
-        return re.sub(r"\d+", "0", PurePosixPath(self.name).name)
+        return re.sub(r"\d+", "0", basename(self.name))
 
     def result(self) -> Answer:
         return self.answer.result() if isinstance(self.answer, Future) else self.answer
@@ -57,7 +58,7 @@ class Finder:
 
     def offer(self, source: Source) -> None:
         is_likely = source.is_named or bool(_DUMP_NAME.search(_stem(source.name)))
-        if PurePosixPath(source.name).name.startswith("._"):  # macOS puts one beside each file in an archive.
+        if basename(source.name).startswith("._"):  # macOS puts one beside each file in an archive.
             return
         try:
             answer = self._read(source, is_likely)
@@ -81,8 +82,20 @@ class Finder:
                     return self._workers.parse(data)
         return "refused", f"is over the limit of {limits.MAX_DOCUMENT_BYTES // limits.MIB} MiB for one dump"
 
+    def _good(self) -> list[_File]:
+        """An empty dump of the oldest formats is an empty list, which only its name tells from any other."""
+        parsed = [file for file in self._files if file.result()[0] == "dump"]
+        patterns = {
+            file.pattern for file in parsed if file.result()[1]["is_surely_one"] or file.result()[1]["kinds"]
+        }
+        return [
+            file
+            for file in parsed
+            if file.pattern in patterns or (not patterns and _DUMP_NAME.search(file.stem))
+        ]
+
     def dumps(self) -> Dumps:
-        good = [file for file in self._files if file.result()[0] == "dump"]
+        good = self._good()
         rank_of = _numbering(good)
         dumps = Dumps()
         for file in good:
@@ -106,7 +119,7 @@ class Finder:
 
 
 def _stem(name: str) -> str:
-    return _EXTENSION.sub("", PurePosixPath(name).name, count=1)
+    return _EXTENSION.sub("", basename(name), count=1)
 
 
 def _numbering(files: list[_File]) -> Callable[[_File], int | None]:
@@ -115,9 +128,7 @@ def _numbering(files: list[_File]) -> Callable[[_File], int | None]:
         lambda file: _number(r"(\d+)\D*$", file.stem),
         lambda file: _number(r"rank\D?(\d+)", file.stem),
         lambda file: _number(r"(\d+)", file.stem),
-        lambda file: (
-            None if re.search(r"\d", file.stem) else _number(r"(\d+)$", PurePosixPath(file.name).parent.name)
-        ),
+        lambda file: None if re.search(r"\d", file.stem) else _number(r"(\d+)$", dirname(file.name)),
     ]
     possible = [(read, ranks) for read in readings if None not in (ranks := {read(file) for file in files})]
     if not possible:
@@ -137,8 +148,9 @@ def _number(pattern: str, text: str) -> int | None:
 def _one_of(rank: int, one: Dump, other: Dump) -> Dump:
     """A rank may have dumped twice, or in both forms. Then the fuller dump is kept."""
     if not one.is_same_run(other):
-        raise FlightError(
-            f"these dumps are of two different jobs: {one.name} and {other.name} are both rank {rank}. "
-            "Give the files of one job"
-        )
+        raise two_jobs(f"{one.name} and {other.name} are both rank {rank}")
     return max(one, other, key=Dump.fullness)
+
+
+def two_jobs(evidence: str) -> FlightError:
+    return FlightError(f"these dumps are of two different jobs: {evidence}. Give the files of one job")

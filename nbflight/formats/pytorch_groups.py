@@ -59,7 +59,7 @@ class Groups:
         return self._numbers[key]
 
     def without_entries(self, rank: int, dump: Dump) -> dict[int, int]:
-        """Like ``of``, for groups that only pg_status counts. Ids and names both count up as groups are made."""
+        """Like ``of``, for groups that only pg_status counts. Ids and names count up in one order."""
         names = sorted((name for name in dump.config if _is_counted(name)), key=int)
         pg_ids = sorted(dump.status)
         if len(names) != len(pg_ids) or len(names) != len(dump.config):

@@ -15,6 +15,7 @@ import os
 import pickle
 import resource
 import signal
+import struct
 import sys
 from array import array
 from itertools import chain, repeat
@@ -22,7 +23,7 @@ from operator import itemgetter
 
 TYPE_CHECKING = False  # Importing typing would double the start-up time.
 if TYPE_CHECKING:
-    from collections.abc import Iterable
+    from collections.abc import Sequence
     from typing import Any, NoReturn
 
 MAX_NESTING = 32
@@ -30,7 +31,9 @@ MAX_TEXT = 2000
 HEADER_BYTES = 8
 SCHEDULED, STARTED, COMPLETED, RETIRED = range(4)
 _STATES = {"scheduled": SCHEDULED, "started": STARTED, "completed": COMPLETED}
-_KIND = {
+_SITE = {
+    "frames": None,
+    "thread_name": None,
     "pg_id": 0,
     "process_group": None,
     "profiling_name": "unknown",
@@ -55,10 +58,19 @@ class _PlainUnpickler(pickle.Unpickler):
         )
 
 
+def _unpickle(data: bytes) -> Any:
+    """Without a stream that it can peek into, the unpickler makes a call for every opcode."""
+    return _PlainUnpickler(io.BufferedReader(io.BytesIO(data), 1 << 17)).load()
+
+
 class _Parser:
     def __init__(self, size: int) -> None:
         self._size = size
         self._budget = 4 * size + 100_000  # Values that may be looked at: references are not copies.
+        self._kind_numbers: dict[bytes, int] = {}
+        self._stack_numbers: dict[Any, int] = {(): -1}
+        self._known_stacks: dict[Any, int] = {}
+        self._site_numbers: dict[tuple[int, int], int] = {}
 
     def check(self, value: Any) -> None:
         level = [value]
@@ -90,62 +102,66 @@ class _Parser:
             if entries and not _is_entry(entries[0]):
                 return None
             return self._flatten(entries) | _about(document)
-        except (TypeError, ValueError, AttributeError, KeyError):
+        except (TypeError, ValueError, AttributeError, KeyError, struct.error):
             self.check(entries)  # Too deep or too wide is told apart from merely damaged.
             raise
 
     def _flatten(self, entries: list[dict[str, Any]]) -> dict[str, Any]:
-        kinds, kind_of = self._kinds(entries)
-        stacks, stack_of = self._stacks(entries)
-        first = entries[0] if entries else {}
-        issued = _numbers(entries, "time_created_ns")
-        if "time_created_us" in first:
-            issued = [1000 * time for time in _numbers(entries, "time_created_us")]
-        states = zip(_column(entries, "state", ""), _column(entries, "retired", False), strict=True)
-        columns = {
-            "id": _numbers(entries, "record_id") if "record_id" in first else range(len(entries)),
-            "kind": kind_of,
-            "stack": stack_of,
-            "seq": _numbers(entries, "seq_id" if "seq_id" in first else "collective_seq_id"),
-            "p2p_seq": _numbers(entries, "p2p_seq_id"),
-            "state": [
-                RETIRED if retired and state != "completed" else _STATES.get(state, SCHEDULED)
-                for state, retired in states
-            ],
+        first, last = (entries[0], entries[-1]) if entries else ({}, {})
+        issued, issued_unit = (
+            ("time_created_us", 1000) if "time_created_us" in first else ("time_created_ns", 1)
+        )
+        numbers = {
+            "id": "record_id",
+            "seq": "seq_id" if "seq_id" in first else "collective_seq_id",
+            "p2p_seq": "p2p_seq_id",
             "issued_ns": issued,
-            "started_ns": _numbers(entries, "time_discovered_started_ns"),
-            "ended_ns": _numbers(entries, "time_discovered_completed_ns"),
-            "gpu_ns": [int(1e6 * time) for time in _numbers(entries, "duration_ms")],
+            "started_ns": "time_discovered_started_ns",
+            "ended_ns": "time_discovered_completed_ns",
         }
-        last = entries[-1] if entries else {}
+        # Entries lie all over memory, so each is visited once, for all these fields together.
+        fields = _rows(entries, dict.fromkeys([*numbers.values(), "state", "retired"], 0))
+        *values, states, retired = zip(*fields, strict=True) if entries else [()] * (len(numbers) + 2)
+        columns = dict(zip(numbers, map(_integers, values), strict=True))
+        if "record_id" not in first:
+            columns["id"] = _integers(range(len(entries)))
+        site_of = self._sites(entries)
         return {
-            "columns": {name: array("q", values).tobytes() for name, values in columns.items()},
-            "kinds": kinds,
-            "stacks": stacks,
+            "columns": columns
+            | {
+                "site": _integers(site_of),
+                "state": _integers(list(map(_STATES.get, states, repeat(SCHEDULED)))),
+                "retired": _integers(retired),
+            },
+            "durations_ms": array("d", [entry.get("duration_ms") or 0 for entry in entries]).tobytes(),
+            "issued_unit": issued_unit,
+            "sites": list(self._site_numbers),
+            "kinds": [_kind(*marshal.loads(key)) for key in self._kind_numbers],
+            "stacks": [tuple(map(_frame, stack)) for stack in self._stack_numbers][1:],
             "skips_ids": last.get("op_id", 0) != last.get("collective_seq_id", 0),
         }
 
-    def _kinds(self, entries: list[dict[str, Any]]) -> tuple[list[Any], Iterable[int]]:
-        """The distinct combinations of group and arguments. Marshalling is the fastest way to hash lists."""
-        fields = zip(*(_column(entries, name, default) for name, default in _KIND.items()), strict=True)
-        keys = list(map(marshal.dumps, fields, repeat(2)))
-        numbers = {key: number for number, key in enumerate(dict.fromkeys(keys))}
-        self._spend(sum(map(len, numbers)) // 8)
-        return [_kind(*marshal.loads(key)) for key in numbers], map(numbers.__getitem__, keys)
-
-    def _stacks(self, entries: list[dict[str, Any]]) -> tuple[list[Any], list[int]]:
-        """Programs loop, so a stack is most often the one that followed the previous stack the last time."""
-        numbers: dict[Any, int] = {(): -1}
+    def _sites(self, entries: list[dict[str, Any]]) -> list[int]:
+        """A site is a kind and a stack. Programs loop, so it is most often the one that came next before."""
         following: dict[int, tuple[Any, int]] = {}
-        stack_of, number = [], -1
-        for entry in entries:
-            frames = entry.get("frames") or entry.get("thread_name")
-            guess = following.get(number)
-            if guess is None or guess[0] != frames:
-                guess = following[number] = frames, numbers.setdefault(self._stack(frames), len(numbers) - 1)
-            number = guess[1]
-            stack_of.append(number)
-        return [tuple(map(_frame, stack)) for stack in numbers][1:], stack_of
+        site_of, site = [], -1
+        for fields in _rows(entries, _SITE):
+            guess = following.get(site)
+            if guess is None or guess[0] != fields:
+                guess = following[site] = fields, self._site(*fields)
+            site = guess[1]
+            site_of.append(site)
+        return site_of
+
+    def _site(self, frames: Any, thread: Any, *kind: Any) -> int:
+        key = marshal.dumps(kind, 2)  # The fastest way to hash lists. Version 2 writes equal values alike.
+        self._spend(len(key) // 8)
+        identity = tuple(map(id, frames)) if frames else thread  # A pickle holds each frame once.
+        if identity not in self._known_stacks:
+            stack = self._stack(frames or thread)
+            self._known_stacks[identity] = self._stack_numbers.setdefault(stack, len(self._stack_numbers) - 1)
+        site = self._kind_numbers.setdefault(key, len(self._kind_numbers)), self._known_stacks[identity]
+        return self._site_numbers.setdefault(site, len(self._site_numbers))
 
     def _stack(self, frames: Any) -> tuple[Any, ...]:
         if not isinstance(frames, list | tuple):
@@ -161,15 +177,20 @@ def _is_entry(value: Any) -> bool:
     return isinstance(value, dict) and "profiling_name" in value
 
 
-def _column(entries: list[dict[str, Any]], name: str, default: Any) -> list[Any]:
+def _rows(entries: list[dict[str, Any]], defaults: dict[str, Any]) -> list[tuple[Any, ...]]:
+    pick = itemgetter(*defaults)
     try:
-        return list(map(itemgetter(name), entries))
+        return list(map(pick, entries))
     except KeyError:
-        return [entry.get(name, default) for entry in entries]
+        return [pick(defaults | entry) for entry in entries]
 
 
-def _numbers(entries: list[dict[str, Any]], name: str) -> list[Any]:
-    return [entry.get(name) or 0 for entry in entries]
+def _integers(values: Sequence[Any]) -> bytes:
+    layout = f"{len(values)}q"
+    try:
+        return struct.pack(layout, *values)
+    except struct.error:  # An unknown time is None.
+        return struct.pack(layout, *[value or 0 for value in values])
 
 
 def _text(value: Any) -> str:
@@ -209,14 +230,19 @@ def _about(document: dict[str, Any]) -> dict[str, Any]:
         for pg_id, counts in (document.get("pg_status") or {}).items()
     }
     library = document.get("comm_lib_version") or document.get("nccl_version") or ""
-    return {"config": config, "status": status, "library": _text(library)}
+    return {
+        "is_surely_one": "pg_config" in document,
+        "config": config,
+        "status": status,
+        "library": _text(library),
+    }
 
 
 def _answer(data: bytes) -> tuple[str, Any]:
     """``dump`` and its columns, ``other`` for some other document, or ``refused`` or ``damaged`` and why."""
     try:
         is_json = data[:4096].lstrip(b"\xef\xbb\xbf\xff\xfe\0 \t\r\n")[:1] in (b"{", b"[")
-        document = json.loads(data) if is_json else _PlainUnpickler(io.BytesIO(data)).load()
+        document = json.loads(data) if is_json else _unpickle(data)
         dump = _Parser(len(data)).parse(document)
     except RefusedError as error:
         return "refused", str(error)

@@ -9,11 +9,10 @@ import numpy as np
 
 from nbflight.diagnosis.meetings import places_in_runs
 from nbflight.diagnosis.wording import duration, rank_list, sentence
-from nbflight.errors import FlightError
 from nbflight.formats import limits
 from nbflight.formats import pytorch_parser as parser
 from nbflight.formats.pytorch_dump import Dump, Kind, split_name
-from nbflight.formats.pytorch_files import Dumps
+from nbflight.formats.pytorch_files import Dumps, two_jobs
 from nbflight.formats.pytorch_groups import Groups, implied_world_size
 from nbflight.formats.pytorch_names import DTYPES, OPERATIONS, OTHER_OPERATIONS
 from nbflight.recording.model import NONE, OPERATION, PROGRESS, Frame, Job, Rank, Recording, Signature, Table
@@ -54,16 +53,11 @@ def _world_size(found: Dumps) -> int:
         ((max(rank + 1, dump.least_world), dump) for rank, dump in dumps.items()), key=lambda pair: pair[0]
     )
     if stated and min(stated) < least:
-        raise FlightError(
-            f"these dumps are of two different jobs: {stated[min(stated)].name} is of one with {min(stated)} ranks, "
-            f"and {last.name} of one with {'' if least in stated else 'at least '}{least}. Give the files of one job"
-        )
+        larger = f"{last.name} of one with {'' if least in stated else 'at least '}{least}"
+        raise two_jobs(f"{stated[min(stated)].name} is of one with {min(stated)} ranks, and {larger}")
     backends = {dump.backend == "gloo": dump for dump in dumps.values() if dump.backend}
     if len(backends) > 1:
-        raise FlightError(
-            f"these dumps are of two different jobs: {backends[True].name} is from Gloo, and {backends[False].name} "
-            f"from {backends[False].backend}. Give the files of one job"
-        )
+        raise two_jobs(f"{backends[True].name} is from Gloo, and {backends[False].name} is not")
     if stated:
         return least
     is_gloo = True in backends
@@ -122,8 +116,12 @@ def _far_apart(dumps: dict[int, Dump]) -> list[str]:
     early = {
         rank: began - int(issued[-1]) for rank, issued in times.items() if began - int(issued[-1]) > _APART_NS
     }
-    text = "All that {} recorded came {} before another rank's first operation. Unless clocks differ, two jobs are mixed here."
-    return [text.format(rank_list(early), duration(min(early.values())))] if early else []
+    if not early:
+        return []
+    return [
+        f"All that {rank_list(early)} recorded came {duration(min(early.values()))} before another rank's "
+        "first operation. Unless clocks differ, two jobs are mixed here."
+    ]
 
 
 class _Joined:
@@ -168,8 +166,8 @@ class _Joined:
         has_ended = bool(np.any(columns["state"] >= parser.COMPLETED))
         rows["flags"] = OpFlag.TIMED if _shows_starts(dump) or (self._is_timed and not has_ended) else 0
         is_p2p = dump.by_kind([kind.is_p2p for kind in dump.kinds])
-        self._with_p2p.update(np.unique(rows["group"][is_p2p | (columns["p2p_seq"] > 0)]).tolist())
-        for group in np.unique(rows["group"][is_p2p]).tolist():
+        self._with_p2p.update(rows["group"][is_p2p | (columns["p2p_seq"] > 0)].tolist())
+        for group in set(rows["group"][is_p2p].tolist()):
             own = rows["group"] == group
             steps = np.diff(rows["seq"][own], prepend=0 if dump.is_whole else 2**61)
             follows_on = np.diff(rows["id"][own], prepend=0) <= 2  # A batch's closing entry leaves a gap.
@@ -177,7 +175,7 @@ class _Joined:
                 self._miscounted.add(group)
 
     def _renumber(self) -> None:
-        """A dump counts all p2p calls of a group together. Count by pair, which takes a ring from its start."""
+        """A dump counts a group's p2p calls together. Count by pair, where the ring has not wrapped."""
         signatures = list(self.signatures)
         pairs: dict[tuple[str, int], int] = {("", NONE): 0}
         pair_of = np.array(
@@ -215,13 +213,14 @@ class _Joined:
             rows["state"][retired[rank] & (rows["seq"] > lowest[rows["group"]])] = OpState.FAILED
 
     def progress(self) -> Table:
-        """From pg_status, for groups of which a rank has no entry. It is no guide where there is p2p."""
-        rows = [
-            (rank, group, NONE, NONE, 0, min(max(dump.status[pg_id][0], 0), 2**61), dump.status[pg_id][1])
-            for rank, dump in self._dumps.items()
-            for pg_id, group in self.groups.without_entries(rank, dump).items()
-            if group not in self._with_p2p
-        ]
+        """From pg_status, which is no guide where there is p2p. Entries say better what was issued."""
+        rows = []
+        for rank, dump in self._dumps.items():
+            entered = self.groups.of[rank] if dump.backend != "gloo" else {}
+            for pg_id, group in (self.groups.without_entries(rank, dump) | entered).items():
+                if group not in self._with_p2p and pg_id in dump.status:
+                    issued, completed = (min(max(count, 0), 2**61) for count in dump.status[pg_id])
+                    rows.append((rank, group, NONE, NONE, 0, 0 if pg_id in entered else issued, completed))
         return np.array(rows, PROGRESS)
 
 

@@ -16,6 +16,7 @@ from nbflight.formats.pytorch_parser import HEADER_BYTES
 
 Answer = tuple[str, Any]
 _MAX_WORKERS = 4
+_PIPE_BYTES = 1 << 20
 
 
 class Workers:
@@ -38,13 +39,17 @@ class Workers:
         if thread not in self._processes:
             command = [sys.executable, "-I", "-S", pytorch_parser.__file__]
             self._processes[thread] = subprocess.Popen(
-                command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
+                command,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.DEVNULL,
+                pipesize=_PIPE_BYTES,
             )
         process = self._processes[thread]
         assert process.stdin
         assert process.stdout
         try:
-            process.stdin.write(len(data).to_bytes(HEADER_BYTES, "little") + data)
+            process.stdin.writelines([len(data).to_bytes(HEADER_BYTES, "little"), data])
             process.stdin.flush()
             answer: Answer = marshal.loads(
                 process.stdout.read(int.from_bytes(process.stdout.read(HEADER_BYTES), "little"))

@@ -94,8 +94,8 @@ class Scene:
             vars(self.ranks[rank]).update(state=RankState(state), since_ns=ns(at), **fields)
         return self
 
-    def mark(self, kind, at=1, number=0, rank=NONE):
-        self.marks.append(Mark(ns(at), kind, "", number, rank))
+    def mark(self, kind, at=1, number=0, rank=NONE, text=""):
+        self.marks.append(Mark(ns(at), kind, text, number, rank))
         return self
 
     def recording(self, now=NOW, keep=None, stall=5.0):

@@ -131,9 +131,9 @@ class Run:
         steps, issued, head = self._steps[rank], self._issued[rank], self._ended[rank]
         if issued < min(len(steps), head + self._ahead):
             yield issued
-        if head < issued and self.program.jammed != (rank, head):
-            if len(steps[head].times) == 1 or all(map(self._is_full, steps[head].keys)):
-                yield head
+        can_move = head < issued and self.program.jammed != (rank, head)
+        if can_move and (len(steps[head].times) == 1 or all(map(self._is_full, steps[head].keys))):
+            yield head
 
     def _is_full(self, key):
         channel = key[0]

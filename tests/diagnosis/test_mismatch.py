@@ -86,6 +86,15 @@ def test_a_mismatch_does_not_hide_an_unrelated_hang():
     assert scene.verdict() == [("mismatch", [0]), ("missing", [3])]
 
 
+def test_a_silent_mismatch_stands_until_its_cell_is_run_again_and_hides_nothing_later():
+    scene = Scene(cell=2).mark("cell", at=1, text="a").done([0], at=2, **tensor(9)).done([1, 2, 3], at=2)
+    assert scene.mark("cell", at=3, text="b").open([1, 2, 3]).verdict() == [
+        ("mismatch", [0]),
+        ("missing", [0]),
+    ]
+    assert scene.mark("cell", at=4, text="a").verdict() == [("missing", [0])]
+
+
 def test_votes_are_not_counted_where_the_rings_have_lost_calls():
     scene = Scene()
     for step in range(2):

@@ -148,6 +148,21 @@ def test_stalled_names_a_rank_only_when_one_stands_out():
     ]
 
 
+def test_stalls_that_blame_nobody_are_one_finding():
+    scene, tp, _ = grid()
+    finding = scene.open([0, 1], group=tp[0]).open([2, 3], group=tp[1]).finding()
+    assert (finding.culprits, finding.waiting) == ([], [0, 1, 2, 3])
+
+
+def test_a_batch_that_is_held_by_a_waiting_neighbour_is_no_stall():
+    scene = Scene(backend="nccl")
+    for rank in scene.but(2):
+        scene.open([rank], "send", peer=(rank + 1) % 4, batch=0).open(
+            [rank], "recv", peer=(rank - 1) % 4, batch=0
+        )
+    assert scene.verdict() == scene.verdict(None) == [("missing", [2])]
+
+
 def test_a_stall_is_timed_from_the_last_arrival():
     assert Scene().open([0, 1, 3]).open([2], at=NOW - 1).verdict() == []
 

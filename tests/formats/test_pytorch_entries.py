@@ -72,3 +72,9 @@ def test_a_small_broadcast_that_only_its_root_called(tmp_path):
     assert verdict_of(tmp_path, [[entry(0, 1), entry(1, 2, "broadcast")], [entry(0, 1)]]) == [
         ("missing", [1])
     ]
+
+
+def test_open_operations_that_a_ring_has_overwritten_are_not_taken_for_finished(tmp_path):
+    status = {"0": {"last_enqueued_collective": 30, "last_completed_collective": 5}}
+    rings = [[entry(seq, seq, state="scheduled") for seq in range(first, 31)] for first in (20, 22)]
+    assert verdict_of(tmp_path, rings, pg_status=status) == [("stalled", [])]

@@ -79,6 +79,8 @@ def test_unrelated_files_are_passed_over(tmp_path):
         "slurm-12.out": b"",
         "._nccl_trace_rank_9": b"\0\5\26\7",
         "weights.zip": b"PK",
+        "manifest.json": b'{"entries": []}',
+        "errors_rank_9.json": b"[]",
         "config_5.json": b'{"entries": [1, 2]}',
     }
     for name, data in clutter.items():
