@@ -18,8 +18,8 @@ from nbflight.recording.rewind import time_span
 from nbflight.recording.states import OpState
 
 Event = dict[str, Any]
-# Each rank is a process of the trace. Perfetto takes 0 for the kernel's idle task, so numbers start above it.
-_JOB, _FIRST_RANK = 1, 2
+# Each rank is a process. Perfetto shows its number beside its name, where it must not read as a rank.
+_JOB, _FIRST_RANK = 999_999, 1_000_000
 
 
 def write(recording: Recording, path: str | os.PathLike[str]) -> None:
