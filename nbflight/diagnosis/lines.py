@@ -44,7 +44,9 @@ def _differ(meetings: Meetings) -> Table:
         frame = user_frame(recording.stacks[index])
         return place(frame) if frame and not is_shadow(recording.stacks[index]) else None
 
-    differ = meetings.differ_in(meetings.column("stack"), line) & meetings.is_exact & meetings.is_collective
+    differ: Table = (
+        meetings.differ_in(meetings.column("stack"), line) & meetings.is_exact & meetings.is_collective
+    )
     if differ.any():  # A root often has a branch of its own.
         is_rooted = np.array([signature.op in ROOTED for signature in recording.signatures])
         differ &= ~is_rooted[meetings.operations["signature"][meetings.first_rows]]

@@ -59,7 +59,7 @@ def find_unanswered(graph: Graph) -> list[Finding]:
     if not graph.conditions.is_timeless or graph.blocks:
         return []
     groups = meetings.operations["group"][meetings.first_rows[meetings.is_collective]]
-    lasts = np.flatnonzero(np.diff(groups, append=-1))
+    lasts = np.flatnonzero(np.diff(groups, append=-1)).tolist()
     found = (_unanswered(graph, meetings.numbered(number)) for number in lasts)
     return [finding for finding in found if finding]
 

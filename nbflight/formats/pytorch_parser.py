@@ -189,8 +189,8 @@ def _integers(values: Sequence[Any]) -> bytes:
     layout = f"{len(values)}q"
     try:
         return struct.pack(layout, *values)
-    except struct.error:  # An unknown time is None.
-        return struct.pack(layout, *[value or 0 for value in values])
+    except struct.error:  # An unknown time is None, and tools such as jq turn long integers into floats.
+        return struct.pack(layout, *[int(value or 0) for value in values])
 
 
 def _text(value: Any) -> str:
@@ -200,7 +200,7 @@ def _text(value: Any) -> str:
 
 
 def _frame(frame: tuple[Any, ...]) -> tuple[str, int, str]:
-    return _text(frame[0]), array("i", [frame[1] or 0])[0], _text(frame[2])
+    return _text(frame[0]), array("i", [int(frame[1] or 0)])[0], _text(frame[2])
 
 
 def _kind(pg_id: Any, group: Any, name: Any, *arguments: Any) -> tuple[Any, ...]:
@@ -209,7 +209,7 @@ def _kind(pg_id: Any, group: Any, name: Any, *arguments: Any) -> tuple[Any, ...]
         int(pg_id),
         (_text(group[0]), _text(group[1])) if isinstance(group, list | tuple) else None,
         _text(name),
-        *(tuple([tuple(array("q", shape)) for shape in shapes or ()]) for shapes in sizes),
+        *(tuple([tuple(array("q", map(int, shape))) for shape in shapes or ()]) for shapes in sizes),
         *(tuple(map(_text, dtypes or ())) for dtypes in (input_dtypes, output_dtypes)),
         int(timeout_ms or 0) / 1000,
     )
@@ -219,7 +219,7 @@ def _about(document: dict[str, Any]) -> dict[str, Any]:
     config = {}
     for name, group in (document.get("pg_config") or {}).items():
         description, ranks = (
-            (group.get("desc", ""), group.get("ranks")) if isinstance(group, dict) else ("", group)
+            (group.get("desc") or "", group.get("ranks")) if isinstance(group, dict) else ("", group)
         )
         ranks = json.loads(ranks or "[]") if isinstance(ranks, str) else ranks or []
         config[_text(name)] = _text(description), array("i", ranks).tobytes()

@@ -50,6 +50,15 @@ def test_json(encoding, tmp_path):
     assert verdict_of(tmp_path) == MISSING
 
 
+def test_json_whose_numbers_a_tool_has_turned_into_floats(tmp_path):
+    def encode(document):
+        return json.dumps(
+            document | {"entries": json.loads(json.dumps(document["entries"]), parse_int=float)}
+        ).encode()
+
+    assert verdict_of(save(tmp_path, skipped(), "rank_{}.json", encode)) == MISSING
+
+
 @pytest.mark.parametrize(
     "name",
     [
