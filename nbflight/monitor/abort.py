@@ -36,7 +36,7 @@ class Abort:
         """Returns the abort's state, which changes as it goes on. One that is under way is joined."""
         with self._watch.changed:
             state = self._journal.abort
-            if state is None or not (self.running or state["ends"]):
+            if state is None or not (self.running or (state["ends"] and self._journal.last_word)):
                 ends = end or self._watch.folder.kind == "run"
                 state = {"epoch": self._watch.epoch + 1, "phase": "dump", "reason": reason, "ends": ends}
                 state = self._journal.abort = state | {"dump": None, "stuck": []}
@@ -71,7 +71,8 @@ class Abort:
             written = self._dumps.start("abort", f"Aborted: {state['reason']}")
             state["time_ns"] = time.time_ns()
             if state["ends"]:
-                self._journal.last_word = state["reason"]
+                # A notebook outlives its ranks, and can start them again.
+                self._journal.last_word = state["reason"] * (watch.folder.kind != "notebook")
                 self._journal.say(f"Ending the job. {state['reason']}")
 
         def note(future: Future[str]) -> None:
@@ -90,6 +91,7 @@ class Abort:
         self._watch.wish(end=True)
         limit_s = self._settings.abort_wait + 3 * _BRIEFLY_S
         self._wait(lambda source: 0 if source.ended_ns or source.unreachable_ns else limit_s)
+        self._watch.wish(end=bool(self._journal.last_word))
         left = [source for source in self._watch.sources() if not source.ended_ns]
         why = {True: "its host cannot be reached", False: "SIGKILL has not ended it"}
         state["stuck"] = [{"rank": source.rank, "why": why[bool(source.unreachable_ns)]} for source in left]

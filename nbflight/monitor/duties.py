@@ -18,6 +18,8 @@ from nbflight.recording.collector_source import Source
 from nbflight.recording.model import Table
 from nbflight.recording.states import OpFlag, RankState
 
+_ONE_EVENT_S = 2.0  # A timeout and the errors that follow it this closely share a dump.
+
 
 class Alarm(NamedTuple):
     label: str  # "timeout", "error" or "heartbeat"
@@ -31,6 +33,7 @@ class Duties:
         self._watch, self._dumps, self._abort = watch, dumps, abort
         self._folder, self._journal, self._settings = watch.folder, watch.journal, watch.folder.settings
         self._watchdogs: dict[int, tuple[int, float]] = {}  # Each rank's last stamp, and seconds since.
+        self._alarmed_at: dict[str, float] = {}
 
     def attend(self, elapsed_s: float) -> None:
         """Called after each poll, with the lock held."""
@@ -71,9 +74,12 @@ class Duties:
             self._journal.echo(slow[0].summary)
 
     def _raise(self, alarms: list[Alarm]) -> None:
-        # A timeout and the errors that it then causes are one event, with one dump.
-        of_operations = [alarm for alarm in alarms if alarm.label != "heartbeat"]
-        for topic, raised in (("operation", of_operations), ("heartbeat", alarms[len(of_operations) :])):
+        for topic in ("operation", "heartbeat"):
+            raised = [alarm for alarm in alarms if (alarm.label == "heartbeat") == (topic == "heartbeat")]
+            if raised:
+                self._alarmed_at[topic] = time.monotonic()
+            elif time.monotonic() - self._alarmed_at.setdefault(topic, time.monotonic()) < _ONE_EVENT_S:
+                continue
             if self._is_news(topic, ["dump"] * bool(raised)):
                 self._report(raised[0])
         if due := [alarm for alarm in alarms if alarm.due]:
@@ -130,7 +136,8 @@ class Duties:
             return None
         first = min(near, key=lambda at: left_s[at])
         row, due = rows[first], bool(left_s[first] <= 0)
-        ranks = [int(rows["rank"][at]) for at in near if rows[at][["group", "seq"]] == row[["group", "seq"]]]
+        late = rows[near]
+        ranks = late["rank"][(late["group"] == row["group"]) & (late["seq"] == row["seq"])].tolist()
         operation = operation_label(collector.tables["signature"].values[row["signature"]], int(row["seq"]))
         verb = "has passed" if due else "is about to pass"
         place = f"[{rank_list(ranks)}, {group_label(groups[row['group']])}]"

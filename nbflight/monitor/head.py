@@ -44,7 +44,7 @@ class Head:
         return self.watch.wishes.hurry
 
     def poll(self, elapsed_s: float) -> None:
-        self.watch.take(self.watch.host.read(), self.watch.here)
+        self.watch.take({self.watch.here: self.watch.host.read()})
         self.watch.pass_time(elapsed_s)
         self._duties.attend(elapsed_s)
 
@@ -132,8 +132,7 @@ class Head:
 
     def rank_ended(self, rank: int, returncode: int) -> None:
         with self._changed:
-            self.watch.host.check(suspects={rank})
-            self.watch.take(self.watch.host.read(), self.watch.here)
+            self.watch.refresh(suspects={rank})
             source = self.watch.collector.by_rank.get(rank)
             if source and source.ended_ns:  # Otherwise the rank has been restarted since.
                 detail = processes.describe_end(returncode)

@@ -51,20 +51,26 @@ class LocalRank:
     def __init__(self, path: Path, key: str, folder: JobFolder) -> None:
         self.key = key
         self.reader = RingReader(path)
-        self.about = self.reader.read_slot(ring.ABOUT) or {}
-        self.rank: int = self.about["rank"]
-        self.order = ring_order(path.name, self.about)
-        self.liveness = Liveness(self.about, path.with_suffix(ring.GIL_SUFFIX), folder.settings, self.status)
+        self._slots: dict[int, tuple[int, dict[str, Any]]] = {}
+        self.rank: int = self.about()["rank"]
+        self.order = ring_order(path.name, self.about())
+        self.liveness = Liveness(self.about, self.status, path.with_suffix(ring.GIL_SUFFIX), folder.settings)
         self.health = Health()
         self.told: Health | None = None
         self.exit_notice: int | None = None
-        self._status: tuple[int, dict[str, Any]] = 0, {}
+
+    def _slot(self, slot: int) -> dict[str, Any]:
+        version, (known, value) = self.reader.slot_version(slot), self._slots.get(slot, (0, {}))
+        if version != known and (latest := self.reader.read_slot(slot)):
+            self._slots[slot], value = (version, latest), latest
+        return value
+
+    def about(self) -> dict[str, Any]:
+        """It changes too: the rank adds its heartbeat thread and its GPU when it has them."""
+        return self._slot(ring.ABOUT)
 
     def status(self) -> dict[str, Any]:
-        version = self.reader.slot_version(ring.STATUS)
-        if version != self._status[0] and (status := self.reader.read_slot(ring.STATUS)):
-            self._status = version, status
-        return self._status[1]
+        return self._slot(ring.STATUS)
 
     @property
     def over(self) -> bool:
@@ -104,7 +110,7 @@ class Host:
         for rank in self.ranks.values():
             beat_ns, traced = rank.reader.words[ring.AT_HEARTBEAT], self._native.is_sampling(rank.rank)
             rank.health = rank.liveness.check(beat_ns, now_ns, rank.rank in suspects, traced)
-            if use := self._gpus.of(rank.about.get("gpu", "")):
+            if use := self._gpus.of(rank.about().get("gpu", "")):
                 rank.health = replace(rank.health, gpu_use=use[0], gpu_memory_total=use[1])
             if time.monotonic() > self._kill_at:
                 rank.liveness.signal(signal.SIGKILL)
@@ -143,8 +149,8 @@ class Host:
     def _open(self, name: tuple[str, int]) -> None:
         key = f"{self.folder.id}/{name[0]}/{name[1]}"
         rank = self.ranks[name] = LocalRank(self.folder.path / name[0], key, self.folder)
-        self.spans_hosts = _spans_hosts(rank.liveness.pid, rank.about["world_size"])
-        self._pipes.serve(rank.rank, rank.about.get("pipe", ""))
+        self.spans_hosts = _spans_hosts(rank.liveness.pid, rank.about()["world_size"])
+        self._pipes.serve(rank.rank, rank.about().get("pipe", ""))
         # Learning of an end at once tells a death from the teardown that follows it, and catches
         # the exit status before the parent collects it. Where pidfd is missing, polling finds the end.
         with suppress(OSError, AttributeError):
@@ -185,6 +191,8 @@ class Host:
             self._native.start(wishes.sample, pids, self.folder.settings.dump_deadline)
         if wishes.end:
             self.end_ranks(self.folder.settings.abort_wait)
+        elif self.gone:
+            self._kill_at = math.inf
 
     def end_ranks(self, grace_s: float) -> None:
         """SIGTERM now, and SIGKILL from a later ``check``."""

@@ -8,9 +8,11 @@ import os
 import queue
 import threading
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import zmq
 from zmq.utils import z85
@@ -18,17 +20,27 @@ from zmq.utils import z85
 from nbflight.errors import FlightError
 from nbflight.monitor import link, wire
 from nbflight.monitor.head import Head
+from nbflight.monitor.host import Batch
 from nbflight.monitor.server import reply_to
-from nbflight.monitor.watch import Remote
+from nbflight.monitor.watch import Origin
 
 _RELAYED_CALLS = ("status", "abort", "view", "desync", "mark", "seal")
+_GATHER_NS = 50_000_000
+
+
+class _Arrival(NamedTuple):
+    sender: bytes
+    header: wire.Header
+    batch: Batch | None
+    received_ns: int
 
 
 class Hub:
     def __init__(self, wanted: dict[str, Any], head: Head) -> None:
         self._head, self._watch = head, head.watch
         self._session = os.urandom(8).hex()  # A relay that sees a new one tells everything again.
-        self._taken: dict[str, tuple[str, int]] = {}  # The latest batch from each host.
+        self._taken: dict[str, int] = {}  # The latest batch from each relay.
+        self._arrived: list[_Arrival] = []
         self._replies: queue.SimpleQueue[list[bytes]] = queue.SimpleQueue()
         self._closed = False
         self._relay_key = wire.key_pair(wanted["secret"], "relay")[0]
@@ -65,14 +77,27 @@ class Hub:
         for polled in (self._gate, self._socket):
             poller.register(polled, zmq.POLLIN)
         while not self._closed:
-            ready = dict(poller.poll(100))
+            ready = dict(poller.poll(2 if self._arrived else 100))
             if self._gate in ready:
                 self._admit(self._gate.recv_multipart())
-            if self._socket in ready:
-                self._receive(self._socket.recv_multipart())
+            with self._warning_on_error():
+                if self._socket in ready:
+                    self._receive(self._socket.recv_multipart())
+                if self._is_time_to_take():
+                    self._take()
             while not self._replies.empty():
                 self._socket.send_multipart(self._replies.get())
         self._context.destroy(0)
+
+    @contextmanager
+    def _warning_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            with self._watch.changed:
+                text = f"Warning: a message from another host was dropped: {error}"
+                if all(message["text"] != text for message in self._watch.journal.messages):
+                    self._watch.journal.say(text)
 
     def _admit(self, request: list[bytes]) -> None:
         version, number, *_, mechanism, key = request
@@ -80,45 +105,45 @@ class Hub:
         self._gate.send_multipart([version, number, b"200" if known else b"400", b"", b"", b""])
 
     def _receive(self, frames: list[bytes]) -> None:
-        received_ns = time.time_ns()
-        try:
-            sender, version, kind, header, *rest = frames
-            if version != wire.VERSION:
-                raise ValueError("it runs another version of nbflight")
-            if kind == wire.CALL:
-                threading.Thread(target=self._serve, args=(sender, header), daemon=True).start()
-            else:
-                reply = self._take(json.loads(header), rest) | {"received_ns": received_ns}
-                self._socket.send_multipart(
-                    [sender, json.dumps(reply | {"sent_ns": time.time_ns()}).encode()]
-                )
-        except Exception as error:
-            with self._watch.changed:
-                text = f"Warning: a message from another host was dropped: {error}"
-                if all(message["text"] != text for message in self._watch.journal.messages):
-                    self._watch.journal.say(text)
-
-    def _take(self, header: dict[str, Any], frames: list[bytes]) -> dict[str, Any]:
-        watch, place = self._watch, (header["relay"], header["number"])
+        received_ns, (sender, version, kind, body, *rest) = time.time_ns(), frames
+        if version != wire.VERSION:
+            raise ValueError("it runs another version of nbflight")
+        if kind == wire.CALL:
+            threading.Thread(target=self._serve, args=(sender, body), daemon=True).start()
+            return
+        header = wire.Header(**json.loads(body))
         # A batch is sent until it is answered, so it can come twice, or late.
-        latest = self._taken.get(header["folder"], ("", 0))
-        is_new = header["session"] == self._session and (place[0] != latest[0] or place > latest)
-        batch = wire.unpack(frames) if is_new else None
+        is_new = header.session == self._session and header.number > self._taken.get(header.relay, 0)
+        if is_new and header.folder in {arrival.header.folder for arrival in self._arrived if arrival.batch}:
+            self._take()
+        self._arrived.append(_Arrival(sender, header, wire.unpack(rest) if is_new else None, received_ns))
+        if is_new:
+            self._taken[header.relay] = header.number
+
+    def _is_time_to_take(self) -> bool:
+        """Relays wait for their answers, so answering them together keeps them in step."""
+        if not self._arrived:
+            return False
+        waited_ns = time.time_ns() - self._arrived[0].received_ns
+        return len(self._arrived) >= len(self._watch.remotes) or not 0 <= waited_ns < _GATHER_NS
+
+    def _take(self) -> None:
+        watch, batches = self._watch, {}
+        arrived, self._arrived = self._arrived, []
         with watch.changed:
-            if batch:
-                self._taken[header["folder"]] = place
-                watch.take(
-                    batch,
-                    watch.remotes.setdefault(header["folder"], Remote(header["host"])),
-                    header["offset_ns"],
-                )
-            messages = [message for message in watch.journal.messages if message["n"] > header["heard"]]
-            return {
-                "session": self._session,
-                "asked_ns": header["asked_ns"],
-                "wishes": asdict(watch.wishes),
-                "messages": messages,
-            }
+            for _, header, batch, _ in arrived:
+                if batch:
+                    origin = watch.remotes.setdefault(header.folder, Origin(header.host))
+                    origin.offset_ns, batches[origin] = header.offset_ns, batch
+            watch.take(batches)
+            shared, messages = (
+                {"session": self._session, "wishes": asdict(watch.wishes)},
+                list(watch.journal.messages),
+            )
+        for sender, header, _, received_ns in arrived:
+            news = {"messages": [message for message in messages if message["n"] > header.heard]}
+            times = {"asked_ns": header.asked_ns, "received_ns": received_ns, "sent_ns": time.time_ns()}
+            self._socket.send_multipart([sender, json.dumps(shared | news | times).encode()])
 
     def _serve(self, sender: bytes, request: bytes) -> None:
         self._replies.put([sender, reply_to(request, self._answer)])

@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import time
 
-import numpy as np
-
 from nbflight.diagnosis import diagnose
 from nbflight.diagnosis.findings import Diagnosis, Finding
 from nbflight.recording.collector import Collector
-from nbflight.recording.model import Recording
+from nbflight.recording.model import Table
 
 _INTERVAL_S = 0.2
 _REST = 3  # After a diagnosis, rest this many times as long as it took.
 _RECENT_OPERATIONS = 2048  # Of all ranks together; enough to know a straggler by.
 _RECENT_PER_RANK = 16
+_DEEP_OPERATIONS = 32_768
 
 
 def faults(diagnosis: Diagnosis) -> list[Finding]:
@@ -34,7 +33,7 @@ class Judge:
         self._next_ids = collector.window.next_id.copy()
         self._judged_at = self._cost_s = 0.0
         self._timeless = False
-        self._pinned: set[str] = set()
+        self._known: set[str] = set()
 
     def update(self, eager: bool = False) -> bool:
         """Diagnose if that can tell anything new and is due. ``eager`` is for someone who asks."""
@@ -58,33 +57,29 @@ class Judge:
         self._next_ids = collector.window.next_id.copy()
         # Twice the new operations, so that each is seen beside its partners even if those came earlier.
         tail = max(_RECENT_PER_RANK, _RECENT_OPERATIONS // max(collector.world_size, 1)) + 2 * new
-        recording = collector.recording(time.time_ns(), tail)
-        diagnosis = diagnose(recording)
-        fresh = {finding_key(finding) for finding in faults(diagnosis)} - self._pinned
-        if fresh and tail < min(collector.window.size, self._next_ids.max()):
-            # The first divergence may lie further back. Pinning it keeps it in the recent window.
-            recording = collector.recording(time.time_ns())
-            diagnosis = diagnose(recording)
-        self._pin(recording, diagnosis, fresh)
+        diagnosis = diagnose(collector.recording(time.time_ns(), tail))
+        fresh = {finding_key(finding) for finding in faults(diagnosis)} - self._known
+        deeper = min(_DEEP_OPERATIONS // max(collector.world_size, 1), self._next_ids.max(initial=0))
+        if fresh and deeper > 2 * tail:  # A new fault may have begun further back.
+            tail = int(deeper)
+            diagnosis = diagnose(collector.recording(time.time_ns(), tail))
+        if fresh:
+            self._pin_mismatches(diagnosis, collector.window.tail(tail))
+        self._known = (self._known | fresh) if diagnosis.status == "fault" else set()
         self.diagnosis, self._cost_s = diagnosis, time.thread_time() - began
         stuck = any(source.health.condition and not source.over for source in collector.by_rank.values())
         self._timeless = not len(collector.window.open) and not stuck
 
-    def _pin(self, recording: Recording, diagnosis: Diagnosis, fresh: set[str]) -> None:
+    def _pin_mismatches(self, diagnosis: Diagnosis, rows: Table) -> None:
         """A mismatch that completed silently stays a fault after its operations have left the window."""
-        operations = recording.operations
-        for finding in faults(diagnosis) if fresh else ():
-            if finding.kind == "mismatch" and finding.evidence:
-                rank, id_ = finding.evidence[0]
-                for row in operations[(operations["rank"] == rank) & (operations["id"] == id_)]:
-                    self._pin_partners(int(row["group"]), int(row["seq"]))
-        self._pinned = (self._pinned | fresh) if diagnosis.status == "fault" else set()
-
-    def _pin_partners(self, group: int, seq: int) -> None:
-        rows = self.collector.window.tail()
-        self.collector.window.pin(rows[np.flatnonzero((rows["group"] == group) & (rows["seq"] == seq))])
+        for finding in diagnosis.findings:
+            for rank, id_ in finding.evidence[:1] if finding.kind == "mismatch" else ():
+                for row in rows[(rows["rank"] == rank) & (rows["id"] == id_)]:
+                    self.collector.window.pin(
+                        rows[(rows["group"] == row["group"]) & (rows["seq"] == row["seq"])]
+                    )
 
     def forget(self) -> None:
         """An abort has put an end to what went wrong before it."""
         self.collector.window.unpin()
-        self._pinned.clear()
+        self._known.clear()

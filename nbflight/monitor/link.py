@@ -41,13 +41,12 @@ def from_environment() -> dict[str, Any]:
     return {"role": "by rank", "hosts": [name.strip("[]")], "port": int(port), "secret": secret}
 
 
-def wanted(folder: JobFolder, abouts: list[dict[str, Any]], present: dict[str, Any]) -> dict[str, Any]:
-    """In the monitor: the link that it should have, given the ranks that it sees."""
-    described = folder.read(LINK) if folder.kind != "notebook" else {}
+def wanted(folder: JobFolder, ranks: list[int]) -> dict[str, Any]:
+    """In the monitor: the link that it should have, given the ranks of its host."""
+    described = folder.read(LINK)
     if described.get("role") != "by rank":
-        return described or present
-    has_rank_0 = any(about["rank"] == 0 for about in abouts)
-    return described | {"role": "hub" if has_rank_0 else "relay"} if abouts else present
+        return described
+    return described | {"role": "hub" if 0 in ranks else "relay"} if ranks else {}
 
 
 def introduce(folder: JobFolder, store: Any, rank: int, world_size: int, stop: threading.Event) -> None:

@@ -25,6 +25,7 @@ _QUIET_S = 0.01
 _MAX_REPORT_BYTES = 1 << 20
 _THREAD = re.compile(r"^(?:Current t|T)hread 0x([0-9a-f]+).*\n((?:  .*\n)*)", re.MULTILINE)
 _FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
+ReadSlot = Callable[[], dict[str, Any]]
 
 
 @dataclass
@@ -48,15 +49,12 @@ class _Silence:
 
 class Liveness:
     def __init__(
-        self,
-        about: dict[str, Any],
-        gil_pipe: Path,
-        settings: Settings,
-        read_status: Callable[[], dict[str, Any]],
+        self, read_about: ReadSlot, read_status: ReadSlot, gil_pipe: Path, settings: Settings
     ) -> None:
-        self.about, self.pid = about, int(about["pid"])
-        self._gil_pipe, self._settings, self._read_status = gil_pipe, settings, read_status
-        self._started = processes.identity(self.pid)[1] if _same_process(about) else -1
+        self._read_about, self._read_status = read_about, read_status
+        self._gil_pipe, self._settings = gil_pipe, settings
+        self.pid = int(read_about()["pid"])
+        self._started = processes.identity(self.pid)[1] if _same_process(read_about()) else -1
         self._silence: _Silence | None = None
         self._health = Health()
 
@@ -112,7 +110,7 @@ class Liveness:
         return self._health if self._health.condition == "stopped" else Health("stopped", since_ns)
 
     def _holds_gil(self, heartbeat_ns: int, now_ns: int) -> bool:
-        thread = self.about.get("heartbeat_thread")
+        thread = self._read_about().get("heartbeat_thread")
         beater = processes.stat(self.pid, thread) if thread and heartbeat_ns else None
         if beater is None:  # The interpreter is shutting down, or the recorder is off.
             return False
@@ -145,7 +143,7 @@ class Liveness:
         return ran_s if any(found.state == "R" for found in stats.values()) else elapsed_s
 
     def _switches(self, silence: _Silence) -> dict[int, int]:
-        threads = [*silence.threads.values(), self.about["heartbeat_thread"]]
+        threads = [*silence.threads.values(), self._read_about()["heartbeat_thread"]]
         return {native: processes.sleeps(self.pid, native) for native in threads}
 
     def _woke_often(self, silence: _Silence, native: int) -> bool:

@@ -92,7 +92,7 @@ class Monitor:
 
     def _follow_link(self) -> None:
         """Become the hub of other hosts, or a relay, once the ranks have found out which."""
-        wanted = link.wanted(self._folder, [rank.about for rank in self._host.ranks.values()], self._linked)
+        wanted = link.wanted(self._folder, [rank.rank for rank in self._host.ranks.values()]) or self._linked
         self._head.watch.spans_hosts = bool(wanted) or self._host.spans_hosts
         if wanted == self._linked:
             return

@@ -40,7 +40,7 @@ class Relay:
         self._names = itertools.cycle(wanted["hosts"])
         self._name = next(self._names)
         self._socket = self._connect()
-        self._header = {"folder": host.folder.id, "host": socket.gethostname(), "relay": os.urandom(8).hex()}
+        self._identity = host.folder.id, socket.gethostname(), os.urandom(8).hex()
         self._session = ""
         self._number = self._polls = self._delivered_polls = 0
         self._offsets: deque[tuple[int, int]] = deque(maxlen=256)  # Round trips, and the offsets they gave.
@@ -99,10 +99,13 @@ class Relay:
     def _deliver(self, frames: list[bytes]) -> dict[str, Any] | None:
         wait_s = _RECONNECT_S + sum(map(len, frames)) / 1e6
         while not self._closed:
-            offset_ns = min(self._offsets, default=(0, 0))[1]
-            header = {"session": self._session, "number": self._number, "heard": self._journal.heard}
-            header |= self._header | {"offset_ns": offset_ns, "asked_ns": time.time_ns()}
-            self._socket.send_multipart([wire.VERSION, wire.BATCH, json.dumps(header).encode(), *frames])
+            place = self._session, self._number, self._journal.heard
+            header = wire.Header(
+                *self._identity, *place, min(self._offsets, default=(0, 0))[1], time.time_ns()
+            )
+            self._socket.send_multipart(
+                [wire.VERSION, wire.BATCH, json.dumps(header._asdict()).encode(), *frames]
+            )
             if self._socket.poll(int(wait_s * 1000)):
                 return self._timed(json.loads(self._socket.recv()))
             self._socket.close()

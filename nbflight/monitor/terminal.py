@@ -95,7 +95,7 @@ def status_view(status: Status) -> RenderableType:
 def _fold(ranks: list[Status], culprits: set[int]) -> Iterable[list[Status]]:
     folded: dict[Any, list[Status]] = {}
     for rank in ranks:
-        alike = rank["state"], rank["waiting_in"], rank["rank"] in culprits
+        alike = rank["state"], rank["ended"], rank["waiting_in"], rank["rank"] in culprits
         folded.setdefault(alike if len(ranks) > _FOLD_ABOVE else rank["rank"], []).append(rank)
     return folded.values()
 
@@ -103,7 +103,9 @@ def _fold(ranks: list[Status], culprits: set[int]) -> Iterable[list[Status]]:
 def _row(alike: list[Status], blamed: bool) -> list[Any]:
     first, hosts = alike[0], {rank["host"] for rank in alike}
     state = _STATES.get(first["state"], first["state"])
-    if first["state"] == "running" and first["waiting_in"]:
+    if first["ended"] and first["state"] in ("running", "idle", "gil", "stopped"):
+        state = "ended"
+    elif first["state"] == "running" and first["waiting_in"]:
         state = f"waiting in {first['waiting_in']} for {duration(first['waiting_s'] * 1e9)}"
     ages = [rank["heartbeat_age_s"] for rank in alike if rank["heartbeat_age_s"] is not None]
     return [

@@ -8,7 +8,7 @@ from __future__ import annotations
 import signal
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -24,11 +24,12 @@ _FULL_WINDOWS = 64  # Up to this many ranks, the monitor holds as many operation
 _MIN_WINDOW = 256
 
 
-@dataclass
-class Remote:
-    """Another host, as its relay presents it."""
+@dataclass(eq=False)
+class Origin:
+    """A host that batches come from."""
 
     name: str
+    offset_ns: int = 0
     keys: list[str] = field(default_factory=list)
     batches: int = 0
     sampled: int = 0
@@ -40,8 +41,8 @@ class Watch:
     def __init__(self, host: Host, journal: Journal, changed: threading.Condition) -> None:
         self.host, self.folder, self.journal, self.changed = host, host.folder, journal, changed
         self.wishes = Wishes(orders=host.orders)
-        self.remotes: dict[str, Remote] = {}
-        self.here = Remote("this host")
+        self.remotes: dict[str, Origin] = {}
+        self.here = Origin("this host")
         self.piped: set[int] = set()
         self.native: dict[int, tuple[list[Any], str]] = {}
         self.on_attempt_end: Callable[[], None] = lambda: None
@@ -77,41 +78,51 @@ class Watch:
     def sources(self) -> list[Source]:
         return sorted(self.collector.by_rank.values(), key=lambda source: source.rank)
 
-    def refresh(self) -> None:
+    def refresh(self, suspects: Container[int] = ()) -> None:
         if not self.relayed:
-            self.host.check()
-            self.take(self.host.read(), self.here)
+            self.host.check(suspects)
+            self.take({self.here: self.host.read()})
 
-    def take(self, batch: Batch, origin: Remote, offset_ns: int = 0) -> None:
-        arrivals = [
-            (key, update.about) for key, update in batch.updates if update.about and key not in self._known
-        ]
+    def take(self, batches: dict[Origin, Batch]) -> None:
+        """Batches of several hosts cost little more together than one does alone."""
+        updates = [update for batch in batches.values() for update in batch.updates]
+        arrivals = [(key, update.about) for key, update in updates if update.about and key not in self._known]
         if any(self._ends_attempt(about) for _, about in arrivals):
-            self._apply(batch, offset_ns)  # The last words of the attempt that ends.
+            self._apply(batches)  # The last words of the attempt that ends.
         for key, about in arrivals:
             self._admit(key, about)
-        self._apply(batch, offset_ns)
-        origin.keys = [key for key, _ in batch.updates]
+        self._apply(batches)
+        for origin, batch in batches.items():
+            self._hear(origin, batch)
+        self._snapshot = None
+        self.changed.notify_all()
+
+    def _apply(self, batches: dict[Origin, Batch]) -> None:
+        collector, now_ns = self.collector, time.time_ns()
+        collector.spans_hosts = self.spans_hosts
+        for origin, batch in batches.items():
+            origin.keys = [key for key, _ in batch.updates]
+            for source in self._sources_of(origin):
+                source.offset_ns = origin.offset_ns
+        collector.add([update for batch in batches.values() for update in batch.updates])
+        changes = [change for batch in batches.values() for change in batch.health.items()]
+        # Of ends seen together, those by SIGTERM come last: they are the launcher's answer to the others.
+        changes.sort(key=lambda change: (change[1].since_ns, change[1].returncode == -signal.SIGTERM))
+        for key, health in changes:
+            if source := collector.sources.get(key):
+                source.torn_down |= bool(self.journal.last_word) and not source.ended_ns
+                collector.set_health(source, health, now_ns)
+
+    def _sources_of(self, origin: Origin) -> list[Source]:
+        return [source for key in origin.keys if (source := self.collector.sources.get(key))]
+
+    def _hear(self, origin: Origin, batch: Batch) -> None:
         origin.batches, origin.sampled, origin.silent_s = origin.batches + 1, batch.sampled, 0
         self._set_unreachable(origin, False)
         self.piped.update(batch.piped)
         self.native.update({rank: (frames, why) for rank, frames, why in batch.native})
         for warning in batch.warnings:
             self.journal.say(warning)
-        self._snapshot = None
-        self.changed.notify_all()
-
-    def _apply(self, batch: Batch, offset_ns: int) -> None:
-        collector, now_ns = self.collector, time.time_ns()
-        collector.spans_hosts = self.spans_hosts
-        collector.add(batch.updates, offset_ns)
-        # Of ends seen together, those by SIGTERM come last: they are the launcher's answer to the others.
-        for key, health in sorted(
-            batch.health.items(), key=lambda item: (item[1].since_ns, item[1].returncode == -signal.SIGTERM)
-        ):
-            if source := collector.sources.get(key):
-                source.torn_down |= bool(self.journal.last_word) and not source.ended_ns
-                collector.set_health(source, health, now_ns)
 
     def _ends_attempt(self, about: dict[str, Any]) -> bool:
         collector = self.collector
@@ -146,11 +157,11 @@ class Watch:
             if remote.silent_s > limit_s:
                 self._set_unreachable(remote, True)
 
-    def _set_unreachable(self, remote: Remote, unreachable: bool) -> None:
+    def _set_unreachable(self, remote: Origin, unreachable: bool) -> None:
         if remote.unreachable == unreachable:
             return
         remote.unreachable, now_ns = unreachable, time.time_ns()
-        sources = [source for key in remote.keys if (source := self.collector.sources.get(key))]
+        sources = self._sources_of(remote)
         for source in sources:
             source.unreachable_ns = now_ns - int(remote.silent_s * 1e9) if unreachable else 0
             self.collector.note_state(source, now_ns)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 from dataclasses import asdict
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import zmq
@@ -20,6 +20,19 @@ from nbflight.recording.ring_reader import RingUpdate
 VERSION = b"nbflight-1"
 BATCH, CALL = b"batch", b"call"
 MAX_MESSAGE_BYTES = 1 << 30
+
+
+class Header(NamedTuple):
+    """What a relay says of itself with each batch."""
+
+    folder: str
+    host: str
+    relay: str  # Differs from process to process.
+    session: str  # The hub that has had its earlier batches.
+    number: int
+    heard: int  # The hub's latest message that it has.
+    offset_ns: int
+    asked_ns: int
 
 
 def key_pair(secret: str, role: str) -> tuple[bytes, bytes]:

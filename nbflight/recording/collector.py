@@ -51,17 +51,16 @@ class Collector:
         self.sources[key] = self.by_rank[rank] = source
         self.version += 1
 
-    def add(self, updates: Sequence[tuple[str, RingUpdate]], offset_ns: int = 0) -> None:
-        """Take one poll of one host's rings. Its records are handled together, which is what scales."""
+    def add(self, updates: Sequence[tuple[str, RingUpdate]]) -> None:
+        """Take one poll of each of some rings. Their records are handled together, which is what scales."""
         known = [(self.sources[key], update) for key, update in updates if key in self.sources]
         for source, update in known:
-            source.offset_ns = offset_ns
             source.heartbeat_ns = source.local_time(update.heartbeat_ns)
             source.watchdog_ns = source.local_time(update.watchdog_ns)
             if update.entries or update.status or update.about:
                 self._add_words(source, update)
         if busy := [(source, update.records) for source, update in known if len(update.records)]:
-            self._add_records([source for source, _ in busy], [records for _, records in busy], offset_ns)
+            self._add_records([source for source, _ in busy], [records for _, records in busy])
         for source, update in known:
             if update.about and update.lost and len(update.records):
                 # A new reader of a known ring cannot report the open operations that it has overrun.
@@ -84,16 +83,16 @@ class Collector:
                 source.switched_off |= entry.get("kind") == "off"
                 self.story.add_entry(source, entry)
         if update.status:
-            source.status = update.status
+            source.set_status(update.status)
             for position, sender, receiver, tag, issued in update.status.get("progress") or ():
                 if (group := source.defined["group"].get(position)) is not None:
                     self._progress.advance(source.rank, (group, sender, receiver, tag), issued)
 
-    def _add_records(self, sources: list[Source], tables: list[Table], offset_ns: int) -> None:
+    def _add_records(self, sources: list[Source], tables: list[Table]) -> None:
         self.version += 1
         records = np.concatenate(tables)
         owners = np.repeat(np.arange(len(sources)), [len(table) for table in tables])
-        rows = _to_rows(records, owners, sources, offset_ns)
+        rows = _to_rows(records, owners, sources)
         is_new = rows["id"] >= self.window.next_id[rows["rank"]]
         signatures = self.tables["signature"].values
         if not is_new.all():
@@ -200,7 +199,7 @@ class Collector:
         ]
 
 
-def _to_rows(records: Table, owners: Table, sources: list[Source], offset_ns: int) -> Table:
+def _to_rows(records: Table, owners: Table, sources: list[Source]) -> Table:
     rows = np.zeros(len(records), OPERATION)
     first_ids = np.array([source.first_id for source in sources])[owners]
     rows["rank"] = np.array([source.rank for source in sources])[owners]
@@ -208,6 +207,7 @@ def _to_rows(records: Table, owners: Table, sources: list[Source], offset_ns: in
     rows["batch"] = np.where(records[:, ring.BATCH] < 0, NONE, records[:, ring.BATCH] + first_ids)
     rows["seq"], rows["gpu_ns"] = records[:, ring.SEQ], records[:, ring.GPU]
     rows["state"], rows["flags"] = records[:, ring.STATE] & 0xFF, records[:, ring.STATE] >> ring.FLAGS_SHIFT
+    offset_ns = np.array([source.offset_ns for source in sources])[owners]
     for name, word in _TIMES.items():
         rows[name] = np.where(records[:, word], records[:, word] + offset_ns, 0)
     return rows

@@ -38,6 +38,8 @@ class Source:
     first_epoch: int = 0  # How many aborts came before its process.
     rank: int = field(init=False)
     status: dict[str, Any] = field(default_factory=dict)
+    own_state: RankState = RankState.RUNNING
+    own_stack: Stack = ()
     health: Health = field(default_factory=Health)
     offset_ns: int = 0  # Add it to a time on the rank's host to get the monitor's.
     heartbeat_ns: int = 0
@@ -65,9 +67,12 @@ class Source:
     def local_time(self, time_ns: int) -> int:
         return time_ns + self.offset_ns if time_ns else 0
 
-    @property
-    def own_state(self) -> RankState:
-        return RankState(self.status.get("state") or "running")
+    def set_status(self, status: dict[str, Any]) -> None:
+        self.status = status
+        self.own_state, self.own_stack = (
+            RankState(status.get("state") or "running"),
+            to_stack(status.get("stack")),
+        )
 
     @property
     def outside_state(self) -> RankState | None:
@@ -98,9 +103,13 @@ class Source:
         )
 
     def forget_old_definitions(self) -> None:
-        for positions in self.defined.values():
-            while positions and (oldest := next(iter(positions))) < self.log_position - ring.LOG_BYTES:
-                del positions[oldest]
+        """Those that the log has overwritten, a quarter of it at a time."""
+        oldest = self.log_position - ring.LOG_BYTES
+        for kind, numbers in self.defined.items():
+            if next(iter(numbers), oldest) < oldest - ring.LOG_BYTES // 4:
+                self.defined[kind] = {
+                    position: number for position, number in numbers.items() if position >= oldest
+                }
 
     def _since_and_detail(self) -> tuple[int, str]:
         outside, health = self.outside_state, self.health
@@ -114,7 +123,7 @@ class Source:
             return self.unreachable_ns, f"no word from {self.about.get('host', 'its host')}"
         if outside:
             return max(self.local_time(health.since_ns), after_ns), ""
-        detail = self.status.get("detail") or (health.detail if health.returncode else "")
+        detail = self.status.get("detail") or (health.detail if self.failed else "")
         return self.local_time(self.status.get("since_ns", 0)), detail
 
     def to_rank(self) -> Rank:
@@ -132,7 +141,7 @@ class Source:
             ended=bool(self.ended_ns),
             cell=status.get("cell", 0),
             # The rank's own stack is from before the GIL was taken, and would blame the wrong line.
-            stack=self.holder_stack if state is RankState.GIL else to_stack(status.get("stack")),
+            stack=self.holder_stack if state is RankState.GIL else self.own_stack,
             locals=dict(status.get("locals") or {}),
             heartbeat_ns=self.heartbeat_ns,
             lost=self.lost,

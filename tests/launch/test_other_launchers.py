@@ -1,4 +1,4 @@
-"""``nbflight.record()`` under launchers that nbflight does not wrap, and a framework under ``nbflight run``."""
+"""``nbflight.record()`` under launchers that nbflight does not wrap, and a Trainer under its own."""
 
 import sys
 from importlib.util import find_spec

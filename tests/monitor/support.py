@@ -79,11 +79,17 @@ def monitors(folder):
     """The monitor processes of a job, or of all jobs in a root."""
     path = str(getattr(folder, "path", folder))
     found = []
-    for process in psutil.process_iter(["cmdline", "status"]):
+    for process in psutil.process_iter(["cmdline"]):
         words = process.info["cmdline"] or [""]
         if words[-1].startswith(path) and words[1:2] == ["-c"] and "nbflight.monitor.main" in words[2]:
             found.append(process)
     return found
+
+
+def restart_monitor(job):
+    (monitor,) = wait_for(lambda: monitors(job.folder), "a monitor")
+    monitor.kill()
+    wait_for(lambda: not is_running(monitor.pid) and monitors(job.folder), "a rank to start another")
 
 
 def listening_ports(process):

@@ -5,7 +5,7 @@ import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import nbflight
-from tests.monitor.support import is_running, monitors
+from tests.monitor.support import restart_monitor
 from tests.support.waiting import wait_for
 
 
@@ -67,14 +67,13 @@ def test_a_new_monitor_finishes_the_abort_and_keeps_the_epoch(start_job):
     with ThreadPoolExecutor() as pool:
         aborting = pool.submit(job.client.abort)
         wait_for(lambda: phase(job) == "hold", "the hold")
-        (first,) = monitors(job.folder)
-        first.kill()
-        wait_for(lambda: not is_running(first.pid) and phase(job) == "hold", "a new monitor")
+        restart_monitor(job)
+        assert phase(job) == "hold"
         (job.folder.directory / "go").touch()
     assert (aborting.result()["epoch"], aborting.result()["stuck"]) == (1, [])
 
-    monitors(job.folder)[0].kill()
-    (job.folder.path / "journal.json").unlink()
+    (job.folder.path / "journal.json").unlink()  # As on a full disk. The rings' orders still tell.
+    restart_monitor(job)
     assert job.client.abort()["epoch"] == 2
 
 

@@ -37,7 +37,8 @@ class Writer:
     def feed(self, collector, offset_ns=0):
         if self.key not in collector.sources:
             collector.add_ring(self.key, self.about)
-        collector.add([(self.key, self.reader.poll())], offset_ns)
+        collector.sources[self.key].offset_ns = offset_ns
+        collector.add([(self.key, self.reader.poll())])
 
 
 def assert_consistent(recording):

@@ -69,6 +69,7 @@ def test_policy_end_ends_the_ranks_at_an_nccl_error(start_job):
     assert [rank.process.wait() for rank in job.ranks] == [-signal.SIGTERM] * 2
     assert job.message("NCCL error") == "[rank 1] NCCL error: remote process exited"
     assert len(job.dumps("error")) == 1
+    job.wait_for_states("dead", "dead")
 
 
 def test_policy_report_aborts_only_to_rebuild_a_gloo_group(start_job):

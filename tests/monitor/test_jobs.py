@@ -15,7 +15,7 @@ from nbflight.errors import FlightError
 from nbflight.monitor import jobs
 from nbflight.monitor.client import Client
 from nbflight.settings import Settings
-from tests.monitor.support import PUPPET, Job, is_running, monitors
+from tests.monitor.support import PUPPET, Job, monitors, restart_monitor
 from tests.support.waiting import wait_for
 
 OWNER = """
@@ -59,10 +59,8 @@ def test_a_killed_monitor_comes_back_with_the_story(start_job):
     job.client.mark("note", "kept", 3)
     job.ranks[0].start("hang()")
     (dump,) = wait_for(lambda: job.dumps("fault"), "the dump")
-    (first,) = monitors(job.folder)
 
-    first.kill()
-    wait_for(lambda: not is_running(first.pid) and monitors(job.folder), "the ranks to start another")
+    restart_monitor(job)
 
     assert job.finding("missing")["culprits"] == [1]
     assert ("note", "kept", 3) in [mark[1:4] for mark in nbflight.load(job.client.dump()).marks]
@@ -167,8 +165,8 @@ def test_a_root_of_another_user_is_refused(monkeypatch, root):
         jobs.list_jobs()
 
 
-def test_ranks_and_load_ext_need_no_numpy_for_this():
-    code = "import sys, nbflight.monitor.client, nbflight.cli; print({'numpy', 'zmq', 'rich'} & sys.modules.keys())"
+def test_the_client_and_job_folders_import_nothing_heavy():
+    code = "import sys, nbflight.cli; print({'numpy', 'zmq', 'rich'} & sys.modules.keys())"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
 
 

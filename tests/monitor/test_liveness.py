@@ -5,10 +5,11 @@ import signal
 import subprocess
 import sys
 
+import psutil
 import pytest
 
 import nbflight
-from tests.monitor.support import listening_ports, monitors
+from tests.monitor.support import listening_ports, monitors, restart_monitor
 from tests.support.waiting import wait_for
 
 
@@ -61,10 +62,19 @@ def test_a_cell_that_holds_the_gil_has_its_name_and_source(start_job):
     assert holder_stack(job, 0)[0] == ("<cell 7>", 2, "<module>", "ctypes.PyDLL(None).sleep(1000)")
 
 
+def test_a_ring_that_was_seen_before_its_rank_had_a_heartbeat(start_job):
+    job = start_job(1)
+    job.ranks[0].do("thread = session._about['heartbeat_thread']; session.describe(heartbeat_thread=0)")
+    restart_monitor(job)
+    job.wait_for_states("running")
+    job.ranks[0].start("session.describe(heartbeat_thread=thread); hold_gil(1000)")
+    job.wait_for_states("gil")
+
+
 def test_a_starved_rank_does_not_hold_the_gil(start_job):
     job = start_job(1)
     rank, cpu = job.ranks[0], {max(os.sched_getaffinity(0))}
-    for thread in map(int, os.listdir(f"/proc/{rank.pid}/task")):
+    for thread in [thread.id for thread in psutil.Process(rank.pid).threads()]:
         os.sched_setaffinity(thread, cpu)
         os.sched_setscheduler(thread, os.SCHED_IDLE, os.sched_param(0))
     rank.start("while True: pass")

@@ -1,0 +1,153 @@
+"""The link between hosts. A host is a root of job folders, so two roots and the loopback make two."""
+
+import json
+import os
+import signal
+import threading
+import time
+from pathlib import Path
+
+import pytest
+import zmq
+from zmq.utils.monitor import recv_monitor_message
+
+import nbflight
+from nbflight.errors import FlightError
+from nbflight.monitor import jobs, link, wire
+from nbflight.settings import Settings
+from tests.launch.support import free_port, job_in
+from tests.monitor.support import listening_ports, monitors, restart_monitor
+from tests.support.waiting import wait_for
+
+SECRET = "a secret of some length"
+AN_HOUR_FAST = "import time; real = time.time_ns; time.time_ns = lambda: real() + 3600 * 10**9"
+
+
+@pytest.fixture
+def hosts(puppets, root):
+    """Rank 0 on one host, and rank 1 on another whose clock is an hour fast."""
+    Path("sitecustomize.py").write_text(AN_HOUR_FAST)
+    port, found = free_port(), []
+    for rank in range(2):
+        environment = {
+            "NBFLIGHT_DIR": str(root / str(rank)),
+            "NBFLIGHT_MONITOR": f"127.0.0.1:{port}",
+            "NBFLIGHT_SECRET": SECRET,
+            "NBFLIGHT_STALL_AFTER": "1",
+            "NBFLIGHT_DUMP_PREFIX": f"host{rank}/",
+            "PYTHONPATH": os.pathsep.join(
+                filter(None, [str(Path.cwd()) * rank, os.environ.get("PYTHONPATH")])
+            ),
+        }
+        ranks = puppets("key", [rank], 2, environment=environment)
+        found.append(job_in(root / str(rank)))
+        found[-1].ranks = ranks
+    found[0].wait_for_states("running", "running")
+    return (*found, port)
+
+
+def operations(job):
+    return [rank["operations"] for rank in job.client.status()["ranks"]]
+
+
+def test_clocks_are_corrected_and_the_far_host_can_dump_and_abort(hosts, root):
+    near, far, port = hosts
+    before_ns = time.time_ns()
+    far.ranks[0].start("hang()")
+    assert far.finding("missing")["culprits"] == [0]
+
+    path = Path(far.client.dump())
+    assert path.parent.name == "host1"
+    assert abs(nbflight.load(path).operations["issued_ns"][0] - before_ns) < 600e9
+    assert far.client.abort()["stuck"] == []
+    assert [len(job.ranks[0].ask("caught")) for job in (near, far)] == [1, 1]
+    assert [listening_ports(monitors(job.folder)[0]) for job in (near, far)] == [[("127.0.0.1", port)], []]
+
+    for job in (near, far):
+        job.ranks[0].process.stdin.close()
+    wait_for(lambda: not monitors(root) and not list(root.glob("*/*")), "both hosts to clean up")
+
+
+def test_a_silent_host_is_unreachable_and_catches_up_and_both_ends_can_restart(hosts):
+    near, far, _ = hosts
+    (relay,) = monitors(far.folder)
+    relay.send_signal(signal.SIGSTOP)
+    try:
+        near.wait_for_states("running", "unreachable")
+        near.ranks[0].do("all_reduce(times=3000)")
+        far.ranks[0].do("all_reduce(times=5); all_reduce(size=9); all_reduce(times=2994)")
+        assert "could not be reached" in nbflight.load(near.client.dump()).job.notes[0]
+        assert near.client.status()["diagnosis"]["findings"] == []
+    finally:
+        relay.send_signal(signal.SIGCONT)
+    assert near.finding("mismatch")["seq"] == 6
+
+    for count, restarted in enumerate((far, near), 3001):
+        restart_monitor(restarted)
+        for job in (near, far):
+            job.ranks[0].do("all_reduce()")
+        wait_for(lambda count=count: operations(near) == [count, count], "both ranks' operations")
+        assert len(nbflight.load(near.client.dump()).operations) == 2 * count
+
+
+@pytest.mark.parametrize("knows", ["nothing", "the hub's public key", "the secret"])
+def test_the_link_is_closed_without_the_secret(hosts, knows):
+    with (
+        zmq.Context() as context,
+        context.socket(zmq.DEALER) as caller,
+        caller.get_monitor_socket() as events,
+    ):
+        caller.linger = 0
+        if knows != "nothing":
+            caller.curve_serverkey = wire.key_pair(SECRET, "hub")[0]
+            caller.curve_publickey, caller.curve_secretkey = wire.key_pair(
+                SECRET if knows == "the secret" else "a guess", "relay"
+            )
+        caller.connect(f"tcp://127.0.0.1:{hosts[2]}")
+        ends = (zmq.EVENT_HANDSHAKE_SUCCEEDED, zmq.EVENT_DISCONNECTED)
+        while (event := recv_monitor_message(events)["event"]) not in ends:
+            pass
+        assert (event == zmq.EVENT_HANDSHAKE_SUCCEEDED) == (knows == "the secret")
+        if knows == "the secret":
+            caller.send_multipart([wire.VERSION, wire.BATCH, b"not JSON"])
+            caller.send_multipart([wire.VERSION, wire.CALL, b'{"call": "finish", "arguments": {}}'])
+            assert "cannot be asked" in json.loads(caller.recv())["error"]
+            assert hosts[0].message("was dropped")
+        caller.disable_monitor()
+
+
+class Store(dict):
+    """As much of PyTorch's store as ``introduce`` uses."""
+
+    def set(self, key, value):
+        self[key] = value.encode()
+
+    def check(self, keys):
+        return all(key in self for key in keys)
+
+    def add(self, key, amount):
+        if amount:
+            self[key] = self.get(key, 0) + amount
+        return self.get(key, 0)
+
+
+def test_ranks_that_share_a_folder_open_no_link(start_job):
+    job, store, stop = start_job(0, kind="run"), Store(), threading.Event()
+    link.introduce(job.folder, Store(), 0, 1, stop)
+    first = threading.Thread(target=link.introduce, args=(job.folder, store, 0, 2, stop))
+    first.start()
+    link.introduce(job.folder, store, 1, 2, stop)
+    first.join()
+    assert not (job.folder.path / link.LINK).exists()
+
+
+@pytest.mark.parametrize(
+    ("address", "secret", "complaint"),
+    [("node0", SECRET, "expected HOST:PORT"), ("node0:5000", "short", "needs NBFLIGHT_SECRET")],
+)
+def test_a_bad_link_setting_gets_one_line(monkeypatch, root, address, secret, complaint):
+    monkeypatch.setenv("NBFLIGHT_MONITOR", address)
+    monkeypatch.setenv("NBFLIGHT_SECRET", secret)
+    with pytest.raises(FlightError, match=complaint):
+        jobs.join_job("key", "test", Settings())
+    assert list(root.iterdir()) == []
