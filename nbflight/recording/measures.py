@@ -33,7 +33,7 @@ def measure(recording: Recording) -> Measures:
     meeting = meetings(recording)
     ranks = _rank_counts(recording, meeting)
     # Until every rank is there, the first and the fastest may be among those not seen.
-    whole = (np.bincount(meeting)[meeting] == ranks) & (operations["seq"] > 0)
+    whole = np.bincount(meeting)[meeting] == ranks
     size = np.array([_size(call) for call in recording.signatures], float)[operations["signature"]]
     duration, arrival = _durations(recording), _arrivals(recording)
     transfer = np.where(whole, _least(duration, meeting), np.nan)
@@ -50,7 +50,9 @@ def meetings(recording: Recording) -> Table:
     peer = np.array([call.peer for call in recording.signatures], np.int64)[signature]
     tag = np.array([call.tag for call in recording.signatures], np.int64)[signature]
     ends = [np.select([send, recv], pair, -2) for pair in ([rank, peer], [peer, rank])]
-    keys = np.stack([operations["group"], operations["seq"], tag, *ends])
+    unmatched = (operations["seq"] == 0) | (operations["flags"] & OpFlag.REJECTED > 0)
+    seq = np.where(unmatched, -np.arange(len(operations)), operations["seq"])
+    keys = np.stack([operations["group"], seq, tag, *ends])
     order = np.lexsort(keys)
     meeting = np.zeros(len(operations), np.int64)
     meeting[order[1:]] = np.diff(keys[:, order]).any(axis=0).cumsum()

@@ -9,7 +9,7 @@ import pytest
 
 from nbflight.recording.measures import lanes
 from nbflight.recording.model import NONE, OPERATION, Frame, Group, Job, Rank, Recording, Signature
-from nbflight.recording.states import OpState
+from nbflight.recording.states import OpFlag, OpState
 from tests.support.synthetic import MS, START_NS, synthetic_recording
 
 FLOATS = ((250_000,),), ("float32",)  # One megabyte.
@@ -69,6 +69,15 @@ def test_nothing_is_guessed_of_an_operation_that_some_rank_lacks():
     table = recording_of([call("all_reduce")] * 3, [(0, 5), (1, None), (2, 5)]).to_pandas()
     assert table[["late_s", "wait_s", "bus_bytes_per_s"]].isna().all().all()
     assert table.duration_s.isna().tolist() == [False, True, False]
+
+
+def test_a_call_that_the_library_rejected_meets_nobody():
+    recording = recording_of([call("all_reduce")] * 4, [(1, 5), (2, 5), (3, 5), (4, 5)])
+    rejected = recording.operations[:1].copy()
+    rejected["state"], rejected["flags"], rejected["issued_ns"] = OpState.FAILED, OpFlag.REJECTED, START_NS
+    recording.operations = np.concatenate([rejected, recording.operations])
+    late_ms = (recording.to_pandas().late_s * 1000).tolist()
+    assert late_ms == pytest.approx([math.nan, 0, 1, 2, 3], nan_ok=True)
 
 
 def test_an_empty_recording_has_the_same_columns():

@@ -3,7 +3,7 @@
     NBFLIGHT_KEEP_DUMPS=FOLDER pytest tests/gallery -m nccl
     python -m tests.gallery.samples FOLDER
 
-Each is cut to its own program, and loses the host's name and folders. Nothing else is changed.
+Each is cut to its own program and that program's frames, and loses the host's name and its folders.
 """
 
 import sys
@@ -49,7 +49,8 @@ def sample(recording, name):
 
 
 def plain(stack):
-    return tuple(frame._replace(file=without_folders(frame.file)) for frame in stack)
+    end = max((index + 1 for index, frame in enumerate(stack) if frame.cell), default=0)
+    return tuple(frame._replace(file=without_folders(frame.file)) for frame in stack[:end])
 
 
 if __name__ == "__main__":
