@@ -8,7 +8,7 @@ import sys
 from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from nbflight.errors import FlightError
 
@@ -31,10 +31,10 @@ def add_commands(commands: Any) -> None:
     parser.set_defaults(handler=lambda arguments: _demo(parser, arguments.options))
 
 
-def _demo(parser: argparse.ArgumentParser, options: list[str]) -> int:
+def _demo(parser: argparse.ArgumentParser, options: list[str]) -> NoReturn:
     if {"-h", "--help"} & set(options):
         parser.print_help()
-        return 0
+        parser.exit()
     if missing := [extra for package, extra in _EXTRAS.items() if find_spec(package) is None]:
         raise FlightError(
             f"the tour needs more than is installed: pip install 'nbflight[{','.join(missing)}]'"

@@ -27,6 +27,10 @@ class Bulletin:
         self._epoch = 0
         self._dump = self._message = 0
 
+    @property
+    def suspects(self) -> bool:
+        return any(not finding.proven for finding in self._standing.values())
+
     def news(self, status: Status, way_out: str = "", verdicts: bool = True) -> list[str]:
         """``way_out`` follows the verdict on a hang. Without ``verdicts``, they count as told."""
         abort = status["abort"] or {"epoch": 0, "phase": "done"}

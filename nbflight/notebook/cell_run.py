@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import math
 import time
+from contextlib import suppress
 from typing import Any, NoReturn
 
 from nbflight.diagnosis.wording import ranks_do, sentence
-from nbflight.errors import Aborted
+from nbflight.errors import Aborted, FlightError
 from nbflight.notebook import prompts, recovery
 from nbflight.notebook.bulletin import faults_in, waiting_ranks
 from nbflight.notebook.cells import Cell
@@ -18,6 +19,7 @@ from nbflight.notebook.outcomes import Outcomes
 from nbflight.notebook.watch import Watch
 from nbflight.rank.steps import out_of_step
 
+_SETTLE_S = 2.0
 _ERROR_HOLD_S = 1.0  # Ranks that fail within this time of each other share one traceback.
 
 
@@ -25,6 +27,7 @@ class CellRun:
     def __init__(self, watch: Watch, ranks: list[int], cell: Cell, shell: Any) -> None:
         self._watch, self._job, self._cell = watch, watch.job, cell
         self._kernels = [watch.job.kernels[rank] for rank in ranks]
+        self._left_out = [each for each in watch.job.kernels.values() if each.free and each.rank not in ranks]
         self._attended = bool(getattr(getattr(shell, "kernel", None), "_allow_stdin", True))
         self._interrupts = 0
         self._interrupted_at = self._failed_at = math.inf
@@ -52,11 +55,10 @@ class CellRun:
         cell, lines = self._cell, self._cell.source.split("\n")
         magic_line = next((at for at, line in enumerate(lines, 1) if line.lstrip().startswith("%%ranks")), 1)
         about = {"number": cell.number, "id": cell.id, "source": cell.source, "first_line": magic_line + 1}
-        for kernel in self._job.kernels.values():
-            if kernel in self._kernels:
-                kernel.execute(code, about, self._attended)
-            elif kernel.free:
-                kernel.call("sit_out", number=cell.number, cell_id=cell.id)
+        for kernel in self._kernels:
+            kernel.execute(code, about, self._attended)
+        for kernel in self._left_out:
+            kernel.call("sit_out", number=cell.number, cell_id=cell.id).what = f"cell {cell.number}"
 
     def _attend(self) -> None:
         if self._outcomes.unshown and self._busy:
@@ -118,7 +120,10 @@ class CellRun:
         for rank, traceback in outcomes.survived():
             watch.transcript.write(rank, "stderr", "\n".join(traceback) + "\n")
         watch.look()
-        tangled = outcomes.failed and not watch.abort and self._out_of_step()
+        watch.until(lambda: watch.abort or not (self._sitting_out() or self._unjudged()), _SETTLE_S)
+        tangled = False
+        with suppress(FlightError):  # An abort or a death has come between, and is the news.
+            tangled = outcomes.failed and not watch.abort and self._out_of_step()
         if tangled and self._interrupts:
             recovery.abort(watch, f"{INTERRUPTED}, which left the ranks out of step")
         if watch.abort:
@@ -126,12 +131,17 @@ class CellRun:
         if outcomes.failed:
             self._fail(tangled)
 
+    def _sitting_out(self) -> bool:
+        return any(kernel.busy for kernel in self._left_out)
+
+    def _unjudged(self) -> bool:
+        """A suspicion belongs withdrawn in the cell that raised it."""
+        return self._job.bulletin.suspects and not self._outcomes.failed
+
     def _out_of_step(self) -> bool:
         watch, job = self._watch, self._job
         kernels = list(job.kernels.values())
-        if job.lost or not watch.until(lambda: not any(kernel.busy for kernel in kernels), SURE_AFTER_S):
-            return False
-        if not all(kernel.free for kernel in kernels):
+        if job.lost or not all(kernel.free for kernel in kernels):
             return False
         deadline = min(self._interrupted_at + GRACE_S, time.monotonic() + SURE_AFTER_S)
         while True:

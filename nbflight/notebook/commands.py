@@ -22,16 +22,19 @@ from nbflight.notebook.syntax import numbers
 from nbflight.notebook.watch import Watch
 from nbflight.settings import Settings, notebook_policy
 
+# How long idle ranks get to exit in order. Jupyter gives a kernel that shuts down only a few seconds.
+_PATIENCE_S, _HASTE_S = 15.0, 1.0
+
 
 class Commands:
     def __init__(self, shell: Any, screen: Screen) -> None:
         self._shell, self._screen = shell, screen
         self._job: Job | None = None
 
-    def close(self) -> None:
+    def close(self, patience_s: float = _HASTE_S) -> None:
         job, self._job = self._job, None
         if job is not None:
-            job.stop()
+            job.stop(patience_s)
 
     def start(
         self,
@@ -41,7 +44,7 @@ class Commands:
         stall_after: float | None,
         timeout: float | None,
     ) -> None:
-        if self._job is not None and self._job.folder.running:
+        if self._job is not None and self._job.running:
             raise FlightError("the ranks are already started; `%flight stop` ends them and their variables")
         self.close()
         placement = devices.place(count, backend, gpus)
@@ -60,7 +63,7 @@ class Commands:
         self._screen.show(job.folder)
 
     def stop(self) -> None:
-        if self._job is not None and not self._job.folder.running:
+        if self._job is not None and not self._job.running:
             self.close()
             print("The ranks had already ended.")
             return
@@ -69,7 +72,7 @@ class Commands:
         if self._job is None or folder.id != self._job.folder.id:
             print(f"Let go of job {folder.id}, which goes on running.")
             return
-        self.close()
+        self.close(_PATIENCE_S)
         print(f"Stopped {rank_list(range(folder.world_size))}.")
 
     def run_cell(self, wanted: str, code: str, cell: Cell) -> None:
@@ -153,8 +156,7 @@ class Commands:
     def _ranks(self) -> Job:
         if self._job is None:
             raise FlightError("there are no ranks yet; start some with `%flight start -n 2`")
-        if not self._job.folder.running:
-            raise FlightError("the ranks have ended; start new ones with `%flight start`")
+        self._job.check_running()
         return self._job
 
     def _numbers(self, text: str) -> list[int]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import traceback
 from typing import Any
 
 from nbflight.notebook.magics import FlightMagics
@@ -18,6 +19,9 @@ def load_ipython_extension(shell: Any) -> None:
 
 
 def unload_ipython_extension(shell: Any) -> None:
+    # Many notebooks begin with %reload_ext, and running that again must not cost the ranks' variables.
+    if any(frame.f_code.co_name == "reload_extension" for frame, _ in traceback.walk_stack(None)):
+        return
     manager = shell.magics_manager
     magics = manager.registry.pop(FlightMagics.__name__, None)
     if magics is None:

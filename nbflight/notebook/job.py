@@ -18,7 +18,6 @@ from nbflight.notebook.kernels import Kernel, Request
 from nbflight.rank.environment import rank_environment
 from nbflight.settings import Settings
 
-_EXIT_PATIENCE_S = 3.0
 _UNREAD_MESSAGES = 100_000  # ZeroMQ drops output beyond this, and by default beyond 1,000.
 
 
@@ -33,10 +32,19 @@ class Job:
         self.kernels: dict[int, Kernel] = {}
         self.epoch = 0  # Of the latest abort that has been dealt with.
         self.lost: dict[int, str] = {}  # The ranks that keep it from being recovered from, and why.
+        self.ended = False  # By the policy "end".
         self._timeout = timeout
         self._pid = os.getpid()
         self._context = zmq.Context()
         self._context.setsockopt(zmq.RCVHWM, _UNREAD_MESSAGES)
+
+    @property
+    def running(self) -> bool:
+        return not self.ended and self.folder.running
+
+    def check_running(self) -> None:
+        if not self.running:
+            raise FlightError("the ranks have ended; start new ones with `%flight start`")
 
     def launch(self, rank: int) -> Request:
         """Start the rank's kernel, or its next one, and ask it to join."""
@@ -63,11 +71,11 @@ class Job:
 
     def report_death(self, kernel: Kernel) -> None:
         if kernel.returncode is not None and not kernel.mourned:
-            kernel.mourned = True
+            kernel.mourn()
             with suppress(FlightError):
                 self.client.rank_ended(kernel.rank, kernel.returncode)
 
-    def stop(self) -> None:
+    def stop(self, patience_s: float) -> None:
         """Let idle ranks leave in order, so that their files are flushed, and kill the others."""
         if os.getpid() != self._pid:  # A fork of the notebook kernel is exiting.
             return
@@ -75,7 +83,7 @@ class Job:
         try:
             for kernel in leaving:
                 kernel.ask_to_exit()
-            deadline = time.monotonic() + _EXIT_PATIENCE_S
+            deadline = time.monotonic() + patience_s
             while any(kernel.returncode is None for kernel in leaving) and time.monotonic() < deadline:
                 time.sleep(0.02)
             self.client.stop()

@@ -73,7 +73,7 @@ class Kernel:
     ) -> None:
         self.rank = rank
         self.request = Request("", "", reply={"status": "ok"}, drained=True)
-        self.mourned = False  # The monitor has been told how it ended.
+        self.mourned = False
         self._heard = time.monotonic()
         for stale in folder.glob(f"k{rank}[-.]*"):
             stale.unlink()
@@ -183,6 +183,11 @@ class Kernel:
 
     def ask_to_exit(self) -> None:
         self._session.send(self._control, "shutdown_request", {"restart": False})
+
+    def mourn(self) -> None:
+        """Its process has ended, so end what it has left, such as a loader's workers."""
+        self._signal(signal.SIGKILL)
+        self.mourned = True
 
     def close(self) -> None:
         """Kill it, with whatever it has started."""

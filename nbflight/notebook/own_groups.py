@@ -24,8 +24,8 @@ _LOOK_EVERY_S = 0.25
 # A fork in the middle of a look would inherit whatever locks it holds, such as an import's.
 _looking = threading.RLock()
 os.register_at_fork(
-    before=_looking.acquire, after_in_parent=_looking.release, after_in_child=_looking._at_fork_reinit
-)  # type: ignore[attr-defined]
+    before=_looking.acquire, after_in_parent=_looking.release, after_in_child=_looking.release
+)
 
 
 class OwnGroups:

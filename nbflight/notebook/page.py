@@ -19,7 +19,7 @@ _REMEMBERED = 5000
 
 
 def label(ranks: str) -> str:
-    return f"\x1b[36m[{ranks}]\x1b[0m"
+    return f"\x1b[34m[{ranks}]\x1b[0m"
 
 
 @dataclass

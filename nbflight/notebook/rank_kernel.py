@@ -1,5 +1,8 @@
 """What runs in a rank's process: an IPython kernel that numbers cells as the notebook does."""
 
+# The methods that it extends have no annotations.
+# mypy: disable-error-code="no-untyped-call"
+
 from __future__ import annotations
 
 import ctypes
@@ -7,6 +10,7 @@ import os
 import signal
 import sys
 from collections.abc import Callable
+from functools import partial
 from importlib import import_module
 from types import TracebackType
 from typing import Any
@@ -22,12 +26,14 @@ from nbflight.notebook import transfer
 from nbflight.notebook.failures import concise, last_line
 
 _PR_SET_PDEATHSIG = 1
+# Operations that nbflight issues are then shown as coming from here, and not from the kernel's event loop.
+_CALL = compile("call()", "%flight", "eval")
 
 
 def main() -> None:
     _die_with_notebook()
     _do_without_debugpy()
-    kernelapp.IOPubThread = _Publisher  # type: ignore[attr-defined, misc]
+    kernelapp.IOPubThread = _Publisher  # type: ignore[attr-defined, assignment]
     app = kernelapp.IPKernelApp.instance(
         kernel_class=RankKernel, outstream_class=f"{__name__}.RankStream", capture_fd_output=False
     )
@@ -167,7 +173,7 @@ def _drop_own_frames(traceback: TracebackType | None) -> None:
 
 class RankKernel(IPythonKernel):
     shell: RankShell
-    shell_class = RankShell  # type: ignore[assignment]
+    shell_class = RankShell
     msg_types = [*IPythonKernel.msg_types, "flight_request"]  # noqa: RUF012
 
     def pre_handler_hook(self) -> None:
@@ -187,7 +193,8 @@ class RankKernel(IPythonKernel):
         name, arguments = request["content"]["name"], request["content"]["arguments"]
         buffers: list[Any] = request["buffers"]
         try:
-            reply = {"status": "ok", "result": self._function(name, buffers)(**arguments)}
+            call = partial(self._function(name, buffers), **arguments)
+            reply = {"status": "ok", "result": eval(_CALL, {"call": call})}
         except BaseException as error:
             message = (
                 str(error) if isinstance(error, FlightError) else last_line(type(error).__name__, str(error))
@@ -207,4 +214,4 @@ class RankKernel(IPythonKernel):
             "pack": lambda names: buffers.extend(transfer.pack(shell, names)),
             "unpack": lambda: shell.push(transfer.unpack(shell, received)),
         }
-        return own.get(name) or getattr(member, name)  # type: ignore[no-any-return]
+        return own.get(name) or getattr(member, name)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from nbflight.diagnosis.wording import numbers, rank_list, ranks_do, sentence
@@ -15,6 +16,7 @@ from nbflight.rank.aftermath import explain
 
 _UNANSWERING = {"stopped": "its process is suspended", "gil": "it holds the GIL"}
 _BRIEFLY_S = 1.0
+_SLOW_S = 3.0
 
 
 def launch(watch: Watch, ranks: Sequence[int]) -> None:
@@ -33,6 +35,7 @@ def prepare(watch: Watch, ranks: Sequence[int]) -> None:
         watch.transcript.say("The job was aborted. " + "\n".join(conclude(watch)))
     elif job.lost and not _unusable(watch, job.everyone):
         watch.transcript.say("\n".join(["Every rank is free now.", *_rebuild(watch)]))
+    job.check_running()
     if unusable := _unusable(watch, ranks):
         raise FlightError(_refusal(watch, unusable))
 
@@ -46,8 +49,15 @@ def abort_now(watch: Watch) -> None:
 def abort(watch: Watch, reason: str) -> None:
     """Begin one, unless one is yet to be dealt with."""
     watch.look()
+    if watch.abort:
+        return
+    # The request returns only when the abort is done, and the ranks' output must keep coming.
+    pool = ThreadPoolExecutor(1)
+    request = pool.submit(watch.job.client.abort, reason)
+    pool.shutdown(wait=False)
+    watch.until(lambda: watch.abort or request.done())
     if not watch.abort:
-        watch.job.client.abort(reason)
+        request.result()
         watch.look()
 
 
@@ -55,6 +65,7 @@ def conclude(watch: Watch) -> list[str]:
     """See the abort through and rebuild the groups if every rank is free. Returns what the user must know."""
     job, state = watch.job, _wait_for_end(watch)
     if state["ends"]:
+        job.ended = True
         return [*abort_lines(state), "The ranks have been ended; `%flight start` starts new ones."]
     if job.lost:
         return abort_lines(state) + stuck_lines(job.lost) + [offer(watch, list(job.lost))]
@@ -82,9 +93,15 @@ def restart(watch: Watch, ranks: Sequence[int]) -> None:
 
 def _wait_for_end(watch: Watch) -> dict[str, Any]:
     job = watch.job
-    while (state := watch.status["abort"])["phase"] != "done":
-        watch.tick()
+
+    def done() -> bool:
         watch.look()
+        return bool(watch.status["abort"]["phase"] == "done")
+
+    if not watch.until(done, _SLOW_S):
+        watch.transcript.say("Aborting. Some ranks are still saving their state, or cannot be freed ...")
+        watch.until(done)
+    state = watch.status["abort"]
     stuck = stuck_ranks(state)
     freed = [kernel for rank, kernel in job.kernels.items() if rank not in stuck]
     watch.until(lambda: not any(kernel.busy for kernel in freed), job.folder.settings.abort_wait)

@@ -2,13 +2,16 @@
 
 import os
 import signal
+import subprocess
+import sys
+from pathlib import Path
 
 import psutil
 import pytest
 
 from nbflight.notebook import devices
 from nbflight.notebook.syntax import numbers
-from tests.support.kernel import Notebook
+from tests.support.kernel import REPOSITORY, Notebook
 from tests.support.waiting import wait_for
 
 
@@ -76,6 +79,12 @@ def test_misuse_without_ranks_gets_one_line_and_every_command_has_help(notebook)
         assert f"usage: %flight {command}" in notebook.run(f"%flight {command} --help").text
 
 
+def test_reloading_the_extension_keeps_the_ranks(ranks):
+    ranks.run("%%ranks\nkept = rank")
+    ranks.run("%reload_ext nbflight")
+    assert ranks.rank_values("kept") == [0, 1, 2]
+
+
 def test_misuse_with_ranks_gets_one_line(ranks):
     for code, words in {
         "%flight start": "already started",
@@ -141,6 +150,18 @@ def test_a_timeout_ends_the_cell_by_the_policy_and_stop_leaves_nothing(tmp_path,
         assert (tmp_path / "log1").read_text() == "unflushed"
 
 
+def test_ranks_that_the_policy_ended_can_be_started_anew_and_end_with_the_kernel(tmp_path, backend):
+    with Notebook(tmp_path, NBFLIGHT_ON_TIMEOUT="end", NBFLIGHT_HEARTBEAT_TIMEOUT="5") as notebook:
+        notebook.start_ranks(1, backend)
+        cell = notebook.fail("%%ranks\nimport ctypes\nctypes.PyDLL(None).sleep(600)")
+        assert "The ranks have been ended" in cell.error
+        assert_one_line(notebook.fail("%%ranks\n1"), "the ranks have ended")
+        notebook.start_ranks(1, backend)
+        processes, folder = processes_of(notebook), notebook.jobs()[-1].path
+        notebook.manager.restart_kernel()
+        wait_for(lambda: all(map(gone, processes)) and not folder.exists(), "a restart to leave nothing")
+
+
 def test_killing_the_kernel_ends_stuck_and_suspended_ranks_and_the_monitor(notebook, backend):
     notebook.start_ranks(2, backend)
     processes = processes_of(notebook)
@@ -151,8 +172,14 @@ def test_killing_the_kernel_ends_stuck_and_suspended_ranks_and_the_monitor(noteb
     wait_for(lambda: all(map(gone, processes)), "the ranks and the monitor to end")
 
 
-def test_restarting_the_kernel_leaves_nothing(notebook, backend):
-    notebook.start_ranks(1, backend)
-    processes, folder = processes_of(notebook), notebook.jobs()[-1].path
-    notebook.manager.restart_kernel()
-    wait_for(lambda: all(map(gone, processes)) and not folder.exists(), "all to be gone")
+@pytest.mark.full
+@pytest.mark.timeout(900)
+def test_it_all_works_on_ipykernel_6(tmp_path):
+    old = ["ipykernel<7", "ipython<9", "nest-asyncio"]
+    subprocess.run(
+        [sys.executable, "-m", "pip", "install", "--no-deps", "--target", tmp_path, *old], check=True
+    )
+    with Notebook(tmp_path, PYTHONPATH=str(tmp_path)) as notebook:
+        assert notebook.value("__import__('ipykernel').version_info[0]") == 6
+    tests = [sys.executable, "-m", "pytest", "-q", "-k", "not tour", Path(__file__).parent]
+    subprocess.run(tests, cwd=REPOSITORY, env=os.environ | {"PYTHONPATH": str(tmp_path)}, check=True)

@@ -55,7 +55,7 @@ def test_subprocesses_forks_and_c_code_are_heard(ranks):
 
 
 def test_a_flood_keeps_its_start_and_its_end(ranks):
-    cell = ranks.run("%%ranks\nfor line in range(100_000): print(rank, line)")
+    cell = ranks.run("%%ranks\nprint('\\n'.join(f'{rank} {line}' for line in range(100_000)))")
     lines = written_by(cell, 1)
     assert (lines[0], lines[-1]) == ("1 0", "1 99999")
     assert len(lines) < 10_000
