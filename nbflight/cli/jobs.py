@@ -48,7 +48,8 @@ def _jobs(arguments: argparse.Namespace) -> int:
     from nbflight.monitor import terminal
 
     if arguments.clean:
-        removed = jobs.clean()
+        with jobs.locked(jobs.root()):
+            removed = jobs.clean()
         print(
             f"Removed {', '.join(job.id for job in removed)}."
             if removed

@@ -119,6 +119,6 @@ def _conclude(path: str, failed: bool) -> None:
     from nbflight.diagnosis.report import describe
     from nbflight.formats.loading import load
 
-    if failed:
-        print(f"\nnbflight: {describe(load(path).diagnose())}", file=sys.stderr)
+    if failed and (diagnosis := load(path).diagnose()).status != "healthy":
+        print(f"\nnbflight: {describe(diagnosis)}", file=sys.stderr)
     print(f"nbflight: The job is recorded: nbflight analyze {shlex.quote(path)}", file=sys.stderr)

@@ -116,7 +116,7 @@ class Dumps:
 
     def _write(self, recording: Recording, label: str, path: Path | None) -> str:
         if path is None or path.is_dir():
-            path = self._new_path(f"{path}/" if path else self._settings.dump_prefix, label)
+            path = self._new_path(path, label)
         nbflight_file.write(recording, path)
         with self._watch.changed:
             dumps = self._journal.dumps
@@ -133,13 +133,13 @@ class Dumps:
                 Path(dump["path"]).unlink()
         return str(path)
 
-    def _new_path(self, prefix: str, label: str) -> Path:
+    def _new_path(self, directory: Path | None, label: str) -> Path:
         folder = self._watch.folder
         while True:
             with self._watch.changed:
                 self._number += 1
-                name = f"{prefix}{folder.id}-{self._number:03}-{label}{_SUFFIX}"
-            path = folder.directory / Path(name).expanduser()
+                name = f"{folder.id}-{self._number:03}-{label}{_SUFFIX}"
+            path = directory / name if directory else folder.dump_path(name)
             if not path.exists():
                 return path
 

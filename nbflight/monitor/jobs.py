@@ -70,7 +70,7 @@ class JobFolder:
     def running(self) -> bool:
         if (self.path / OVER).exists() or not self.path.exists():
             return False
-        with self._monitor_lock() as free:
+        with self._monitor_lock(fcntl.LOCK_SH) as free:
             return free is None or self.owner_lives() or bool(self.members())
 
     def owner_lives(self) -> bool:
@@ -95,19 +95,22 @@ class JobFolder:
     def write(self, name: str, value: dict[str, Any]) -> None:
         _write_json(self.path / name, value)
 
+    def dump_path(self, name: str) -> Path:
+        return self.directory / os.path.expanduser(self.settings.dump_prefix + name)  # noqa: PTH111 - never raises.
+
     def ensure_monitor(self) -> None:
         """Start the monitor unless it runs or the job is over. Does not wait for it."""
-        with self._monitor_lock() as lock, suppress(OSError):
+        with self._monitor_lock(fcntl.LOCK_EX) as lock, suppress(OSError):
             if lock is not None and not (self.path / OVER).exists():
                 self._start_monitor(lock)
 
     @contextmanager
-    def _monitor_lock(self) -> Iterator[int | None]:
+    def _monitor_lock(self, mode: int) -> Iterator[int | None]:
         """The locked descriptor, or None while a monitor holds the lock."""
         lock = None
         try:
             lock = os.open(self.path / DESCRIPTION, os.O_RDONLY)
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(lock, mode | fcntl.LOCK_NB)
             free = True
         except OSError:
             free = False
@@ -149,7 +152,8 @@ class JobFolder:
         # The description goes first: without it nothing starts a monitor here or lists the job.
         with suppress(OSError):
             (self.path / DESCRIPTION).unlink()
-        shutil.rmtree(self.path, ignore_errors=True)
+        for _ in range(2):  # The job's other processes may be writing a last file.
+            shutil.rmtree(self.path, ignore_errors=True)
 
 
 def root() -> Path:

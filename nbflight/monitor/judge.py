@@ -57,18 +57,25 @@ class Judge:
         self._next_ids = collector.window.next_id.copy()
         # Twice the new operations, so that each is seen beside its partners even if those came earlier.
         tail = max(_RECENT_PER_RANK, _RECENT_OPERATIONS // max(collector.world_size, 1)) + 2 * new
-        diagnosis = diagnose(collector.recording(time.time_ns(), tail))
+        diagnosis = self._diagnose(tail)
         fresh = {finding_key(finding) for finding in faults(diagnosis)} - self._known
         deeper = min(_DEEP_OPERATIONS // max(collector.world_size, 1), self._next_ids.max(initial=0))
         if fresh and deeper > 2 * tail:  # A new fault may have begun further back.
             tail = int(deeper)
-            diagnosis = diagnose(collector.recording(time.time_ns(), tail))
+            diagnosis = self._diagnose(tail)
         if fresh:
             self._pin_mismatches(diagnosis, collector.window.tail(tail))
         self._known = (self._known | fresh) if diagnosis.status == "fault" else set()
         self.diagnosis, self._cost_s = diagnosis, time.thread_time() - began
         stuck = any(source.health.condition and not source.over for source in collector.by_rank.values())
         self._timeless = not len(collector.window.open) and not stuck
+
+    def _diagnose(self, tail: int) -> Diagnosis:
+        try:
+            return diagnose(self.collector.recording(time.time_ns(), tail))
+        except Exception as error:  # A fault in a rule must not stand in the way of a dump or an abort.
+            note = f"The diagnosis failed with {error!r}. Dump and Abort still work."
+            return Diagnosis("inconclusive", self.collector.world_size, notes=[note])
 
     def _pin_mismatches(self, diagnosis: Diagnosis, rows: Table) -> None:
         """A mismatch that completed silently stays a fault after its operations have left the window."""

@@ -48,6 +48,7 @@ class Monitor:
 
     def _answer(self, call: str, arguments: dict[str, Any]) -> Any:
         if call == "stop":
+            self._head.dumps.settle()
             self._stopped = True
         if call in ("stop", "abort"):
             os.write(self._wake, b".")

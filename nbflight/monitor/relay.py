@@ -20,11 +20,13 @@ from typing import Any
 import zmq
 
 from nbflight.errors import FlightError
+from nbflight.formats import nbflight_file
 from nbflight.formats.atomic import replacing
 from nbflight.monitor import wire
 from nbflight.monitor.client import patience
 from nbflight.monitor.host import Batch, Host, Wishes
 from nbflight.monitor.journal import Journal
+from nbflight.recording.collector import read_rings
 
 _RECONNECT_S = 3.0  # TCP backs off for minutes on a cut link; a new connection does not.
 _LOST_S = 5.0
@@ -72,29 +74,46 @@ class Relay:
         return time.monotonic() - self._heard_at > _LOST_S
 
     @property
+    def _has_told_all(self) -> bool:
+        return 0 < self._over_at_poll <= self._delivered_polls
+
+    @property
     def settled(self) -> bool:
         """The ranks' last words have been delivered, or cannot be."""
-        return 0 < self._over_at_poll <= self._delivered_polls or self._lost
+        return self._has_told_all or self._lost
 
     def finish(self) -> str:
+        """This host's ranks have ended. What the hub never got of a run or a crash is kept here."""
         with self._changed:
-            polls = self._polls
-            self._changed.wait_for(lambda: self._delivered_polls > polls + 1 or self._lost, _LOST_S)
-        self._journal.echo(f"The job's recording is on rank 0's host, {self._name}.")
+            self._changed.wait_for(lambda: self.settled, 2 * _LOST_S)
+            crashed = any(rank.status().get("state") != "exited" for rank in self._host.ranks.values())
+        folder, path = self._host.folder, ""
+        if self._has_told_all and folder.kind == "run":
+            self._journal.echo(f"The job's recording is on rank 0's host, {self._name}.")
+        elif not self._has_told_all and self._host.ranks and (crashed or folder.kind == "run"):
+            recording, path = read_rings(folder.path), str(folder.dump_path(f"{folder.id}-host.nbflight"))
+            recording.job.notes.append("Rank 0's host could not be reached, so this holds one host's ranks.")
+            nbflight_file.write(recording, path)
+            self._journal.echo(f"Rank 0's host cannot be reached. This host's ranks are dumped to {path}")
         self._journal.flush()
-        return ""
+        return path
 
     def _run(self) -> None:
-        while not self._closed:
+        try:
+            while not self._closed:
+                self._send_news()
+        except Exception as error:
             with self._changed:
-                self._changed.wait_for(lambda: self._polls > self._delivered_polls)
-                if self._closed:
-                    break
-                polls, batch = self._polls, self._host.read() if self._session else Batch()
-            self._number += 1
-            if reply := self._deliver(wire.pack(batch)):
-                self._follow(reply, polls)
+                self._journal.say(f"Warning: this host's link to the job's monitor has failed: {error}")
         self._socket.close()
+
+    def _send_news(self) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: self._polls > self._delivered_polls)
+            polls, batch = self._polls, self._host.read() if self._session and not self._closed else Batch()
+        self._number += 1
+        if reply := self._deliver(wire.pack(batch)):
+            self._follow(reply, polls)
 
     def _deliver(self, frames: list[bytes]) -> dict[str, Any] | None:
         wait_s = _RECONNECT_S + sum(map(len, frames)) / 1e6
@@ -122,9 +141,11 @@ class Relay:
 
     def _follow(self, reply: dict[str, Any], polls: int) -> None:
         with self._changed:
+            if self._closed:
+                return
             if reply["session"] != self._session:
                 # The first round trip includes the handshake, so it tells the clocks badly.
-                if len(self._offsets) >= _SOUNDINGS and not self._closed:
+                if len(self._offsets) >= _SOUNDINGS:
                     self._session = reply["session"]
                     self._host.rewind()
                 return
@@ -156,12 +177,8 @@ class Relay:
         return reply["result"]
 
     def _keep(self, dump: dict[str, str], wanted: str | None) -> str:
-        folder, name = self._host.folder, Path(dump["name"]).name
-        path = (
-            Path(wanted)
-            if wanted
-            else (folder.directory / Path(folder.settings.dump_prefix + name).expanduser())
-        )
+        name = Path(dump["name"]).name
+        path = Path(wanted) if wanted else self._host.folder.dump_path(name)
         path = path / name if path.is_dir() else path
         with replacing(path) as file:
             file.write(base64.b64decode(dump["content"]))

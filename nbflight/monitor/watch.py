@@ -102,8 +102,8 @@ class Watch:
         collector.spans_hosts = self.spans_hosts
         for origin, batch in batches.items():
             origin.keys = [key for key, _ in batch.updates]
-            for source in self._sources_of(origin):
-                source.offset_ns = origin.offset_ns
+            for known in self._sources_of(origin):
+                known.offset_ns = origin.offset_ns
         collector.add([update for batch in batches.values() for update in batch.updates])
         changes = [change for batch in batches.values() for change in batch.health.items()]
         # Of ends seen together, those by SIGTERM come last: they are the launcher's answer to the others.

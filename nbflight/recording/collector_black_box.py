@@ -16,7 +16,7 @@ from nbflight.recording.ring_reader import RingReader, RingUpdate
 from nbflight.recording.states import RankState
 
 MAX_WORLD_SIZE = 1 << 17
-_MAX_HELD = 1 << 22
+_MAX_PLACES = 1 << 25  # For operations, over all ranks of the world, with a ring here or not.
 _TOGETHER_NS = 1_000_000_000  # Ranks whose heartbeats stop this close together were ended together.
 _DAMAGE = (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError)
 
@@ -34,7 +34,7 @@ def read_black_box(folder: Path) -> Recording:
         described = json.loads((folder / "job.json").read_bytes())
         job.name, job.stall_after_s = str(described["name"]), float(described["settings"]["stall_after"])
     rings = []
-    for path in sorted(folder.glob(f"*{ring.SUFFIX}")):
+    for path in sorted(filter(Path.is_file, folder.glob(f"*{ring.SUFFIX}"))):
         try:
             rings.append(_read(path))
         except (OSError, *_DAMAGE) as error:
@@ -61,7 +61,7 @@ def _collect(job: Job, rings: list[_Ring]) -> Recording:
     job.attempt, world_size = rings[-1].about.get("attempt", 0), rings[-1].about["world_size"]
     rings = [read for read in rings if read.about.get("attempt", 0) == job.attempt]
     longest = max(len(read.update.records) for read in rings)
-    collector = Collector(job, world_size, max(min(longest + 1, _MAX_HELD // len(rings)), 1), launched=True)
+    collector = Collector(job, world_size, max(min(longest + 1, _MAX_PLACES // world_size), 1), launched=True)
     for read in rings:
         collector.add_ring(read.name, read.about)
         collector.add([(read.name, read.update)])

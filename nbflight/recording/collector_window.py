@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from nbflight.recording.model import NONE, OPERATION, Table
+from nbflight.recording.model import OPERATION, Table
 from nbflight.recording.states import OpState
 
 _ID_BITS = 42
@@ -26,8 +26,7 @@ class Window:
     def __init__(self, world_size: int, size: int) -> None:
         self.size = size
         self.next_id = np.zeros(world_size, np.int64)
-        self._rows = np.zeros(world_size * size, OPERATION)
-        self._rows["id"] = NONE
+        self._rows = np.zeros(world_size * size, OPERATION)  # Pages cost memory only once they are written.
         self._open: Table = np.zeros(0, OPERATION)
         self._pinned: Table = np.zeros(0, OPERATION)
 
@@ -77,13 +76,15 @@ class Window:
         ranks = np.repeat(np.arange(len(counts)), counts)
         ids = np.arange(counts.sum()) + np.repeat(first - (np.cumsum(counts) - counts), counts)
         rows = self._rows.view(_BYTES)[self._places(ranks, ids)].view(OPERATION)
-        if not (held := rows["id"] == ids).all():
+        if not (held := (rows["id"] == ids) & (rows["issued_ns"] != 0)).all():
             rows = _select(rows, held)
         older = [_select(kept, kept["id"] < first[kept["rank"]]) for kept in (self._open, self._pinned)]
         return _joined(rows, *older) if any(map(len, older)) else rows
 
     def renumber(self, column: str, new_numbers: Table) -> None:
-        for rows in (self._rows, self._open, self._pinned):
+        by_rank = self._rows.reshape(-1, self.size)
+        written = [by_rank[rank, :count] for rank, count in enumerate(self.next_id.tolist()) if count]
+        for rows in (*written, self._open, self._pinned):
             rows[column] = new_numbers[rows[column]]
 
 

@@ -41,6 +41,22 @@ def test_a_silent_mismatch_outlasts_the_window_until_an_abort(start_job):
     assert job.client.status()["diagnosis"]["status"] == "healthy"
 
 
+def test_on_hang_abort_ends_a_proven_fault_at_once(start_job):
+    job = start_job(kind="run", abort_after=600, stall_after=600)
+    job.ranks[0].do("all_reduce(4)")
+    job.ranks[1].start("all_reduce(5)")
+    assert [rank.process.wait() for rank in job.ranks] == [-signal.SIGTERM] * 2
+    assert nbflight.load(job.client.call("finish")).diagnose().findings[0].kind == "mismatch"
+
+
+def test_on_hang_abort_waits_for_the_groups_timeout_by_default(start_job):
+    job = start_job(kind="run", abort_after=0, stall_after=0.2, timeout_s=1.5, dump_deadline=0.2)
+    job.ranks[0].start("hang()")
+    assert job.ranks[1].process.wait() == -signal.SIGTERM
+    recording = nbflight.load(job.client.call("finish"))
+    assert recording.job.taken_ns - recording.operations["issued_ns"][0] >= 1.5e9
+
+
 def test_a_timeout_gives_one_dump_of_all_ranks_and_a_desync_report(start_job):
     job = start_job(3, timeout_s=1, stall_after=600, desync_report=True, dump_deadline=0.2)
     job.ranks[2].do("session.end_cell(None)")

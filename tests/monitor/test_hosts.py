@@ -90,30 +90,48 @@ def test_a_silent_host_is_unreachable_and_catches_up_and_both_ends_can_restart(h
         assert len(nbflight.load(near.client.dump()).operations) == 2 * count
 
 
-@pytest.mark.parametrize("knows", ["nothing", "the hub's public key", "the secret"])
-def test_the_link_is_closed_without_the_secret(hosts, knows):
-    with (
-        zmq.Context() as context,
-        context.socket(zmq.DEALER) as caller,
-        caller.get_monitor_socket() as events,
-    ):
-        caller.linger = 0
-        if knows != "nothing":
-            caller.curve_serverkey = wire.key_pair(SECRET, "hub")[0]
-            caller.curve_publickey, caller.curve_secretkey = wire.key_pair(
-                SECRET if knows == "the secret" else "a guess", "relay"
-            )
-        caller.connect(f"tcp://127.0.0.1:{hosts[2]}")
+def test_a_host_that_has_lost_the_monitor_says_so_and_keeps_its_own_ranks(hosts):
+    near, far, _ = hosts
+    near.ranks[0].kill()
+    near.folder.remove()
+    wait_for(lambda: not monitors(near.folder), "the monitor to end")
+    far.ranks[0].do("all_reduce(times=3)")
+    with pytest.raises(FlightError, match="cannot be reached"):
+        far.client.status()
+
+    far.ranks[0].kill()
+
+    wait_for(lambda: not monitors(far.folder), "the relay to end")
+    recording = nbflight.load("host1")
+    assert (len(recording.operations), recording.ranks[0].state) == (3, "unreachable")
+
+
+def handshake(caller, port):
+    with caller.get_monitor_socket() as events:
+        caller.connect(f"tcp://127.0.0.1:{port}")
         ends = (zmq.EVENT_HANDSHAKE_SUCCEEDED, zmq.EVENT_DISCONNECTED)
         while (event := recv_monitor_message(events)["event"]) not in ends:
             pass
-        assert (event == zmq.EVENT_HANDSHAKE_SUCCEEDED) == (knows == "the secret")
-        if knows == "the secret":
-            caller.send_multipart([wire.VERSION, wire.BATCH, b"not JSON"])
-            caller.send_multipart([wire.VERSION, wire.CALL, b'{"call": "finish", "arguments": {}}'])
-            assert "cannot be asked" in json.loads(caller.recv())["error"]
-            assert hosts[0].message("was dropped")
         caller.disable_monitor()
+    return event == zmq.EVENT_HANDSHAKE_SUCCEEDED
+
+
+def test_the_link_is_closed_without_the_secret_and_narrow_with_it(hosts):
+    near, _, port = hosts
+    with zmq.Context() as context:
+        context.linger = 0
+        plain = context.socket(zmq.DEALER)
+        guesser, member = (
+            wire.make_socket(context, zmq.DEALER, secret, "relay") for secret in ("guess", SECRET)
+        )
+        guesser.curve_serverkey = member.curve_serverkey = wire.key_pair(SECRET, "hub")[0]
+        with plain, guesser, member:
+            assert [handshake(caller, port) for caller in (plain, guesser, member)] == [False, False, True]
+            member.send_multipart([wire.VERSION, wire.BATCH, b"not JSON"])
+            member.send_multipart([wire.VERSION, wire.CALL, b'{"call": "finish", "arguments": {}}'])
+            assert "cannot be asked" in json.loads(member.recv())["error"]
+    assert near.message("was dropped")
+    near.wait_for_states("running", "running")
 
 
 class Store(dict):
