@@ -66,6 +66,8 @@ class Monitor:
         self._host.close()
         self._journal.flush()
         self._server.finish()
+        if not (self._folder.path / jobs.DESCRIPTION).exists():
+            self._folder.remove()  # Whoever removed the job may have raced with a last write of ours.
 
     def _sleep(self, polled_at: float) -> set[int]:
         interval_s = self._folder.settings.poll_interval

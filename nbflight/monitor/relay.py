@@ -31,6 +31,8 @@ from nbflight.recording.collector import read_rings
 _RECONNECT_S = 3.0  # TCP backs off for minutes on a cut link; a new connection does not.
 _LOST_S = 5.0
 _SOUNDINGS = 5
+# A read costs by the ring more than by the record, here and in the hub, so more are read half as often.
+_MANY_RINGS = 32
 
 
 class Relay:
@@ -109,7 +111,8 @@ class Relay:
 
     def _send_news(self) -> None:
         with self._changed:
-            self._changed.wait_for(lambda: self._polls > self._delivered_polls)
+            stride = 2 if len(self._host.ranks) > _MANY_RINGS and not self.hurry else 1
+            self._changed.wait_for(lambda: self._polls >= self._delivered_polls + stride)
             polls, batch = self._polls, self._host.read() if self._session and not self._closed else Batch()
         self._number += 1
         if reply := self._deliver(wire.pack(batch)):
