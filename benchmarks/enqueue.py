@@ -38,7 +38,7 @@ def serve(pipe, way, backend):
     from nbflight.rank.pytorch import tap
 
     if way.startswith(("nbflight", "dispatcher")):
-        tap.install(short_cuts=way != "dispatcher")
+        tap.install(with_short_cuts=way != "dispatcher")
         nbflight.record()
     device = torch.device("cuda:0" if backend == "nccl" else "cpu")
     bound = device if backend == "nccl" else None

@@ -10,10 +10,12 @@ from __future__ import annotations
 import ctypes
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from ctypes import byref, c_float, c_int, c_size_t, c_uint64, c_void_p
 from functools import cache
+from itertools import repeat
+from typing import Any
 
 NOT_READY = 600
 _NON_BLOCKING = 1
@@ -59,8 +61,8 @@ class Gpu:
         self.index = index
         self.uuid = f"GPU-{uuid.UUID(bytes=identity.raw)}"
         self.spare: dict[bool, list[Event]] = {True: [], False: []}
-        self._milliseconds = c_float()
-        self._into_milliseconds = byref(self._milliseconds)
+        self._milliseconds = (c_float * 0)()
+        self._places: list[Any] = []  # A pointer to each of those.
         # Streams of its own: those of PyTorch's pool are shared with the job, and may be stuck.
         self._streams: list[int] = []
         self._anchor: Event | None = None  # The event that times are measured from.
@@ -118,36 +120,44 @@ class Gpu:
     def has_fired(self, event: Event) -> bool:
         return _ready(self._query(event))
 
-    def elapsed_ns(self, start: Event, end: Event) -> int | None:
-        """None until both have fired."""
-        code = self._elapsed(self._into_milliseconds, start, end)
-        return int(self._milliseconds.value * 1e6) if not code or _ready(code) else None
+    def elapsed_ns(self, starts: Iterable[Event | None], ends: Sequence[Event | None]) -> list[int | None]:
+        """For each pair; None until both have fired."""
+        if len(ends) > len(self._milliseconds):
+            self._milliseconds = (c_float * (2 * len(ends)))()
+            self._places = [byref(self._milliseconds, 4 * index) for index in range(2 * len(ends))]
+        codes = list(map(self._elapsed, self._places, starts, ends))
+        for code in set(codes):
+            _ready(code)
+        pairs = zip(codes, self._milliseconds[: len(codes)], strict=True)
+        return [None if code else int(milliseconds * 1e6) for code, milliseconds in pairs]
 
-    def fired_at(self, event: Event, issued_ns: int, now_ns: int) -> int | None:
-        """On the host's clock; None until it fires.
+    def fired_at(self, events: Sequence[Any], issued_ns: list[int]) -> list[int]:
+        """On the host's clock; 0 for those that have not fired.
 
         The clocks are tied by what is known of each event: it fired after it was issued and before it
         was seen. Recording an event for the purpose would block whenever the default stream does.
         """
         if self._anchor is None:
-            return issued_ns if self.has_fired(event) else None
-        elapsed = self.elapsed_ns(self._anchor, event)
-        if elapsed is None:
-            return None
-        fired = self._anchor_ns + elapsed
-        if not issued_ns <= fired <= now_ns:
-            fired = min(max(fired, issued_ns), now_ns)
-            self._anchor_ns = fired - elapsed
-        return fired
+            return [issued * self.has_fired(each) for each, issued in zip(events, issued_ns, strict=True)]
+        elapsed = self.elapsed_ns(repeat(self._anchor), events)
+        fired = [
+            (since, issued) for since, issued in zip(elapsed, issued_ns, strict=True) if since is not None
+        ]
+        if fired:
+            not_after = time.time_ns() - max(fired)[0]
+            self._anchor_ns = max(
+                min(self._anchor_ns, not_after), *[issued - since for since, issued in fired]
+            )
+        anchor_ns = self._anchor_ns
+        return [0 if since is None else anchor_ns + since for since in elapsed]
 
-    def retire(self, event: Event, fired_ns: int) -> None:
-        """Release an event whose time is known, or keep it to measure from."""
-        if fired_ns - self._anchor_ns > _ANCHOR_LIFE_NS:
-            older, self._anchor, self._anchor_ns = self._anchor, event, fired_ns
-            if older is not None:
-                self.spare[True].append(older)
-        else:
-            self.spare[True].append(event)
+    def measure_from(self, event: Event, issued_ns: int) -> Event | None:
+        """Offer an event that has fired. Returns the one that is no longer needed."""
+        if issued_ns - self._anchor_ns < _ANCHOR_LIFE_NS:
+            return event
+        (fired_ns,) = self.fired_at([event], [issued_ns])
+        older, self._anchor, self._anchor_ns = self._anchor, event, fired_ns
+        return older
 
     def wait_for_driver(self) -> None:
         """Block, without the GIL, for as long as the queries that keep it would."""

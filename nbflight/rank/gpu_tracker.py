@@ -1,30 +1,17 @@
-"""Learns from CUDA events when operations on a GPU start and end."""
+"""Learns from CUDA events when operations on a GPU start and end.
+
+Operations that go to the GPU together are one launch, which the first of them stands for.
+"""
 
 from __future__ import annotations
 
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from time import monotonic, time_ns
 
-from nbflight.rank.cuda_driver import CudaError, Event, Gpu
+from nbflight.rank.cuda_driver import CudaError, Gpu
 from nbflight.rank.recorder import COMPLETED, FAILED, STARTED, Operation, Recorder
-
-
-class Launch:
-    """Operations that go to the GPU together: one, or a batch."""
-
-    __slots__ = ("duration", "end", "gpu", "operations", "start", "started_ns", "stream")
-
-    def __init__(self, operations: list[Operation], gpu: Gpu, stream: int, start: Event | None) -> None:
-        self.operations = operations
-        self.gpu = gpu
-        self.stream = stream
-        self.start = start
-        self.started_ns = 0
-        self.end: Event | None = None
-        # For work on a stream that only the library knows: None until it ends, then its GPU time or 0.
-        self.duration: Callable[[], int | None] | None = None
 
 
 class GpuTracker:
@@ -32,8 +19,8 @@ class GpuTracker:
         self.timed = timed
         self._recorder = recorder
         self._on_error = on_error
-        self._new: deque[Launch] = deque()
-        self._open: dict[Gpu, list[Launch]] = {}
+        self._new: deque[Operation] = deque()
+        self._open: list[Operation] = []
         self._polling = threading.Lock()
         self._captured_at = -1e9
 
@@ -50,79 +37,85 @@ class GpuTracker:
             self._recorder.mark("graph")
         return True
 
-    def begin(self, operations: list[Operation], gpu: Gpu, stream: int) -> Launch:
-        launch = Launch(operations, gpu, stream, gpu.record(stream, True) if self.timed else None)
+    def begin(
+        self, launch: Operation, gpu: Gpu, stream: int, followers: Sequence[Operation] = ()
+    ) -> Operation:
+        launch.gpu, launch.stream, launch.followers = gpu, stream, followers
+        launch.end = launch.duration = None
+        launch.start = gpu.record(stream, True) if self.timed else None
         self._new.append(launch)
         return launch
 
-    def end_on(self, launch: Launch, stream: int) -> None:
+    def end_on(self, launch: Operation, stream: int) -> None:
         """It has ended when the stream has come this far."""
         launch.end = launch.gpu.record(stream, self.timed)
         launch.duration = None
 
-    def poll(self, patience: float = 1) -> None:
+    def poll(self) -> None:
         """Gives up if another thread's poll is stuck in the driver."""
-        if not self.busy or not self._polling.acquire(timeout=patience):
+        if not self.busy or not self._polling.acquire(timeout=1):
             return
         try:
-            for _ in range(len(self._new)):
-                launch = self._new.popleft()
-                self._open.setdefault(launch.gpu, []).append(launch)
-            polled = {gpu: self._poll_gpu(gpu, launches) for gpu, launches in self._open.items()}
-            self._open = {gpu: launches for gpu, launches in polled.items() if launches}
+            self._open += [self._new.popleft() for _ in range(len(self._new))]
+            for gpu in {launch.gpu for launch in self._open}:
+                self._poll_gpu(
+                    gpu, [each for each in self._open if each.gpu is gpu and each.state <= STARTED]
+                )
         finally:
             self._polling.release()
 
-    def _poll_gpu(self, gpu: Gpu, launches: list[Launch]) -> list[Launch]:
+    def _poll_gpu(self, gpu: Gpu, launches: list[Operation]) -> None:
         try:
             with gpu.current():
                 gpu.wait_for_driver()
-                stuck: set[int] = set()
-                return [launch for launch in launches if not self._advance(launch, stuck)]
+                for launch in self._complete_timed(gpu, launches) if self.timed else launches:
+                    self._advance(launch)
+                self._release(gpu)
         except CudaError as error:
             self._on_error(f"GPU {gpu.index} has failed: {error}")
             for launch in launches:
-                for operation in launch.operations:
+                for operation in (launch, *launch.followers):
                     self._recorder.finish(operation, FAILED)
-            return []
+            self._open = [launch for launch in self._open if launch.gpu is not gpu]
 
-    def _advance(self, launch: Launch, stuck: set[int]) -> bool:
-        """True once it is over. Launches behind one that has not started need no query."""
-        operations, gpu, start = launch.operations, launch.gpu, launch.start
-        if operations[0].state > STARTED:
-            return self._release(launch)
-        now = time_ns()
-        if start is not None and not launch.started_ns:
-            fired = None if launch.stream in stuck else gpu.fired_at(start, operations[-1].issued_ns, now)
-            if fired is None:
-                stuck.add(launch.stream)
-                return False
-            launch.started_ns = fired
-        ask, end, started = launch.duration, launch.end, launch.started_ns
+    def _complete_timed(self, gpu: Gpu, launches: list[Operation]) -> list[Operation]:
+        """Deals at one go with the usual launches, and returns the others that have started."""
+        waiting = [each for each in launches if not each.started_ns]
+        starts = gpu.fired_at([each.start for each in waiting], [each.issued_ns for each in waiting])
+        for launch, started_ns in zip(waiting, starts, strict=True):
+            launch.started_ns = started_ns
+        usual = [each for each in launches if each.started_ns and each.end is not None and not each.followers]
+        took = gpu.elapsed_ns([each.start for each in usual], [each.end for each in usual])
+        over = [launch for launch, gpu_ns in zip(usual, took, strict=True) if gpu_ns is not None]
+        self._recorder.complete(over, [gpu_ns for gpu_ns in took if gpu_ns is not None])
+        return [each for each in launches if each.started_ns and each.state <= STARTED]
+
+    def _advance(self, launch: Operation) -> None:
+        ask, end, started, now = launch.duration, launch.end, launch.started_ns, time_ns()
         if end is None:
             gpu_ns = None if ask is None else ask()
+        elif self.timed:
+            (gpu_ns,) = launch.gpu.elapsed_ns([launch.start], [end])
         else:
-            gpu_ns = gpu.elapsed_ns(start, end) if start is not None else 0 if gpu.has_fired(end) else None
-        if gpu_ns is None:
-            for operation in operations if started else ():
-                self._recorder.start(operation, started)
-            return False
+            gpu_ns = 0 if launch.gpu.has_fired(end) else None
         if end is None and gpu_ns:
             # The start event shows when it could begin. It then took its turn on the library's stream.
-            counted = operations[0].counted
-            started = max(started, min(counted.ended_ns, now - gpu_ns))
-            counted.ended_ns = started + gpu_ns
-        ended = started + gpu_ns if gpu_ns else now
-        for operation in operations:
-            operation.started_ns = started
-            self._recorder.finish(operation, COMPLETED, ended, gpu_ns)
-        return self._release(launch)
+            started = max(started, min(launch.counted.ended_ns, now - gpu_ns))
+            launch.counted.ended_ns = started + gpu_ns
+        for operation in (launch, *launch.followers):
+            if gpu_ns is not None:
+                operation.started_ns = started and max(started, operation.issued_ns)
+                self._recorder.finish(operation, COMPLETED, started + gpu_ns if gpu_ns else now, gpu_ns)
+            elif started:
+                self._recorder.start(operation, max(started, operation.issued_ns))
 
-    def _release(self, launch: Launch) -> bool:
-        gpu, start, end = launch.gpu, launch.start, launch.end
-        if start is not None:
-            gpu.retire(start, launch.started_ns)
-        if end is not None:
-            gpu.spare[self.timed].append(end)
-        launch.start = launch.end = launch.duration = None
-        return True
+    def _release(self, gpu: Gpu) -> None:
+        with self._recorder.ring.lock:  # So that none ends between the two lists.
+            over = [each for each in self._open if each.state > STARTED and each.gpu is gpu]
+            self._open = [each for each in self._open if each.state <= STARTED or each.gpu is not gpu]
+        events = [each.start for each in over] + [each.end for each in over]
+        if over and events[0] is not None and over[0].state == COMPLETED:
+            events[0] = gpu.measure_from(events[0], over[0].issued_ns)
+        gpu.spare[self.timed].extend([event for event in events if event is not None])
+        for launch in over:
+            launch.duration = None  # It holds the Work, and so its tensors.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import time
 from collections import Counter
@@ -21,6 +22,7 @@ from nbflight.rank.pytorch.inventory import Inventory
 from nbflight.rank.pytorch.private import c10d, models
 from nbflight.rank.recorder import COLLECTIVES
 from nbflight.rank.session import Session
+from nbflight.rank.stacks import MAX_TEXT
 from nbflight.recording.states import RankState
 
 
@@ -96,7 +98,9 @@ def _session() -> Session:
 
 
 def begin_cell(number: int, cell_id: str = "", source: str = "") -> None:
-    _session().begin_cell(number, f"<cell {number}>", source, cell_id)
+    session, file, lines = _session(), f"<cell {number}>", source.rstrip().splitlines() or [""]
+    session.status.end_of_cell = [[file, len(lines), "<end of the cell>", lines[-1].strip()[:MAX_TEXT]]]
+    session.begin_cell(number, file, source, cell_id)
 
 
 def finish_cell() -> None:
@@ -175,7 +179,9 @@ def recover(surveys: list[dict[str, Any]]) -> dict[str, Any]:
         *report.get("written", []),
         *(name for each in reports if each for name in each["written"]),
     ]
-    return report | {"dropped": dropped} | replicas.fingerprints(inventory, world.recovery.steps.taken)
+    report |= {"dropped": dropped} | replicas.fingerprints(inventory, world.recovery.steps.taken)
+    gc.collect()  # Old tracebacks hold aborted groups, with their threads and sockets.
+    return report
 
 
 def repair(source: int) -> list[str]:

@@ -4,19 +4,24 @@ from __future__ import annotations
 
 import sys
 import threading
+from collections.abc import Callable, Sequence
 from functools import cache
 from threading import get_ident
 from time import time_ns
 from types import CodeType, FrameType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from nbflight.rank import stacks
 from nbflight.recording.model import NONE, Group, Signature
 from nbflight.recording.ring_writer import RingWriter
 from nbflight.recording.states import OpFlag, OpState
 
+if TYPE_CHECKING:
+    from nbflight.rank.cuda_driver import Event, Gpu
+
 Channel = tuple[int, int, int]  # Sender, receiver and tag.
 COLLECTIVES: Channel = (NONE, NONE, 0)
+MAX_SITES = 20_000
 
 # Plain integers: arithmetic on enum members costs more than the rest of a ring write.
 SCHEDULED, STARTED, COMPLETED, FAILED, ABORTED, LOST = map(int, OpState)
@@ -35,7 +40,12 @@ class Counted:
 
 
 class Operation:
-    __slots__ = ("channel", "counted", "flags", "id", "issued_ns", "seq", "started_ns", "state", "written")
+    """All in one object: each further one that outlives the call brings garbage collection nearer."""
+
+    __slots__ = (
+        *("channel", "counted", "flags", "id", "issued_ns", "seq", "started_ns", "state", "written"),
+        *("duration", "end", "followers", "gpu", "start", "stream"),
+    )
     channel: Channel
     counted: Counted
     flags: int
@@ -46,8 +56,17 @@ class Operation:
     state: int
     written: tuple[int, ...]  # The addresses that it writes to.
 
+    # The rest is set by the GpuTracker, on a lone operation or on the first of a batch.
+    followers: Sequence[Operation]
+    gpu: Gpu
+    stream: int
+    start: Event | None
+    end: Event | None
+    # For work on a stream that only the library knows: None until it ends, then its GPU time or 0.
+    duration: Callable[[], int | None] | None
 
-class _StackKey(tuple[int, ...]):
+
+class _KeyWithCode(tuple[Any, ...]):
     """Keeps its code objects alive, so that no others can come to have their addresses."""
 
     codes: list[CodeType]
@@ -73,22 +92,19 @@ class Recorder:
         own_frames: int = 1,
     ) -> Operation:
         """The hot path. ``signature`` holds the first fields of a Signature, with dtypes as they come."""
-        if get_ident() == self._main_thread:
-            frames, key = None, _walk(sys._getframe(own_frames - 1).f_back)
-        else:
-            frames = stacks.thread_frames(sys._getframe())
-            key = _key_of(frames)
-        ring, defined = self.ring, self.ring.defined
-        operation = Operation()
+        # Addresses and offsets, because hashing a code object and finding a line number are both slow.
+        key: list[Any] = [counted, signature]
+        frames, frame = None, sys._getframe(own_frames - 1).f_back
+        if get_ident() != self._main_thread:
+            frames, frame = stacks.thread_frames(sys._getframe()), None
+            key += [part for each in frames for part in (id(each.f_code), each.f_lasti)]
+        while frame is not None:
+            key += (id(frame.f_code), frame.f_lasti)
+            frame = frame.f_back
+        ring, seqs, operation = self.ring, counted.seqs, Operation()
         with ring.lock:
-            stack, call, group = defined.get(key), defined.get(signature), defined.get(counted)
-            if stack is None:
-                stack = self._define_stack(key, frames or list(stacks.outwards(sys._getframe())))
-            if call is None:
-                call = ring.define(signature, _describe_signature(signature))
-            if group is None:
-                group = self.position(counted)
-            operation.seq = seq = counted.seqs[channel] = counted.seqs.get(channel, 0) + 1
+            group, call, stack = ring.defined.get(tuple(key)) or self._define_site(key, frames)
+            operation.seq = seq = seqs[channel] = seqs.get(channel, 0) + 1
             operation.issued_ns = now = time_ns()
             operation.counted, operation.channel, operation.written = counted, channel, written
             operation.state, operation.flags, operation.started_ns = SCHEDULED, flags, 0
@@ -96,17 +112,28 @@ class Recorder:
             self.open[id_] = operation
         return operation
 
+    def _define_site(self, key: list[Any], frames: list[FrameType] | None) -> tuple[int, int, int]:
+        """The positions of a group, a signature and a stack, each defined only if it is new."""
+        ring, (counted, signature, *stack) = self.ring, key
+        frames = frames or list(stacks.outwards(sys._getframe()))
+        site_key, stack_key = _KeyWithCode(key), _KeyWithCode(stack)
+        site_key.codes = stack_key.codes = [frame.f_code for frame in frames]
+        if len(ring.defined) > MAX_SITES:
+            ring.defined.clear()
+        site = ring.defined[site_key] = (
+            self.position(counted),
+            self._define(signature, lambda: _describe_signature(signature)),
+            self._define(stack_key, lambda: {"type": "stack", "frames": stacks.describe_frames(frames)}),
+        )
+        return site
+
+    def _define(self, key: Any, describe: Callable[[], dict[str, Any]]) -> int:
+        known: int | None = self.ring.defined.get(key)
+        return self.ring.define(key, describe()) if known is None else known
+
     def position(self, counted: Counted) -> int:
         """Where the group is defined in the log."""
-        known = self.ring.defined.get(counted)
-        if known is None:
-            return self.ring.define(counted, {"type": "group", **counted.group._asdict()})
-        return known
-
-    def _define_stack(self, key: tuple[int, ...], frames: list[FrameType]) -> int:
-        keeper = _StackKey(key)
-        keeper.codes = [frame.f_code for frame in frames]
-        return self.ring.define(keeper, {"type": "stack", "frames": stacks.describe_frames(frames)})
+        return self._define(counted, lambda: {"type": "group", **counted.group._asdict()})
 
     def start(self, operation: Operation, started_ns: int) -> None:
         with self.ring.lock:
@@ -114,11 +141,10 @@ class Recorder:
                 operation.state, operation.started_ns = STARTED, started_ns
                 self.ring.update(operation.id, STARTED, operation.flags, started_ns)
 
-    def attach(self, operation: Operation, flags: int = 0) -> None:
-        """The rank has begun to wait for it."""
+    def flag(self, operation: Operation, add: int = 0, remove: int = 0) -> None:
         with self.ring.lock:
             if operation.state <= STARTED:
-                operation.flags = operation.flags & ~DETACHED | flags
+                operation.flags = operation.flags & ~remove | add
                 self.ring.update(operation.id, operation.state, operation.flags, operation.started_ns)
 
     def finish(
@@ -131,6 +157,21 @@ class Recorder:
                 self.finished += 1
                 ended_ns = ended_ns or time_ns()
                 self.ring.update(operation.id, state, operation.flags, operation.started_ns, ended_ns, gpu_ns)
+
+    def complete(self, operations: list[Operation], gpu_ns: list[int]) -> None:
+        """As ``finish`` for many that have run on a GPU, at a fraction of the cost."""
+        with self.ring.lock:
+            pop = self.open.pop
+            rows = [
+                (each.id, each.flags, each.started_ns, took)
+                for each, took in zip(operations, gpu_ns, strict=True)
+                if pop(each.id, None) is not None
+            ]
+            for operation in operations:
+                if operation.state <= STARTED:
+                    operation.state = COMPLETED
+            self.finished += len(rows)
+            self.ring.complete(rows)
 
     def reject(self, operation: Operation) -> None:
         """The library raised without issuing it, so it takes no place in the order."""
@@ -167,20 +208,6 @@ def warn_once(message: str) -> None:
 def warn(message: str) -> None:
     # Not the warnings module, whose filters can turn a warning into an exception in the job.
     print(f"nbflight: {message}", file=sys.stderr, flush=True)
-
-
-def _walk(frame: FrameType | None) -> tuple[int, ...]:
-    # Addresses and offsets, because hashing a code object and finding a line number are both slow.
-    key: list[int] = []
-    while frame is not None:
-        key.append(id(frame.f_code))
-        key.append(frame.f_lasti)
-        frame = frame.f_back
-    return tuple(key)
-
-
-def _key_of(frames: list[FrameType]) -> tuple[int, ...]:
-    return tuple([part for frame in frames for part in (id(frame.f_code), frame.f_lasti)])
 
 
 def _describe_signature(signature: tuple[Any, ...]) -> dict[str, Any]:

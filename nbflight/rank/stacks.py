@@ -17,6 +17,7 @@ MAX_LOCALS = 30
 MAX_CELL_NAMES = 4096
 
 _OWN_FOLDER = str(Path(__file__).parent.parent) + "/"
+_MEMBER = str(Path(__file__).with_name("member.py"))
 _THREAD_ENTRY = threading.Thread._bootstrap.__code__  # type: ignore[attr-defined]
 _cell_names: dict[str, str] = {}
 
@@ -56,8 +57,10 @@ def thread_frames(frame: FrameType) -> list[FrameType]:
 def describe(places: Iterable[tuple[FrameType, int | None]]) -> list[list[Any]]:
     """A stack from frames and their lines, innermost first, without nbflight's and the kernel's."""
     kept = [(frame.f_code, line or 0) for frame, line in places]
-    cells = [index for index, (code, _) in enumerate(kept) if is_cell(code)]
-    kept = [place for place in kept[: cells[-1] + 1 if cells else None] if not _is_own(place[0])]
+    ends = [index for index, (code, _) in enumerate(kept) if is_cell(code)]
+    # What a notebook asks of its ranks between cells has no line of the user's.
+    ends = ends or [index for index, (code, _) in enumerate(kept) if code.co_filename == _MEMBER]
+    kept = [place for place in kept[: ends[-1] + 1 if ends else None] if not is_own(place[0])]
     if len(kept) > MAX_FRAMES:
         # The user's own lines are usually at the outer end.
         kept = kept[: MAX_FRAMES // 2] + kept[-MAX_FRAMES // 2 :]
@@ -68,7 +71,7 @@ def describe_frames(frames: Iterable[FrameType]) -> list[list[Any]]:
     return describe((frame, frame.f_lineno) for frame in frames)
 
 
-def _is_own(code: CodeType) -> bool:
+def is_own(code: CodeType) -> bool:
     return code.co_filename.startswith(_OWN_FOLDER)
 
 
@@ -83,7 +86,7 @@ def summarise_locals(frames: list[FrameType]) -> dict[str, str]:
     theirs = (
         frame
         for frame in frames
-        if not _is_own(frame.f_code) and "/lib/python" not in frame.f_code.co_filename
+        if not is_own(frame.f_code) and "/lib/python" not in frame.f_code.co_filename
     )
     frame = next(theirs, None)
     if frame is None:

@@ -20,6 +20,7 @@ MAX_THREADS = 100
 class Status:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
+        self.end_of_cell: list[list[Any]] = []  # Where the rank is once the cell's own code has ended.
         self.groups: list[Counted] = []  # Those of this epoch that are still in use.
         self.fields: dict[str, Any] = {
             "state": RankState.RUNNING,
@@ -57,7 +58,9 @@ class Status:
         """Say where the main thread is, if it is running."""
         since = self.fields["since_ns"]
         if self.state is RankState.RUNNING:
-            fields["stack"] = stacks.describe_frames(stacks.outwards(stacks.main_frame()))
+            frames = list(stacks.outwards(stacks.main_frame()))
+            is_past = self.end_of_cell and not any(stacks.is_cell(frame.f_code) for frame in frames)
+            fields["stack"] = self.end_of_cell if is_past else stacks.describe_frames(frames)
         with self._recorder.ring.lock:
             if since == self.fields["since_ns"]:
                 self.publish(**fields)

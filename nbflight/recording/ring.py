@@ -8,7 +8,6 @@
     log          a ring of bytes with definitions and events, each a checksummed piece of JSON
 
 A record names its group, signature and stack by the position of their definitions in the log.
-This module needs no NumPy, so that a rank's hot path and its imports stay light.
 """
 
 from __future__ import annotations
@@ -18,6 +17,9 @@ import mmap
 import struct
 import zlib
 from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 MAGIC = int.from_bytes(b"nbfring1", "little")
 SUFFIX = ".ring"
@@ -61,6 +63,11 @@ class RingFile:
         self.memory = mmap.mmap(descriptor, file_size(capacity))
         self.words = memoryview(self.memory).cast("q")
         self.log_offset = RECORDS_OFFSET + capacity * RECORD.size
+
+    def records(self) -> NDArray[np.int64]:
+        """A view, which must be gone before the file is closed."""
+        words = np.frombuffer(self.memory, np.int64, self.capacity * RECORD_WORDS, RECORDS_OFFSET)
+        return words.reshape(self.capacity, RECORD_WORDS)
 
     def slot_version(self, slot: int) -> int:
         return self.words[_AT_SLOT_VERSIONS + slot]

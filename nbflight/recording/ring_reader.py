@@ -67,8 +67,7 @@ class RingReader(ring.RingFile):
         if head <= self._next_id and not len(known):
             return known, 0
         ids = np.concatenate([known[:, ring.ID], np.arange(max(self._next_id, head - self.capacity), head)])
-        table = np.frombuffer(self.memory, np.int64, self.capacity * ring.RECORD_WORDS, ring.RECORDS_OFFSET)
-        table = table.reshape(self.capacity, ring.RECORD_WORDS)
+        table = self.records()
         places = ids % self.capacity
         # The state is written last and read first, so the times that go with it are there.
         states = table[places, ring.STATE]

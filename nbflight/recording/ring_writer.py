@@ -4,12 +4,17 @@ from __future__ import annotations
 
 import os
 import threading
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from nbflight.recording import ring
 from nbflight.recording.ring import AT_HEAD, CHECK_SALT, FLAGS_SHIFT, RECORD, RECORD_WORDS, RECORDS_OFFSET
+from nbflight.recording.states import OpState
 
+_pack, _RECORD_BYTES = RECORD.pack_into, RECORD.size
 _FIRST_WORD = RECORDS_OFFSET // 8
 
 
@@ -35,7 +40,7 @@ class RingWriter(ring.RingFile):
         self.head = 0
         # Positions of definitions, under keys of the caller's choice. It is emptied whenever the log
         # has moved on by a quarter, so it is bounded and never names what is about to be overwritten.
-        self.defined: dict[Any, int] = {}
+        self.defined: dict[Any, Any] = {}
         self._log_head = 0
 
     def define(self, key: Any, entry: dict[str, Any]) -> int:
@@ -70,23 +75,9 @@ class RingWriter(ring.RingFile):
         """Write a scheduled operation and return its id. It counts only once the head has moved."""
         id_ = self.head
         check = (id_ + group + signature + stack + seq + batch + now) ^ CHECK_SALT
-        offset = RECORDS_OFFSET + id_ % self.capacity * RECORD.size
-        RECORD.pack_into(
-            self.memory,
-            offset,
-            id_,
-            group,
-            signature,
-            stack,
-            seq,
-            batch,
-            now,
-            check,
-            0,
-            0,
-            0,
-            flags << FLAGS_SHIFT,
-        )
+        offset = RECORDS_OFFSET + id_ % self.capacity * _RECORD_BYTES
+        state = flags << FLAGS_SHIFT
+        _pack(self.memory, offset, id_, group, signature, stack, seq, batch, now, check, 0, 0, 0, state)
         self.head = self.words[AT_HEAD] = id_ + 1
         return id_
 
@@ -99,3 +90,16 @@ class RingWriter(ring.RingFile):
                 words[at + ring.ENDED] = ended
                 words[at + ring.GPU] = gpu
                 words[at + ring.STATE] = state | flags << FLAGS_SHIFT
+
+    def complete(self, rows: list[tuple[int, int, int, int]]) -> None:
+        """Each row is an id, its flags, when it started and its time on the GPU."""
+        table = self.records()
+        columns = np.fromiter(chain.from_iterable(rows), np.int64, 4 * len(rows)).reshape(-1, 4)
+        with self.lock:
+            ids, flags, started, gpu = columns[
+                table[columns[:, 0] % self.capacity, ring.ID] == columns[:, 0]
+            ].T
+            places = ids % self.capacity
+            table[places, ring.STARTED], table[places, ring.GPU] = started, gpu
+            table[places, ring.ENDED] = started + gpu
+            table[places, ring.STATE] = flags << FLAGS_SHIFT | OpState.COMPLETED

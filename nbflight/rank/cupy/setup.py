@@ -137,8 +137,8 @@ class Setup:
         batch.operations.clear()
         batch.joins = []
         launches = [
-            (session, session.guarded(session.tracker.begin, operations, cuda_driver.gpu(device), stream))
-            for (session, device, stream), operations in issued
+            (session, session.guarded(session.tracker.begin, first, cuda_driver.gpu(device), stream, rest))
+            for (session, device, stream), (first, *rest) in issued
         ]
         try:
             self._end()

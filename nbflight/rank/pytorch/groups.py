@@ -10,7 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 import torch.distributed as dist
 
-from nbflight.rank.pytorch.lanes import GlooLane, Lane, NcclLane
+from nbflight.rank.pytorch.gloo_lane import GlooLane
+from nbflight.rank.pytorch.lanes import Lane
+from nbflight.rank.pytorch.nccl_lane import NcclLane
 from nbflight.rank.pytorch.private import c10d
 
 if TYPE_CHECKING:
@@ -33,17 +35,18 @@ class WatchedGroup:
         self.broken = ""  # Why it cannot be used.
         self.dropped = False
         self.lanes: dict[str, Lane] = {}  # By device type. Backends other than these two are left alone.
-        self.open_lanes()
-
-    def open_lanes(self) -> None:
         by_name: dict[str, Lane] = {}
-        lanes = {}
         for device_type in ("cpu", "cuda"):
-            backend = c10d.backend_of(self.target, device_type)
+            backend = c10d.backend_of(group, device_type)
             name = "" if backend is None else c10d.unwrapped(backend).name()
             if name in _LANES:
-                lanes[device_type] = by_name[name] = by_name.get(name) or _LANES[name](self, backend)
-        self.lanes = lanes
+                self.lanes[device_type] = by_name[name] = by_name.get(name) or _LANES[name](self, backend)
+
+    def mark_aborted(self) -> None:
+        self.aborted, self.broken = True, ""
+        for lane in set(self.lanes.values()):
+            self.world.session.stop_counting(lane.counted)
+            lane.begin_epoch()
 
     def nccl_backend(self) -> Any:
         lane = self.lanes.get("cuda")

@@ -35,7 +35,7 @@ class AbortableStore(dist.Store):
         self.set_timeout(inner.timeout)
 
     def wait(self, keys: list[str], timeout: timedelta | None = None) -> None:
-        wait_for_keys(self._session, self.inner, keys, timeout or self.timeout)
+        wait_for_keys(self._session, self.inner, keys, timeout or self.inner.timeout)
 
     def get(self, key: str) -> Any:
         self.wait([key])

@@ -1,8 +1,6 @@
 """Sees every collective and p2p call.
 
-The tap proper sits on the c10d operators of PyTorch's dispatcher, where DDP's reducer, FSDP and
-compiled code all pass. Going from C++ to Python and back is most of its cost, so the three busiest
-calls have a short cut from Python straight to the backend, taken when the dispatcher would add nothing.
+It sits on the c10d operators of PyTorch's dispatcher, where DDP's reducer, FSDP and compiled code all pass.
 """
 
 from __future__ import annotations
@@ -14,13 +12,14 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from nbflight.rank import stacks
 from nbflight.rank.patches import Patches
+from nbflight.rank.pytorch import short_cuts
 from nbflight.rank.pytorch.calls import OPERATORS, CallReader, is_uneven_list
 from nbflight.rank.pytorch.groups import target_of, watched
-from nbflight.rank.pytorch.lanes import NcclLane
+from nbflight.rank.pytorch.nccl_lane import NcclLane
 from nbflight.rank.pytorch.private import c10d
-from nbflight.rank.pytorch.private.c10d import REDUCE_OPS, dispatcher_is_watched, is_plain, untraced
-from nbflight.rank.recorder import COLLECTIVES
+from nbflight.rank.pytorch.private.c10d import untraced
 
 if TYPE_CHECKING:
     from nbflight.rank.pytorch.world import World
@@ -31,10 +30,9 @@ world: World | None = None
 _libraries: list[Any] = []
 _patches = Patches()
 _forwarding = Patches()
-_hooked: list[bool] = []  # Not empty once the program has hooks of its own, which a short cut would miss.
 
 
-def install(short_cuts: bool = True) -> None:
+def install(with_short_cuts: bool = True) -> None:
     if _libraries:
         return
     _libraries.extend(torch.library.Library(name, "IMPL") for name in ("c10d", "_c10d_functional"))
@@ -49,16 +47,8 @@ def install(short_cuts: bool = True) -> None:
         c10d.START_BATCH: _start_batch,
         c10d.END_BATCH: _end_batch,
         **dict.fromkeys(("shutdown", "abort"), _shut_down),
-        **dict.fromkeys(("register_pre_hook", "register_post_hook"), _register_hook),
     }
-    if short_cuts:
-        wrappers[c10d.ALL_REDUCE] = _all_reduce
-        wrappers |= dict.fromkeys(
-            c10d.ALL_GATHER, partial(_between, "all_gather_into_tensor", c10d.ALL_GATHER[0])
-        )
-        wrappers |= dict.fromkeys(
-            c10d.REDUCE_SCATTER, partial(_between, "reduce_scatter_tensor", c10d.REDUCE_SCATTER[0])
-        )
+    wrappers |= short_cuts.WRAPPERS if with_short_cuts else {}
     for name, wrapper in wrappers.items():
         if hasattr(c10d.ProcessGroup, name):
             _patches.wrap(c10d.ProcessGroup, name, wrapper)
@@ -132,67 +122,9 @@ def _look_up(world: World, reader: CallReader, arguments: tuple[Any, ...]) -> An
 
 
 def _called_from_python(caller: Any) -> bool:
-    while caller is not None and caller.f_code.co_filename == __file__:
+    while caller is not None and stacks.is_own(caller.f_code):
         caller = caller.f_back
     return caller is not None and caller.f_code.co_filename == _C10D_FILE
-
-
-def _short_cut_lane(group: Any, tensor: Any, options: Any) -> Any:
-    known = watched.get(group)
-    if (
-        known is None
-        or _hooked
-        or type(options) not in c10d.OPTIONS
-        or dispatcher_is_watched()
-        or not is_plain(tensor)
-    ):
-        return None
-    return known.lanes.get("cuda" if tensor.is_cuda else "cpu")
-
-
-def _all_reduce(original: Any) -> Any:
-    def allreduce(group: Any, *arguments: Any, **keywords: Any) -> Any:
-        usual = len(arguments) == 2 and not keywords and type(arguments[0]) is list and len(arguments[0]) == 1
-        lane = _short_cut_lane(group, arguments[0][0], arguments[1]) if usual else None
-        if lane is None:
-            return original(group, *arguments, **keywords)
-        (tensor,), options = arguments
-        shapes, dtypes, asynchronous = (tensor.shape,), (tensor.dtype,), options.asyncOp
-        signature = ("all_reduce", shapes, shapes, dtypes, dtypes, REDUCE_OPS[hash(options.reduceOp)])
-        call = (signature, COLLECTIVES, asynchronous, (tensor.data_ptr(),))
-        return lane.perform(
-            call, tensor.get_device(), asynchronous, lambda: lane.backend.allreduce(*arguments), False
-        )
-
-    return untraced(allreduce)
-
-
-def _between(op: str, method: str, original: Any) -> Any:
-    def between(group: Any, *arguments: Any, **keywords: Any) -> Any:
-        lane = (
-            _short_cut_lane(group, arguments[0], arguments[2])
-            if len(arguments) == 3 and not keywords
-            else None
-        )
-        if lane is None or not is_plain(arguments[1]):
-            return original(group, *arguments, **keywords)
-        output, given, options = arguments
-        reduce_op = REDUCE_OPS[hash(options.reduceOp)] if op == "reduce_scatter_tensor" else ""
-        signature = (op, (given.shape,), (output.shape,), (given.dtype,), (output.dtype,), reduce_op)
-        call = (signature, COLLECTIVES, options.asyncOp, (output.data_ptr(),))
-        return lane.perform(
-            call, output.get_device(), call[2], lambda: getattr(lane.backend, method)(*arguments), False
-        )
-
-    return untraced(between)
-
-
-def _register_hook(original: Any) -> Any:
-    def register(group: Any, *arguments: Any, **options: Any) -> Any:
-        _hooked[:] = [True]
-        return original(group, *arguments, **options)
-
-    return register
 
 
 def _wait(original: Any) -> Any:
@@ -209,7 +141,7 @@ def _wait_tensor(operator: c10d.Operator) -> Callable[..., Any]:
         if world is None or not world.works.by_address or type(tensor) is not torch.Tensor:
             return operator.pass_on(keys, (tensor,))
         with c10d.no_torch_function():
-            work = world.works.by_address.get(tensor.data_ptr()) if is_plain(tensor.detach()) else None
+            work = world.works.by_address.get(tensor.data_ptr()) if c10d.is_dense(tensor) else None
         return world.works.wait(work, operator.pass_on, keys, (tensor,))
 
     return wait_tensor

@@ -8,16 +8,15 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from nbflight.rank.gpu_tracker import Launch
 from nbflight.rank.pytorch.private import c10d
-from nbflight.rank.recorder import COMPLETED, END_IS_BOUND, FAILED, LOST, STARTED, Operation
+from nbflight.rank.recorder import COMPLETED, DETACHED, END_IS_BOUND, FAILED, LOST, STARTED, Operation
 from nbflight.rank.session import Session
 
 
 class Pending:
     __slots__ = ("future", "launch", "operations", "unheld")
 
-    def __init__(self, operations: list[Operation], launch: Launch | None) -> None:
+    def __init__(self, operations: list[Operation], launch: Operation | None) -> None:
         self.operations = operations
         self.launch = launch
         self.future: Any = None
@@ -35,7 +34,7 @@ class Works:
         self.has_failed = False
         self._callback_at = 0.0
 
-    def follow(self, work: Any, operations: list[Operation], launch: Launch | None = None) -> Pending:
+    def follow(self, work: Any, operations: list[Operation], launch: Operation | None = None) -> Pending:
         pending = self.by_work[work] = Pending(operations, launch)
         for address in operations[0].written:
             self.by_address[address] = work
@@ -63,7 +62,7 @@ class Works:
             return wait(*arguments, **options)
         last = pending.operations[-1].id + 1 == self._recorder.ring.head
         for operation in pending.operations:
-            self._recorder.attach(operation, 0 if last or pending.launch is None else END_IS_BOUND)
+            self._recorder.flag(operation, 0 if last or pending.launch is None else END_IS_BOUND, DETACHED)
         try:
             result = wait(*arguments, **options)
         except Exception as error:
@@ -77,12 +76,12 @@ class Works:
         launch = pending.launch
         if launch is None:
             self._recorder.finish(pending.operations[0], COMPLETED)
-        elif launch.duration is not None:
+        elif (duration := launch.duration) is not None:
             stream = c10d.current_stream(launch.gpu.index)
             if launch.gpu.is_capturing(stream):
                 return
             if work.is_completed():
-                gpu_ns = launch.duration()
+                gpu_ns = duration()
                 launch.duration = lambda: gpu_ns
             else:
                 self._session.tracker.end_on(launch, stream)

@@ -102,10 +102,7 @@ class World(Library):
         self._setups.clear()
         self.works.has_failed = False
         for group in everything:
-            group.aborted, group.broken = True, ""
-            for lane in group.lanes.values():
-                self.session.stop_counting(lane.counted)
-            group.open_lanes()
+            group.mark_aborted()
         together([gloo_sockets.cut, *(backend.abort for backend in backends)])
 
     def restore(self, written: list[int]) -> None:

@@ -41,9 +41,9 @@ no_torch_function = _C.DisableTorchFunction
 current_stream: Callable[[int], int] = getattr(_C, "_cuda_getCurrentRawStream", int)
 
 _BELOW_TAP = _C._dispatch_keyset_full_after(_C.DispatchKey.BackendSelect)
-_PLAIN_KEYS = {"CPU", "CUDA", "ADInplaceOrView", "AutogradCPU", "AutogradCUDA", "AutocastCPU", "AutocastCUDA"}
-_keys_of = _C._dispatch_keys
-_plain: dict[int, bool] = {}
+_DENSE_KEYS = {"CPU", "CUDA", "ADInplaceOrView", "AutogradCPU", "AutogradCUDA", "AutocastCPU", "AutocastCUDA"}
+_Tensor, _keys_of = torch.Tensor, _C._dispatch_keys
+_dense: dict[int, bool] = {}
 _dispatch_modes, _function_modes = _C._len_torch_dispatch_stack, _C._is_torch_function_mode_enabled
 _profiling, _registering = _C._autograd._profiler_enabled, _bindings._allow_inflight_collective_as_graph_input
 
@@ -76,18 +76,24 @@ def remove_kernels(library: Any) -> None:
 
 
 def is_plain(tensor: Any) -> bool:
-    """Whether the dispatcher would do nothing for it but choose the backend."""
-    if type(tensor) is not torch.Tensor or tensor.requires_grad:
+    """Whether the dispatcher would do nothing but choose the backend, and nobody is watching it."""
+    if (
+        type(tensor) is not _Tensor
+        or _function_modes()
+        or _dispatch_modes()
+        or _profiling()
+        or _registering()
+    ):
         return False
+    return not tensor.requires_grad and is_dense(tensor)
+
+
+def is_dense(tensor: Any) -> bool:
     keys = _keys_of(tensor)
-    verdict = _plain.get(keys.raw_repr())
+    verdict = _dense.get(keys.raw_repr())
     if verdict is None:
-        verdict = _plain[keys.raw_repr()] = set(repr(keys).partition("(")[2][:-1].split(", ")) <= _PLAIN_KEYS
+        verdict = _dense[keys.raw_repr()] = set(repr(keys).partition("(")[2][:-1].split(", ")) <= _DENSE_KEYS
     return verdict
-
-
-def dispatcher_is_watched() -> bool:
-    return bool(_dispatch_modes() or _function_modes() or _profiling() or _registering())
 
 
 def groups() -> list[Any]:

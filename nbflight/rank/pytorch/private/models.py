@@ -45,7 +45,7 @@ def reset_ddp(model: Any, settled_everywhere: bool) -> None:
         model._set_static_graph()
     for hook, state in hooks:
         model.register_comm_hook(state, hook)
-    builtin_hooks: Any = torch.distributed.BuiltinCommHookType  # type: ignore[attr-defined]
+    builtin_hooks: Any = torch.distributed.BuiltinCommHookType
     if builtin_hook in builtin_hooks.__members__ and not hooks:
         model._register_builtin_comm_hook(builtin_hooks.__members__[builtin_hook])
 

@@ -1,0 +1,169 @@
+"""Operations on NCCL, which are queued on a stream."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import torch.distributed as dist
+
+from nbflight.rank import cuda_driver
+from nbflight.rank.pytorch.lanes import OWN_FRAMES, Call, Lane
+from nbflight.rank.pytorch.private import c10d
+from nbflight.rank.recorder import COLLECTIVES, DETACHED, FAILED, TIMED, Channel, Operation
+from nbflight.recording.model import NONE
+
+if TYPE_CHECKING:
+    from nbflight.rank.pytorch.groups import WatchedGroup
+
+
+class NcclLane(Lane):
+    name = "nccl"
+
+    def __init__(self, group: WatchedGroup, backend: Any) -> None:
+        super().__init__(group, backend)
+        self._tracker = self.session.tracker
+        self._timed = TIMED if self._tracker.timed else 0
+        self._gpu: Any = None
+        self.batch: list[Operation] | None = None
+
+    def begin_epoch(self) -> None:
+        super().begin_epoch()
+        self._times_work = False
+
+    def before(self, call: Call, device: int) -> Operation | None:
+        gpu, stream = self._gpu, c10d.current_stream(device)
+        if gpu is None or gpu.index != device:
+            gpu = self._gpu = cuda_driver.gpu(device)
+            self.session.use_gpu(gpu)
+        if stream and self._tracker.is_capturing(gpu, stream):
+            return None
+        signature, channel, _, written = call
+        batch = self.batch
+        first = NONE if batch is None else batch[0].id if batch else self.recorder.ring.head
+        operation = self.recorder.issue(
+            self.counted, signature, channel, self._timed, first, written, OWN_FRAMES
+        )
+        if batch is None:
+            if call[2]:
+                self._time_work()
+            return self._tracker.begin(operation, gpu, stream)
+        batch.append(operation)
+        return operation
+
+    def perform_plain(
+        self, signature: tuple[Any, ...], output: Any, method: str, arguments: tuple[Any, ...]
+    ) -> Any:
+        """``perform`` with all left out that a synchronous call on a working group does not need."""
+        gpu, recorder, tracker = self._gpu, self.recorder, self._tracker
+        if (
+            arguments[-1].asyncOp
+            or not (recorder.on and gpu and output.get_device() == gpu.index)
+            or self.session.aborter.refusing
+            or self.group.aborted
+            or self.world.batching
+            or ((stream := c10d.current_stream(gpu.index)) and gpu.is_capturing(stream))
+            or COLLECTIVES not in self._connected
+        ):
+            return super().perform_plain(signature, output, method, arguments)
+        try:
+            written = (output.data_ptr(),)
+            operation = recorder.issue(self.counted, signature, COLLECTIVES, self._timed, NONE, written, 3)
+            tracker.begin(operation, gpu, stream)
+        except Exception as error:
+            recorder.switch_off(error)
+            return getattr(self.backend, method)(*arguments)
+        try:
+            work = getattr(self.backend, method)(*arguments)
+        except Exception as error:
+            self.raised(operation, error)
+            raise
+        try:
+            self.after(operation, work, False)
+        except Exception as error:
+            recorder.switch_off(error)
+        return work
+
+    def _time_work(self) -> None:
+        if self._timed and not self._times_work and not self.group.aborted:
+            self._times_work = True
+            c10d.time_work(self.group.target)
+
+    def connect(self, channel: Channel) -> None:
+        # A group that is bound to a device has made its communicator. Otherwise the first operation
+        # makes one: for the two ranks of a lone send or recv, and else for the whole group.
+        backend = c10d.unwrapped(self.backend)
+        lone = channel != COLLECTIVES and self.batch is None
+        if self.group.target.bound_device_id is None and (lone or not c10d.has_communicator(backend)):
+            ranks = sorted(channel[:2]) if lone else self.group.ranks
+            purpose = f"{self.group.name}/{ranks if lone else 'all'}"
+            self.world.meetings.meet(purpose, ranks, c10d.timeout_of(backend))
+        self._connected.add(channel)
+
+    def after(self, noted: Operation, work: Any, asynchronous: bool) -> None:
+        if self.batch is not None:
+            return
+        if work is None:
+            self._tracker.end_on(noted, noted.stream)
+        else:
+            noted.duration = partial(_gpu_time, work, self._times_work)
+            self.world.works.follow(work, [noted, *noted.followers], noted)
+
+    def raised(self, noted: Operation, error: Exception) -> None:
+        if "NCCL error" in str(error):
+            self.session.report_error(f"NCCL error in group {self.group.name}: {error}")
+            self.recorder.finish(noted, FAILED)
+        else:
+            self.recorder.reject(noted)
+
+    def start_batch(self, start: Callable[[], Any]) -> Any:
+        self.admit()
+        if self.group.aborted:
+            self.group.rebuild()
+        self.world.batching += 1
+        self.batch = []
+        return start()
+
+    def end_batch(self, end: Callable[[], Any]) -> Any:
+        """The batch's operations go to the GPU only now."""
+        operations = [operation for operation in self.batch or [] if operation.id in self.recorder.open]
+        self.batch, launch = None, None
+        if operations and self.recorder.on:
+            self._time_work()
+            stream = c10d.current_stream(self._gpu.index)
+            launch = self.session.guarded(
+                self._tracker.begin, operations[0], self._gpu, stream, operations[1:]
+            )
+        work = self._closing_batch(end)
+        if launch is not None:
+            self.session.guarded(self.after, launch, work, True)
+            for operation in operations if work is not None else ():
+                self.recorder.flag(operation, DETACHED)
+        return work
+
+    def as_batch(self, issue: Callable[[], Any]) -> Any:
+        """For an operation that PyTorch makes into a batch by itself."""
+        self.world.batching += 1
+        return self._closing_batch(issue)
+
+    def _closing_batch(self, end: Callable[[], Any]) -> Any:
+        try:
+            return end()
+        except dist.DistBackendError:
+            with suppress(OSError, AttributeError):
+                c10d.close_failed_batch(self.backend)
+            raise
+        finally:
+            self.world.batching = max(self.world.batching - 1, 0)
+            self.admit()
+
+
+def _gpu_time(work: Any, timed: bool) -> int | None:
+    if not work.is_completed():
+        return None
+    try:
+        return c10d.gpu_time_ns(work) if timed else 0
+    except (RuntimeError, ValueError):
+        return 0

@@ -1,0 +1,107 @@
+import multiprocessing
+import os
+import random
+import signal
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from nbflight.recording import ring
+from nbflight.recording.ring_reader import RingReader
+from nbflight.recording.ring_writer import RingWriter
+from nbflight.recording.states import OpState
+from tests.support.waiting import wait_for
+
+STEPS = st.lists(
+    st.tuples(st.sampled_from(["issue", "issue", "finish", "read"]), st.integers(0, 20)), max_size=80
+)
+
+
+def append(writer):
+    return writer.append(1, 2, 3, writer.head + 1, -1, 1000 + writer.head, 0)
+
+
+@settings(derandomize=True, deadline=None, max_examples=150, database=None)
+@given(st.integers(2, 9), STEPS)
+def test_every_operation_is_read_as_it_ended_or_is_known_to_be_lost(tmp_path_factory, capacity, steps):
+    path = tmp_path_factory.mktemp("ring") / "a.ring"
+    writer, reader = RingWriter(path, capacity, {}), RingReader(path)
+    truth, seen, lost = {}, {}, 0
+    for step, pick in [*steps, ("read", 0)]:
+        if step == "issue":
+            truth[append(writer)] = OpState.SCHEDULED
+        elif step == "finish" and truth:
+            truth[id_ := pick % len(truth)] = OpState.COMPLETED
+            writer.complete([(id_, 0, 5, 2)]) if pick % 2 else writer.update(
+                id_, OpState.COMPLETED, 0, 5, 7, 2
+            )
+        elif step == "read":
+            update = reader.poll()
+            seen |= {row[ring.ID]: row for row in update.records}
+            lost += update.lost
+    path.unlink()
+    assert len(seen) + lost == len(truth)
+    for id_, row in seen.items():
+        assert (row[ring.SEQ], row[ring.ISSUED]) == (id_ + 1, 1000 + id_)
+        is_overrun = id_ < len(truth) - capacity
+        assert row[ring.STATE] == truth[id_] or (is_overrun and row[ring.STATE] == OpState.LOST)
+        assert row[ring.ENDED] == (7 if row[ring.STATE] == OpState.COMPLETED else 0)
+
+
+@pytest.mark.parametrize("read_every", [1, 40, 10_000])
+def test_a_reader_that_falls_behind_the_log_gets_its_latest_entries_whole(tmp_path, read_every):
+    writer, reader = RingWriter(tmp_path / "a.ring", 2, {}), RingReader(tmp_path / "a.ring")
+    chance, written, read = random.Random(read_every), {}, {}
+    for count in range(1, 600):
+        entry = {"n": count, "text": "x" * chance.choice([0, 7, 900, 40_000])}
+        written[writer.log(entry)] = entry
+        if count % read_every == 0:
+            read |= dict(reader.poll().entries)
+    read |= dict(reader.poll().entries)
+    assert all(written[at] == entry for at, entry in read.items())
+    recent = max(written) - ring.LOG_BYTES // 2 if read_every > 600 else 0
+    assert {at for at in written if at >= recent} <= set(read)
+
+
+def test_a_torn_record_is_not_read_as_data(tmp_path):
+    writer = RingWriter(tmp_path / "a.ring", 4, {})
+    for _ in range(4):
+        append(writer)
+    writer.records()[1, ring.SEQ] = 99
+    update = RingReader(tmp_path / "a.ring").poll()
+    assert (list(update.records[:, ring.ID]), update.lost) == ([0, 2, 3], 1)
+
+
+def write_for_ever(path):
+    writer = RingWriter(path, 64, {"rank": 0})
+    while True:
+        append(writer)
+        if writer.head % 50 == 0:
+            writer.write_slot(ring.STATUS, {"head": writer.head})
+
+
+def test_a_ring_is_whole_while_it_is_written_and_after_its_writer_is_killed(tmp_path):
+    path = tmp_path / "a.ring"
+    process = multiprocessing.get_context("fork").Process(target=write_for_ever, args=(path,))
+    process.start()
+    try:
+        wait_for(path.exists)
+        reader = RingReader(path)
+        wait_for(lambda: reader.poll().status)
+        rows = np.concatenate([reader.poll().records for _ in range(2000)])
+    finally:
+        os.kill(process.pid, signal.SIGKILL)
+        process.join()
+    assert (rows[:, ring.ISSUED] == rows[:, ring.ID] + 1000).all()
+    last = RingReader(path).poll()
+    assert last.records[-1, ring.ID] == reader.words[ring.AT_HEAD] - 1
+    assert len(last.records) >= 63
+    assert reader.words[ring.AT_HEAD] - last.status["head"] <= 50
+
+
+def test_a_file_that_is_no_ring_is_refused(tmp_path):
+    (tmp_path / "a.ring").write_bytes(b"nbfring1" + bytes(100))
+    with pytest.raises(ValueError, match="not a whole ring file"):
+        RingReader(tmp_path / "a.ring")
