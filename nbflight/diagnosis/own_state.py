@@ -134,7 +134,12 @@ def _details(rank: Rank) -> list[str]:
         verb = {RankState.RAISED: "raised", RankState.GIL: "is"}.get(rank.state, "was last seen")
         lines.append(sentence(f"rank {rank.rank} {verb} at {place_with_source(frame)}"))
     lines += stack_line(rank.stack)
-    lines += stack_line(rank.native_stack, "Native stack")
+    native = stack_line(rank.native_stack, "Native stack")
+    lines += (
+        native
+        if {frame.file for frame in rank.native_stack[:3]} - {frame.file for frame in rank.stack}
+        else []
+    )
     if rank.state == RankState.RAISED:
         lines.append(f"Exception: {shorten(rank.detail, 1000)}")
         shown = [f"{name} = {shorten(value, 80)}" for name, value in list(rank.locals.items())[:_MAX_LOCALS]]

@@ -18,7 +18,8 @@ _NBFLIGHT = "rank|recording|notebook|monitor|cli"
 # By what follows the package's name, since users also have folders called torch and nbflight.
 _LIBRARY = re.compile(
     rf"(^|/)(torch/(({_TORCH})/|(_\w+|overrides|library|functional)\.py$)|nbflight/({_NBFLIGHT})/"
-    r"|cupyx?/|IPython/|ipykernel/|lib/python3[.\dt]*/(?!site-packages|dist-packages))"
+    r"|cupyx?/|IPython/|ipykernel(/|_launcher)|tornado/|traitlets/|zmq/|nest_asyncio"
+    r"|lib/python3[.\dt]*/(?!site-packages|dist-packages))"
     r"|^<(frozen |eval_with_key|string>|unknown>)|/torchinductor_|\.(c|cc|cpp|cu|h|so[.\d]*)$|^(\?\?)?$"
 )
 _INSTALLED = re.compile(r"(^|/)(site|dist)-packages/(?!nbflight/gallery/)|/bin/[^/.]+$")

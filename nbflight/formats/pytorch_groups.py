@@ -24,6 +24,8 @@ class Groups:
             for rank, dump in dumps.items()
         }
         generations = {rank: _generations(own) for rank, own in kinds.items()}
+        if not any(map(_repeats_a_name, kinds.values())):
+            generations = {rank: dict.fromkeys(own, 0) for rank, own in kinds.items()}
         latest = max((max(own.values(), default=0) for own in generations.values()), default=0)
         for rank, dump in dumps.items():
             own_latest = max(generations[rank].values(), default=0)
@@ -79,13 +81,21 @@ def _is_counted(name: str) -> bool:
     return name.isdecimal() and len(name) < 9
 
 
+def _identity(kind: Kind) -> tuple[str, bool]:
+    """A group that has both backends is recorded as two."""
+    return kind.group[0] if kind.group else str(kind.pg_id), split_name(kind.name).backend == "gloo"
+
+
+def _repeats_a_name(kinds: Mapping[int, Kind]) -> bool:
+    return len(set(map(_identity, kinds.values()))) < len(kinds)
+
+
 def _generations(kinds: Mapping[int, Kind]) -> dict[int, int]:
     """Names count up within a world, so one that does not is the sign of a new world."""
     generations, generation, highest = {}, 0, -1
     seen: set[tuple[str, bool]] = set()
     for pg_id, kind in kinds.items():
-        name = kind.group[0] if kind.group else str(pg_id)
-        key = name, split_name(kind.name).backend == "gloo"
+        name, _ = key = _identity(kind)
         if key in seen or (_is_counted(name) and int(name) < highest):
             generation, highest, seen = generation + 1, -1, set()
         seen.add(key)

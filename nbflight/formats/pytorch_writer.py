@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import pickle
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from itertools import groupby
 from pathlib import Path
@@ -44,6 +44,8 @@ class _Writer:
         self._recording = recording
         operations = recording.operations
         self._starts = operations["rank"].searchsorted(range(recording.world_size + 1))
+        # torchfrtrace takes a p2p call and a collective with equal numbers for one batch, and crashes.
+        self._p2p_from = int(operations["seq"].max(initial=0))
         self._groups = dict(self._named_groups())
         self._frames = [
             [{"name": frame.function, "filename": frame.file, "line": frame.line} for frame in stack]
@@ -86,40 +88,40 @@ class _Writer:
         return {"version": "2.10", "pg_config": config, "pg_status": _status(entries), "entries": entries}
 
     def _entries(self, rows: Table) -> Iterator[dict[str, Any]]:
-        names = rows.dtype.names or ()
-        calls = [dict(zip(names, row, strict=True)) for row in rows.tolist()]
-        counters: dict[int, Counter[str]] = {index: Counter() for index in {call["group"] for call in calls}}
+        calls = (dict(zip(rows.dtype.names or (), row, strict=True)) for row in rows.tolist())
+        counters: dict[int, Counter[str]] = defaultdict(lambda: Counter(p2p_seq_id=self._p2p_from))
         kept = (call for call in calls if call["group"] in self._groups)
-        for (group, _), batch in groupby(
-            kept, lambda call: (call["group"], call["id"] if call["batch"] == NONE else call["batch"])
-        ):
-            members, counter = list(batch), counters[group]
-            is_p2p = all(
-                self._recording.signatures[call["signature"]].op in ("send", "recv") for call in members
-            )
-            counter["p2p_seq_id"] += is_p2p
-            entries = [self._entry(call, counter) for call in members]
-            if is_p2p and members[0]["batch"] != NONE:
+        for (group, _, is_batch), together in groupby(kept, self._unit):
+            members = list(together)
+            counters[group]["p2p_seq_id"] += self._is_p2p(members[0])
+            entries = [self._entry(call, counters[group]) for call in members]
+            if is_batch:
                 yield from (entry | _state(None) for entry in entries)
-                backend = entries[-1]["profiling_name"].partition(":")[0]
-                yield (
-                    entries[-1]
-                    | _arguments(Signature(""))
-                    | {"profiling_name": f"{backend}:coalesced", "is_p2p": False}
-                )
+                name = entries[-1]["profiling_name"].partition(":")[0] + ":coalesced"
+                yield entries[-1] | _arguments(Signature("")) | {"profiling_name": name, "is_p2p": False}
             else:
                 yield from entries
 
+    def _unit(self, call: dict[str, int]) -> tuple[int, int, bool]:
+        """Only an open batch is written as one: torchfrtrace takes a healthy ring of them for a fault."""
+        is_batch = call["batch"] != NONE and call["state"] != OpState.COMPLETED and self._is_p2p(call)
+        return call["group"], call["batch" if is_batch else "id"], is_batch
+
+    def _is_p2p(self, call: dict[str, int]) -> bool:
+        return self._recording.signatures[call["signature"]].op in ("send", "recv")
+
     def _entry(self, call: dict[str, int], counter: Counter[str]) -> dict[str, Any]:
         group, signature = self._groups[call["group"]], self._recording.signatures[call["signature"]]
-        is_p2p = signature.op in ("send", "recv")
+        is_p2p = self._is_p2p(call)
         counter["op_id"] += 1
         if not is_p2p:
             counter["collective_seq_id"] = call["seq"] or counter["collective_seq_id"] + 1
         return {
             "pg_id": call["group"],
             "process_group": (group.name, group.description or "undefined"),
-            **{name: counter[name] for name in ("collective_seq_id", "p2p_seq_id", "op_id")},
+            "collective_seq_id": counter["collective_seq_id"],
+            "p2p_seq_id": counter["p2p_seq_id"] * (counter["p2p_seq_id"] > self._p2p_from),
+            "op_id": counter["op_id"],
             "profiling_name": _profiling_name(group, signature, call["rank"]),
             "is_p2p": is_p2p,
             "time_created_ns": call["issued_ns"],

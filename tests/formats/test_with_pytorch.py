@@ -39,6 +39,7 @@ def test_dumps_of_real_gloo_jobs(recorded, job, culprits):
 
 def test_torchfrtrace_reads_an_export(tmp_path):
     scene = Scene()
+    scene.done([2], "send", peer=3).done([3], "recv", peer=2)
     scene.done(scene.all, "barrier").done([1, 3], group=scene.group([1, 3], "dp"))
     scene.done(scene.all, "all_gather", input_shapes=((2,),), output_shapes=((2,),) * 4)
     scene.done([0], "send", peer=1, batch=2).done([1], "recv", peer=0, batch=3).open([0, 1, 3])
