@@ -1,4 +1,4 @@
-"""How long the view takes to redraw, beside one ``fillRect`` for each operation; and its memory over a long job.
+"""The view's time to redraw, beside one ``fillRect`` an operation, and its memory over a long job.
 
 python -m benchmarks.redraw
 """

@@ -14,4 +14,4 @@ def _jupyter_server_extension_points() -> list[dict[str, str]]:
 
 def _load_jupyter_server_extension(server: ServerApp) -> None:
     routes = [(url_path_join(server.base_url, "nbflight", route), handler) for route, handler in ROUTES]
-    server.web_app.add_handlers(".*$", routes)
+    server.web_app.add_handlers(".*$", routes)  # type: ignore[no-untyped-call]

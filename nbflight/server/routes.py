@@ -19,12 +19,18 @@ from nbflight.monitor.client import Client
 from nbflight.server import files, jobs
 from nbflight.view.commands import COMMANDS
 
+_Method = Callable[..., Any]
+
+
+def _guarded(action: str, resource: str = "nbflight") -> Callable[[_Method], _Method]:
+    """Requires the server's credentials, and then its authorizer's consent."""
+    authorize: Any = authorized
+    return lambda method: web.authenticated(authorize(action, resource)(method))
+
 
 class _Route(APIHandler):
-    auth_resource = "nbflight"
-    _track_activity = (
-        False  # An open tab polls for ever, which must not keep an idle server from being culled.
-    )
+    # An open tab polls for ever, which must not keep an idle server from being culled.
+    _track_activity = False
 
     async def answer(self, work: Callable[[], Any]) -> None:
         try:
@@ -48,37 +54,32 @@ class _Route(APIHandler):
 
 
 class _Jobs(_Route):
-    @web.authenticated
-    @authorized("read")
+    @_guarded("read")
     async def get(self) -> None:
         await self.answer(lambda: {"jobs": jobs.summaries()})
 
 
 class _Job(_Route):
-    @web.authenticated
-    @authorized("read")
+    @_guarded("read")
     async def get(self, job_id: str) -> None:
         await self.answer(lambda: {"id": jobs.running_job(job_id).id})
 
 
 class _View(_Route):
-    @web.authenticated
-    @authorized("read")
+    @_guarded("read")
     async def post(self, job_id: str) -> None:
         query = self.json_object()
         await self.answer(lambda: jobs.ask(job_id, lambda job: Client(job).view(query)))
 
 
 class _Command(_Route):
-    @web.authenticated
-    @authorized("execute")
+    @_guarded("execute")
     async def post(self, job_id: str, name: str) -> None:
         await self.answer(lambda: jobs.ask(job_id, lambda job: COMMANDS[name](Client(job))))
 
 
 class _File(_Route):
-    @web.authenticated
-    @authorized("read", "contents")
+    @_guarded("read", "contents")
     async def post(self) -> None:
         query = self.json_object()
         root, allow_hidden = self.settings["serverapp"].root_dir, self.contents_manager.allow_hidden

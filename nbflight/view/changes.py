@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from typing import Any
 
 import numpy as np
@@ -16,9 +17,10 @@ class Window:
 
     def __init__(self, recording: Recording, limit: int) -> None:
         self._rows = recording.operations
-        self._ids = np.ascontiguousarray(self._rows["id"])
-        bounds = np.searchsorted(self._rows["rank"], np.arange(recording.world_size + 1))
-        self._starts, self._ends = bounds[:-1].tolist(), bounds[1:].tolist()
+        # NumPy's searchsorted would copy a whole column, and a poll's cost must not grow with history.
+        self._ids, ranks = self._rows["id"], self._rows["rank"]
+        bounds = [bisect_left(ranks, rank) for rank in range(recording.world_size + 1)]
+        self._starts, self._ends = bounds[:-1], bounds[1:]
         self._limit = limit
 
     def changes(self, cursor: dict[str, Any], diagnosis: Diagnosis) -> tuple[Table, dict[str, Any]]:
@@ -40,8 +42,7 @@ class Window:
         return self._rows[sent], {"next": following, "open": [self._open_entry(row) for row in still_open]}
 
     def _seek(self, rank: int, operation: int) -> int:
-        start = self._starts[rank]
-        return int(start + np.searchsorted(self._ids[start : self._ends[rank]], operation))
+        return bisect_left(self._ids, operation, self._starts[rank], self._ends[rank])
 
     def _find(self, entries: list[list[int]]) -> list[tuple[int, list[int]]]:
         rows = ((self._seek(entry[0], entry[1]), entry) for entry in entries)

@@ -23,7 +23,7 @@ from nbflight.view.changes import Window
 from nbflight.view.wire import Json
 
 # What a browser holds, which keeps its memory level however long the job runs.
-MAX_OPERATIONS = 400_000
+MAX_OPERATIONS = 250_000
 MIN_PER_RANK = 50
 MAX_PER_LIVE_RANK = 10_000
 

@@ -12,13 +12,15 @@ MAX_MOMENTS = 48
 MIN_MOMENTS = 8
 # Each moment is a diagnosis of the whole recording, so a large one gets fewer.
 _OPERATIONS_IN_ALL = 4_000_000
+_OPERATIONS_A_RANK = 300  # A rank costs about as much as this many.
 _JUST_AFTER_NS = 1_000_000
 
 
 def telling_moments(recording: Recording, diagnosis: Diagnosis) -> list[int]:
     """The times at which the story turns, and then evenly spaced ones."""
     first, last = time_span(recording)
-    room = min(max(_OPERATIONS_IN_ALL // max(len(recording.operations), 1), MIN_MOMENTS), MAX_MOMENTS)
+    weight = 1 + len(recording.operations) + _OPERATIONS_A_RANK * recording.world_size
+    room = min(max(_OPERATIONS_IN_ALL // weight, MIN_MOMENTS), MAX_MOMENTS)
     stall_ns = round(recording.job.stall_after_s * 1e9)
     onsets = [finding.since_ns for finding in diagnosis.findings] + _long_waits(recording, stall_ns)
     turns = [time_ns + delay for time_ns in onsets for delay in (0, stall_ns)]

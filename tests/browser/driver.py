@@ -53,6 +53,8 @@ class Notebook:
         return self.cell(name).locator(".jp-OutputArea")
 
     def view(self, name):
+        """Scrolls to it, since a notebook may take cells that are out of sight off the page."""
+        self.page.evaluate(f"index => {{ {_PANEL}.content.scrollToItem(index) }}", self._names.index(name))
         return self.cell(name).locator(".nbf-view")
 
     def begin(self, name):

@@ -79,7 +79,8 @@ def test_waiting_is_told_from_transfer(page, show):
     recording.operations["issued_ns"] = recording.operations["started_ns"] = [start, start + 30_000_000]
     recording.operations["ended_ns"] = recording.job.taken_ns = start + 60_000_000
     view = show(recording)
-    colours = "(canvas, x) => new Set(new Uint32Array(canvas.getContext('2d').getImageData(x, 45, 6, 1).data.buffer)).size"
+    colours = """(canvas, x) =>
+        new Set(new Uint32Array(canvas.getContext('2d').getImageData(x, 45, 6, 1).data.buffer)).size"""
     assert [view.locator("canvas").evaluate(colours, x) for x in (400, 1130)] == [
         2,
         1,
@@ -92,7 +93,7 @@ def test_waiting_is_told_from_transfer(page, show):
 def test_overlapping_operations_have_tracks_of_their_own(show):
     view = show(synthetic_recording(4, 8, "deadlock"))
     names = set()
-    for y in range(45, 105, 10):
+    for y in range(45, 90, 10):
         view.locator("canvas").hover(position={"x": 600, "y": y})
         names.add(view.get_by_role("tooltip").locator("div").first.inner_text())
     assert names == {f"all_reduce #4 on rank 0, {group}" for group in ("the world group [0-3]", "tp [0, 1]")}

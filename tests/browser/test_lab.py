@@ -77,7 +77,7 @@ def test_a_kernel_that_is_itself_a_rank_is_dumped_and_freed_by_the_buttons(page,
         try:
             notebook.await_end("join")
             notebook.begin("hang")
-            expect(view.locator(".nbf-summary")).to_contain_text("Rank 1 has not called all_reduce #1")
+            expect(view.locator(".nbf-verdict")).to_contain_text("Rank 1 has not called all_reduce #1")
             assert load(press_dump(view)).diagnose().findings[0].waiting == [0]
             assert notebook.is_running("hang")
             press_abort(view)
@@ -92,8 +92,10 @@ def test_a_kernel_that_is_itself_a_rank_is_dumped_and_freed_by_the_buttons(page,
 def test_without_the_server_extension_the_widget_updates_and_says_how_to_abort(page, tmp_path):
     cells = {
         # One cell, so that the kernel is busy before the widget can say a word.
-        "hang": "%load_ext nbflight\n%flight start -n 2 --backend gloo\n"
-        "get_ipython().run_cell_magic('ranks', '', 'if rank: dist.barrier()\\nelse: import time; time.sleep(600)')",
+        "hang": """%load_ext nbflight
+%flight start -n 2 --backend gloo
+code = "import time; dist.barrier() if rank else time.sleep(600)"
+get_ipython().run_cell_magic("ranks", "", code)""",
     }
     option = "--ServerApp.jpserver_extensions={'nbflight.server': False}"
     with jupyter_server(tmp_path, option, environment=ENVIRONMENT) as server:
@@ -101,7 +103,7 @@ def test_without_the_server_extension_the_widget_updates_and_says_how_to_abort(p
         notebook = Notebook(page, server, "alone", cells)
         notebook.begin("hang")
         view = notebook.view("hang")
-        expect(view.locator(".nbf-summary")).to_contain_text("Rank 0 has not called barrier")
+        expect(view.locator(".nbf-verdict")).to_contain_text("Rank 0 has not called barrier")
         expect(view.locator(".nbf-notices")).to_contain_text("interrupt the kernel")
         page.get_by_role("button", name="Interrupt the kernel").click()
         notebook.await_end("hang")

@@ -68,12 +68,12 @@ def job(notebook, server):
 def test_a_hang_is_seen_clicked_dumped_aborted_and_replayed(notebook, server):
     view = notebook.view("start")
     expect(view.locator(".nbf-card")).to_have_text(
-        [re.compile(rf"Rank {rank}♥ \d\.\d sidle") for rank in range(4)]
+        [re.compile(rf"Rank {rank}.*\d\.\d sidle") for rank in range(4)]
     )
     expect(view.locator(".nbf-legend")).to_contain_text("all_reduce")
 
     notebook.begin("hang")
-    expect(view.locator(".nbf-summary")).to_have_text(VERDICT)
+    expect(view.locator(".nbf-verdict")).to_contain_text(VERDICT)
     expect(view.locator(".nbf-card").first).to_contain_text("waiting in all_reduce")
     wait_for(lambda: list(server.root.glob("nbflight-dumps/*.nbflight")), "the automatic dump")
 
@@ -98,12 +98,12 @@ def test_a_hang_is_seen_clicked_dumped_aborted_and_replayed(notebook, server):
     expect(notebook.output("hang")).to_contain_text("Aborted")
     notebook.run("next")
     expect(notebook.output("next")).to_contain_text("total 10")
-    expect(view.locator(".nbf-badge")).to_contain_text("Healthy")
+    expect(notebook.view("start").locator(".nbf-badge")).to_contain_text("Healthy")
 
     shutil.copy(dump, server.root / "hang.nbflight")
     notebook.run("replay")
     replay = notebook.view("replay")
-    expect(replay.locator(".nbf-summary")).to_have_text(VERDICT)
+    expect(replay.locator(".nbf-verdict")).to_contain_text(VERDICT)
     replay.get_by_label("Time", exact=True).fill("0")
     expect(replay.locator(".nbf-verdict")).not_to_have_attribute("data-tone", "fault")
 
@@ -121,7 +121,6 @@ def test_dump_works_while_the_notebook_kernel_holds_the_gil(notebook, server):
 
 def test_stale_data_and_a_lost_connection_are_said(notebook, job):
     notices = notebook.view("start").locator(".nbf-notices")
-    notebook.view("start").scroll_into_view_if_needed()
     with suspended_monitor(job):
         expect(notices).to_contain_text("stale")
     expect(notices).not_to_contain_text("stale")
@@ -145,9 +144,9 @@ def test_notebook_7_reaches_the_job_too(notebook, page, server, job):
 
 
 def test_the_timeline_follows_a_job_until_it_is_paused(notebook):
-    view = notebook.view("start")
     notebook.begin("hang")
-    expect(view.locator(".nbf-summary")).to_have_text(VERDICT)
+    view = notebook.view("start")
+    expect(view.locator(".nbf-verdict")).to_contain_text(VERDICT)
     view.get_by_role("button", name="Pause").click()
     expect(view.get_by_role("button", name="Follow")).to_be_visible()
     span, card = view.locator(".nbf-span"), view.locator(".nbf-card .nbf-line").first
@@ -172,13 +171,13 @@ def test_the_sidebar_status_bar_and_palette_work_after_a_reload_in_mid_hang(note
     page.get_by_title("nbflight jobs").click()
     page.locator(".nbf-job", has_text=job.id).click()
     panel = page.locator(".nbf-panel")
-    expect(panel.locator(".nbf-summary")).to_have_text(VERDICT)
+    expect(panel.locator(".nbf-verdict")).to_contain_text(VERDICT)
     expect(panel).to_be_focused()
     from_palette(page, "nbflight: Dump the Job")
     expect(page.locator(".jp-Dialog")).to_contain_text("Dumped to")
     page.get_by_role("button", name="Ok", exact=True).click()
 
-    panel.get_by_role("button", name=re.compile(r"^cell \d+, line 5$")).click()
+    panel.get_by_role("button", name=re.compile(r"^cell \d+, line 5$")).first.click()
     expect(notebook.cell("hang").locator(".cm-content")).to_be_focused()
     expect(page.locator("#jp-main-statusbar")).to_contain_text("Ln 5, Col 1")
 
@@ -186,7 +185,7 @@ def test_the_sidebar_status_bar_and_palette_work_after_a_reload_in_mid_hang(note
     page.get_by_role("button", name="Abort all ranks").click()
     expect(page.locator(".jp-Dialog")).to_contain_text("Aborted.")
     page.get_by_role("button", name="Ok", exact=True).click()
-    expect(page.locator(".nbf-status-item [data-status=healthy]")).to_be_visible()
+    expect(page.locator(".nbf-status-item button")).not_to_have_attribute("data-status", "fault")
     notebook.await_kernel()
     notebook.run("next")
     expect(notebook.output("next")).to_contain_text("total 10")

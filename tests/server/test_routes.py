@@ -18,6 +18,15 @@ REQUESTS = [("jobs", None), ("jobs/{}", None), ("file", {"path": "hang.nbflight"
 REQUESTS += [(f"jobs/{{}}/{name}", {}) for name in ("view", "dump", "abort")]
 
 
+AUTHORIZER = """
+from jupyter_server.auth import Authorizer
+
+class MayOnlyRead(Authorizer):
+    def is_authorized(self, handler, user, action, resource):
+        return action == "read" or "Onlooker" not in handler.request.headers
+"""
+
+
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     root = tmp_path_factory.mktemp("outside") / "root"
@@ -28,7 +37,9 @@ def server(tmp_path_factory):
     (root / "up").symlink_to(root.parent)
     (root / "notes.nbflight").write_text("not a recording")
     os.mkfifo(root / "pipe.nbflight")
-    with jupyter_server(root, "--ServerApp.base_url=/user/ada/") as server:
+    (root.parent / "onlookers.py").write_text(AUTHORIZER)
+    options = ["--ServerApp.base_url=/user/ada/", "--ServerApp.authorizer_class=onlookers.MayOnlyRead"]
+    with jupyter_server(root, *options, environment={"PYTHONPATH": str(root.parent)}) as server:
         yield server
 
 
@@ -49,6 +60,12 @@ def test_every_route_refuses_a_request_without_credentials(server, job, tmp_path
         assert server.request(f"nbflight/{route}", body, headers=headers)[0] == 403, route
     assert Client(job).status()["abort"] is None
     assert not list(tmp_path.iterdir())
+
+
+def test_one_who_may_only_read_can_look_but_not_dump_or_abort(server, job):
+    headers = {"Authorization": f"token {server.token}", "Onlooker": "yes"}
+    routes = [f"nbflight/jobs/{job.id}/{name}" for name in ("view", "dump", "abort")]
+    assert [server.request(route, {}, headers=headers)[0] for route in routes] == [200, 403, 403]
 
 
 def test_a_job_is_listed_viewed_and_dumped_until_it_ends(server, job, tmp_path):

@@ -56,7 +56,7 @@ class Server:
 
 @contextmanager
 def jupyter_server(root, *options, environment=None, python=sys.executable):
-    """Serves ``root`` on a free port. Its extension is the checkout's, since an installed copy may be older."""
+    """Serves ``root`` on a free port, with the checkout's Lab extension: an installed one may be older."""
     with tempfile.TemporaryDirectory() as name, (Path(name) / "log").open("w") as log:
         home, token = Path(name), secrets.token_hex(16)
         command = [

@@ -11,22 +11,24 @@ export function offerJumps(app: JupyterFrontEnd, notebooks: INotebookTracker): v
     const jump = (event as CustomEvent<Jump>).detail;
     const around = notebooks.find(({ node }) => node.contains(event.target as Node));
     // A copy of a notebook has the same cell ids, so the likeliest notebooks are tried first.
-    const holds = (panel: NotebookPanel | null | undefined) => panel && indexOf(panel, jump, panel === around) >= 0;
+    const holds = (panel: NotebookPanel | null | undefined) => panel && indexOf(panel, jump) >= 0;
     const panel = [around, notebooks.currentWidget].find(holds) ?? notebooks.find((other) => Boolean(holds(other)));
     if (panel) {
       app.shell.activateById(panel.id);
-      void show(panel, indexOf(panel, jump, panel === around), jump.line);
+      void show(panel, indexOf(panel, jump), jump.line);
     } else {
       Notification.info(`Cell ${jump.executionCount} is in no open notebook.`, { autoClose: 4000 });
     }
   });
 }
 
-/** Every notebook has a cell 5, so a count is trusted only in the view's own notebook, and for want of an id. */
-function indexOf({ content }: NotebookPanel, { cellId, executionCount }: Jump, own: boolean): number {
-  return content.widgets.findIndex(({ model }) =>
-    cellId ? model.id === cellId : own && "executionCount" in model && model.executionCount === executionCount,
-  );
+/** Every notebook has a cell 5, so for want of an id the line's text must match too. */
+function indexOf({ content }: NotebookPanel, { cellId, executionCount, line, source }: Jump): number {
+  return content.widgets.findIndex(({ model }) => {
+    if (cellId) return model.id === cellId;
+    const text = model.sharedModel.getSource().split("\n")[line - 1];
+    return "executionCount" in model && model.executionCount === executionCount && text?.trim() === source.trim();
+  });
 }
 
 async function show({ content }: NotebookPanel, index: number, line: number): Promise<void> {

@@ -2,7 +2,7 @@ import { fold, type Standing } from "../data/standing";
 import { NONE } from "../data/wire";
 import { type Child, h } from "../view/dom";
 import { elapsed, FOLD_ABOVE, ranksOf, type Scene } from "../view/scene";
-import { capitalised, count, duration, gibibytes, numbered, ROLE_SIGNS, rankList, stateName } from "../view/words";
+import { capitalised, count, duration, numbered, ROLE_SIGNS, rankList, size, stateName } from "../view/words";
 
 const LATE_HEARTBEAT_S = 1;
 
@@ -74,7 +74,7 @@ function heartbeat({ store, choices }: Scene, ranks: number[]): Child {
 function gpu({ moment }: Scene, ranks: number[]): Child {
   const [memory, total, use] = ranks.map((rank) => moment.gpus[rank]).reduce((a, b) => (b[0] > a[0] ? b : a));
   if (!memory && !total) return null;
-  const text = `GPU ${gibibytes(memory)}${total ? ` / ${gibibytes(total)}` : ""} GiB`;
+  const text = `GPU ${size(memory)}${total ? ` / ${size(total)}` : ""}`.replace(" GiB /", " /");
   return h(
     "div.gpu",
     { title: "GPU memory, and how busy the GPU is" },

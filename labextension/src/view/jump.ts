@@ -9,13 +9,14 @@ export interface Jump {
   cellId: string;
   executionCount: number;
   line: number;
+  source: string;
 }
 
-export function opener(from: Element, marks: Mark[], { cell, line }: Frame): (() => void) | undefined {
+export function opener(from: Element, marks: Mark[], { cell, line, source }: Frame): (() => void) | undefined {
   if (cell === null || !document.body.hasAttribute(JUMP_OFFERED)) return undefined;
   return () => {
     const cellId = marks.findLast((mark) => mark.kind === "cell" && mark.number === cell)?.text ?? "";
-    const detail: Jump = { cellId, executionCount: cell, line };
+    const detail: Jump = { cellId, executionCount: cell, line, source };
     from.dispatchEvent(new CustomEvent(JUMP_EVENT, { bubbles: true, detail }));
   };
 }

@@ -55,8 +55,8 @@ export function instant(ms: number, step = 0.001): string {
   return `${(ms / 1000).toFixed(Math.min(9, Math.max(0, Math.ceil(3 - Math.log10(step) - 1e-9))))} s`;
 }
 
-export function gibibytes(bytes: number): string {
-  return (bytes / 2 ** 30).toFixed(bytes < 2 ** 30 ? 2 : 1);
+export function size(bytes: number): string {
+  return bytes < 2 ** 30 ? `${(bytes / 2 ** 20).toFixed(0)} MiB` : `${(bytes / 2 ** 30).toFixed(1)} GiB`;
 }
 
 export function numbered(op: string, seq: number): string {
