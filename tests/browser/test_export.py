@@ -8,7 +8,8 @@ import pytest
 
 from nbflight import load
 from nbflight.formats import html
-from nbflight.recording.model import Job, Rank, Recording
+from nbflight.recording.model import Job, Mark, Rank, Recording
+from nbflight.recording.states import RankState
 from tests.browser.hostile import MARKUP, check_every_pane, hostile_recording
 from tests.support.synthetic import synthetic_recording
 
@@ -137,6 +138,23 @@ def test_the_mouse_zooms_and_pans(page, show):
     expect(view.locator(".nbf-details")).to_be_hidden()  # A drag is no click.
     view.get_by_role("button", name="Fit").click()
     expect(span).to_have_text(whole_span)
+
+
+def test_each_rank_shows_its_own_trouble_and_marks_explain_themselves(show):
+    recording = synthetic_recording(4, 16)
+    taken_ns = recording.job.taken_ns = recording.job.taken_ns + 3 * 10**9
+    states = RankState.GIL, RankState.STOPPED, RankState.DEAD, RankState.IDLE
+    for rank, state in zip(recording.ranks, states, strict=True):
+        rank.state, rank.since_ns, rank.heartbeat_ns = state, taken_ns - 2 * 10**9, taken_ns - 2 * 10**9
+    recording.marks.append(Mark(taken_ns, "dump", "a timeout"))
+    view = show(recording)
+    expect(view.locator(".nbf-card .nbf-line")).to_have_text(
+        ["GIL held for 2.0 s", "suspended for 2.0 s", "dead", "idle"]
+    )
+    expect(view.locator(".nbf-heartbeat[data-late]").first).to_contain_text("2.0 s")
+    canvas = view.locator("canvas")
+    canvas.hover(position={"x": canvas.bounding_box()["width"] - 15, "y": 30})
+    expect(view.get_by_role("tooltip")).to_have_text("dump: a timeout")
 
 
 def test_filters_narrow_the_ranks_and_operations(show):
