@@ -1,6 +1,6 @@
 """A GPT-2-sized training step on one GPU, with and without the recorder.
 
-    python -m benchmarks.training [--wrap ddp fsdp] [--mode eager compiled] [--batch 8]
+    python -m benchmarks.training [--wrap ddp fsdp] [--mode eager compiled] [--batch 32]
 
 Two processes, one of them recorded, each hold a model and take turns on the GPU, so that drift in its
 clock meets both alike. Each is a world of one rank, since ranks that share a GPU measure its time
@@ -17,7 +17,7 @@ import time
 from benchmarks.turns import take_turns
 
 LAYERS, WIDTH, HEADS, VOCABULARY, LENGTH = 12, 768, 12, 50304, 1024
-TURNS, STEPS = 12, 6
+TURNS, STEPS = 10, 4
 
 
 def build(torch):
@@ -131,7 +131,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--wrap", nargs="+", default=["ddp", "fsdp"], choices=["ddp", "fsdp"])
     parser.add_argument("--mode", nargs="+", default=["eager", "compiled"], choices=["eager", "compiled"])
-    parser.add_argument("--batch", type=int, default=8)
+    parser.add_argument("--batch", type=int, default=32)
     options = parser.parse_args()
     for wrap, mode in itertools.product(options.wrap, options.mode):
         compare(wrap, mode, options.batch)

@@ -94,16 +94,18 @@ class Recorder:
         """The hot path. ``signature`` holds the first fields of a Signature, with dtypes as they come."""
         # Addresses and offsets, because hashing a code object and finding a line number are both slow.
         key: list[Any] = [counted, signature]
-        frames, frame = None, sys._getframe(own_frames - 1).f_back
-        if get_ident() != self._main_thread:
-            frames, frame = stacks.thread_frames(sys._getframe()), None
-            key += [part for each in frames for part in (id(each.f_code), each.f_lasti)]
+        frame: FrameType | None = sys._getframe(own_frames - 1)
+        may_be_autograd = get_ident() != self._main_thread
         while frame is not None:
-            key += (id(frame.f_code), frame.f_lasti)
-            frame = frame.f_back
+            outer = frame.f_back
+            if outer is None and may_be_autograd:
+                outer, may_be_autograd = stacks.continuation(frame), False
+            if outer is not None:
+                key += (id(outer.f_code), outer.f_lasti)
+            frame = outer
         ring, seqs, operation = self.ring, counted.seqs, Operation()
         with ring.lock:
-            group, call, stack = ring.defined.get(tuple(key)) or self._define_site(key, frames)
+            group, call, stack = ring.defined.get(tuple(key)) or self._define_site(key)
             operation.seq = seq = seqs[channel] = seqs.get(channel, 0) + 1
             operation.issued_ns = now = time_ns()
             operation.counted, operation.channel, operation.written = counted, channel, written
@@ -112,10 +114,12 @@ class Recorder:
             self.open[id_] = operation
         return operation
 
-    def _define_site(self, key: list[Any], frames: list[FrameType] | None) -> tuple[int, int, int]:
+    def _define_site(self, key: list[Any]) -> tuple[int, int, int]:
         """The positions of a group, a signature and a stack, each defined only if it is new."""
         ring, (counted, signature, *stack) = self.ring, key
-        frames = frames or list(stacks.outwards(sys._getframe()))
+        frames = list(stacks.outwards(sys._getframe()))
+        if get_ident() != self._main_thread:
+            frames += stacks.outwards(stacks.continuation(frames[-1]))
         site_key, stack_key = _KeyWithCode(key), _KeyWithCode(stack)
         site_key.codes = stack_key.codes = [frame.f_code for frame in frames]
         if len(ring.defined) > MAX_SITES:

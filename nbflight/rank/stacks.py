@@ -44,14 +44,13 @@ def main_frame() -> FrameType | None:
     return sys._current_frames().get(threading.main_thread().ident or 0)
 
 
-def thread_frames(frame: FrameType) -> list[FrameType]:
-    """The frames of a thread other than the main one.
+def continuation(outermost: FrameType) -> FrameType | None:
+    """Where the stack of a thread other than the main one goes on.
 
-    A thread that Python did not start is autograd's. It has no line of the user's, so the stack
+    A thread that Python did not start is autograd's. It has no line of the user's, so its stack
     goes on with the main thread's, which is waiting in ``backward()``.
     """
-    frames = list(outwards(frame))
-    return frames if frames[-1].f_code is _THREAD_ENTRY else frames + list(outwards(main_frame()))
+    return None if outermost.f_code is _THREAD_ENTRY else main_frame()
 
 
 def describe(places: Iterable[tuple[FrameType, int | None]]) -> list[list[Any]]:
