@@ -92,7 +92,7 @@ def _run(arguments: argparse.Namespace) -> int:
     if options.abort_after and options.on_hang != "abort":
         raise FlightError("--abort-after needs --on-hang abort")
     if not find_spec("torch"):
-        raise FlightError("nbflight run needs PyTorch: pip install 'nbflight[torch]'")
+        raise FlightError("nbflight run needs PyTorch, which is not installed: pip install torch")
     abort_after = (options.abort_after or 0) if options.on_hang == "abort" else None
     folder = jobs.create_job(Path(script[0]).name, "run", _settings(options), abort_after=abort_after)
     outcome = torchrun.run(folder, torchruns + script)

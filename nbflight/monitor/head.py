@@ -139,7 +139,7 @@ class Head:
                 health = replace(source.health, condition=GONE, returncode=returncode, detail=detail)
                 self.watch.collector.set_health(source, health, time.time_ns())
 
-    def seal(self, reason: str) -> None:
+    def seal(self, reason: str, end: bool) -> None:
         """The job is about to be ended from outside. Its recording is how it stands now, not the teardown."""
         with self._changed:
             self.watch.refresh()
@@ -147,6 +147,8 @@ class Head:
                 self._journal.last_word = reason
                 self.dumps.start("end", reason)
         self.dumps.settle()
+        with self._changed:
+            self.watch.wish(end=end or self.watch.wishes.end)
 
     def finish(self) -> str:
         """This host's ranks have ended. Returns the path of a run's recording, once it is written."""

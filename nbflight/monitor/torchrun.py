@@ -37,10 +37,12 @@ def run(folder: JobFolder, arguments: list[str]) -> Outcome:
     # When the monitor ends the ranks, torchrun leaves by itself, unless it is told to restart them.
     restarts = "PET_MAX_RESTARTS" in os.environ or any(word.startswith("--max") for word in arguments)
     grace_s = 0 if restarts else folder.settings.abort_wait + 5
-    end_at = None
+    end_at, interrupts = None, 0
     while launcher.poll() is None:
         while received:
-            _forward(received.pop(0), launcher, client)
+            number = received.pop(0)
+            interrupts += number == signal.SIGINT
+            _forward(number, launcher, client, insists=number == signal.SIGINT and interrupts > 1)
         if end_at is None and (folder.path / ENDING).exists():
             end_at = time.monotonic() + grace_s
         if end_at is not None and time.monotonic() >= end_at:
@@ -69,10 +71,13 @@ def _start(folder: JobFolder, arguments: list[str]) -> subprocess.Popen[bytes]:
     )
 
 
-def _forward(number: int, launcher: subprocess.Popen[bytes], client: Client) -> None:
+def _forward(number: int, launcher: subprocess.Popen[bytes], client: Client, insists: bool) -> None:
+    """A rank that is blocked in a collective ignores SIGINT, so a second Ctrl-C has the monitor end it."""
     if number in _ENDING_SIGNALS:
         with suppress(FlightError):
-            client.call("seal", reason=f"nbflight run received {signal.Signals(number).name}.")
+            client.call("seal", reason=f"nbflight run received {signal.Signals(number).name}.", end=insists)
+            if insists:
+                return
     launcher.send_signal(number)
 
 

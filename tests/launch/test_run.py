@@ -44,6 +44,8 @@ def test_a_hang_is_printed_withdrawn_and_kept_at_ctrl_c(launch, backend, root):
     wait_for(lambda: hang_in(job)["seq"] == first["seq"] + 2, "the second hang")
     assert "withdrawn" in run.output.partition("has not called all_reduce")[2]
     run.process.send_signal(signal.SIGINT)
+    run.wait_for_output("closing signal SIGINT")
+    run.process.send_signal(signal.SIGINT)
 
     assert run.wait() != 0
     assert verdict("out") == [("missing", [1])]
@@ -64,7 +66,9 @@ def test_on_hang_abort_ends_a_suspected_hang_after_the_time_given(launch, backen
 
 
 def test_pytorchs_timeout_still_ends_the_job_after_the_dump(launch, backend):
-    run = launch(*RUN, "--stall-after", 1, "--out", "out", *one_host(), JOB, "timeout", JOB_BACKEND=backend)
+    # After an NCCL timeout PyTorch sleeps four times this long before it ends the process.
+    variables = {"JOB_BACKEND": backend, "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": 1000}
+    run = launch(*RUN, "--stall-after", 1, "--out", "out", *one_host(), JOB, "timeout", **variables)
 
     assert run.wait() == 1
     assert ("Timed out" if backend == "gloo" else "Watchdog caught") in run.output
