@@ -136,7 +136,8 @@ class CellRun:
 
     def _unjudged(self) -> bool:
         """A suspicion belongs withdrawn in the cell that raised it."""
-        return self._job.bulletin.suspects and not self._outcomes.failed
+        all_went_on = len(self._kernels) == len(self._job.kernels) and not self._outcomes.failed
+        return all_went_on and self._job.bulletin.suspects
 
     def _out_of_step(self) -> bool:
         watch, job = self._watch, self._job

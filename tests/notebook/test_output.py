@@ -2,6 +2,8 @@
 
 import re
 
+import pytest
+
 from tests.support.waiting import wait_for
 
 GATE = """
@@ -96,6 +98,14 @@ print(f"\\rrank {{rank}}: 100%")""")
     assert [written_by(cell.wait(), rank) for rank in range(3)] == [
         [f"rank {rank}: 100%"] for rank in range(3)
     ]
+
+
+def test_tqdm_leaves_one_finished_bar_for_each_rank(ranks):
+    pytest.importorskip("tqdm")
+    cell = ranks.run("%%ranks\nfrom tqdm import trange\nfor _ in trange(50, mininterval=0): dist.barrier()")
+    for rank in range(3):
+        (bar,) = written_by(cell, rank)
+        assert "50/50" in bar
 
 
 def test_a_ranks_widgets_reach_the_front_end(ranks):
