@@ -14,7 +14,6 @@ from nbflight.errors import FlightError
 
 COPY = "nbflight-tour.ipynb"
 _TOUR = Path(__file__).with_name("tour.ipynb")
-_EXTRAS = {"jupyterlab": "lab", "torch": "torch"}
 
 
 def add_commands(commands: Any) -> None:
@@ -35,10 +34,8 @@ def _demo(parser: argparse.ArgumentParser, options: list[str]) -> NoReturn:
     if {"-h", "--help"} & set(options):
         parser.print_help()
         parser.exit()
-    if missing := [extra for package, extra in _EXTRAS.items() if find_spec(package) is None]:
-        raise FlightError(
-            f"the tour needs more than is installed: pip install 'nbflight[{','.join(missing)}]'"
-        )
+    if missing := [package for package in ("jupyterlab", "torch") if find_spec(package) is None]:
+        raise FlightError(f"the tour needs more than is installed: pip install {' '.join(missing)}")
     _copy_tour()
     # Containers run as root. The server still asks for its token.
     as_root = ["--allow-root"] if os.geteuid() == 0 and "--allow-root" not in options else []

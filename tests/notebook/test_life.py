@@ -182,4 +182,5 @@ def test_it_all_works_on_ipykernel_6(tmp_path):
     with Notebook(tmp_path, PYTHONPATH=str(tmp_path)) as notebook:
         assert notebook.value("__import__('ipykernel').version_info[0]") == 6
     tests = [sys.executable, "-m", "pytest", "-q", "-k", "not tour", Path(__file__).parent]
-    subprocess.run(tests, cwd=REPOSITORY, env=os.environ | {"PYTHONPATH": str(tmp_path)}, check=True)
+    path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
+    subprocess.run(tests, cwd=REPOSITORY, env=os.environ | {"PYTHONPATH": path}, check=True)

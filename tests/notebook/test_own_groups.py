@@ -77,7 +77,8 @@ trainer.fit(Model(), torch.utils.data.DataLoader(torch.ones(8, 1)))
 def peer(folder, backend):
     script = folder / "peer.py"
     script.write_text(PEER.format(join=JOIN.format(backend=backend, folder=folder, rank=1)))
-    variables = {"PYTHONPATH": str(REPOSITORY), "NBFLIGHT_STALL_AFTER": "1"}
+    path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(REPOSITORY)]))
+    variables = {"PYTHONPATH": path, "NBFLIGHT_STALL_AFTER": "1"}
     environment = os.environ | rank_environment(backend, 1, shared=True) | variables
     with subprocess.Popen([sys.executable, script], cwd=folder, env=environment) as process:
         try:

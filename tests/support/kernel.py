@@ -118,7 +118,7 @@ class Notebook:
         self.cells = {}
         environment = os.environ | {"IPYTHONDIR": str(self.folder / ".ipython")} | variables
         environment.pop("PYTEST_CURRENT_TEST", None)  # With it, ipykernel captures no descriptors.
-        paths = [environment.get("PYTHONPATH"), str(REPOSITORY)]
+        paths = [variables.get("PYTHONPATH"), os.environ.get("PYTHONPATH"), str(REPOSITORY)]
         environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
         self.manager = _Manager()
         self.manager.start_kernel(cwd=self.folder, env=environment)
