@@ -7,11 +7,10 @@ they take turns. A turn spans several rounds of the watchdog, whose work compete
 """
 
 import argparse
+import multiprocessing
 import os
 import statistics
 import time
-
-from benchmarks.turns import take_turns
 
 WAYS = {
     "bare": "no recorder",
@@ -60,6 +59,30 @@ def time_calls(dist, tensor):
     seconds = time.perf_counter() - began
     tensor.sum().item()
     return seconds / CALLS * 1e6
+
+
+def take_turns(serve, arguments, count):
+    """``serve(pipe, *each)`` answers each true message with a result. Returns them, turn by turn."""
+    context, pipes, processes = multiprocessing.get_context("spawn"), [], []
+    for each in arguments:
+        ours, theirs = context.Pipe()
+        processes.append(context.Process(target=serve, args=(theirs, *each)))
+        processes[-1].start()
+        theirs.close()
+        pipes.append(ours)
+        ours.send(True)  # They all warm up at once.
+    for pipe in pipes:
+        pipe.recv()
+    turns = [[ask(pipe) for pipe in pipes] for _ in range(count)]
+    for pipe, process in zip(pipes, processes, strict=True):
+        pipe.send(False)
+        process.join()
+    return turns
+
+
+def ask(pipe):
+    pipe.send(True)
+    return pipe.recv()
 
 
 def main():

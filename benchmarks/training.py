@@ -2,22 +2,22 @@
 
     python -m benchmarks.training [--wrap ddp fsdp] [--mode eager compiled] [--batch 32]
 
-Two processes, one of them recorded, each hold a model and take turns on the GPU, so that drift in its
-clock meets both alike. Each is a world of one rank, since ranks that share a GPU measure its time
-slices. FSDP2 skips its collectives in such a world, so its group is told that it has two ranks and
-each collective is made on the first half: the recorder sees as many calls as in a real job.
+One process switches the recorder on and off between turns, since two processes differ by more than it
+costs. Another, never recorded, gives the losses and graph breaks to compare with. Each is a world of one
+rank, since ranks that share a GPU measure its time slices. FSDP2 skips its collectives in such a world, so
+its group is told that it has two ranks and each collective is made on one half: the recorder sees as many
+calls as in a real job.
 """
 
 import argparse
 import itertools
+import multiprocessing
 import os
 import statistics
-import time
-
-from benchmarks.turns import take_turns
+from concurrent.futures import ProcessPoolExecutor
 
 LAYERS, WIDTH, HEADS, VOCABULARY, LENGTH = 12, 768, 12, 50304, 1024
-TURNS, STEPS = 10, 4
+TURNS, STEPS = 7, 4
 
 
 def build(torch):
@@ -78,60 +78,106 @@ def shard(torch, model):
     return model
 
 
-def serve(pipe, recorded, wrap, mode, batch):
+class Trainer:
+    def __init__(self, wrap, mode, batch):
+        import torch
+
+        self.torch = torch
+        torch.manual_seed(0)
+        model = build(torch)
+        if mode == "compiled":
+            for block in model[1 : LAYERS + 1]:
+                block.compile()
+        ddp = torch.nn.parallel.DistributedDataParallel
+        self.model = shard(torch, model) if wrap == "fsdp" else ddp(model)
+        self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=1e-4, fused=True)
+        self.tokens = torch.randint(VOCABULARY, (batch, LENGTH + 1), device="cuda")
+
+    def step(self):
+        torch = self.torch
+        with torch.autocast("cuda", torch.bfloat16):
+            logits = self.model(self.tokens[:, :-1]).flatten(0, 1)
+            loss = torch.nn.functional.cross_entropy(logits, self.tokens[:, 1:].flatten())
+        loss.backward()
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        return loss.detach()
+
+    def first_losses(self):
+        """In deterministic mode, so that they can be compared exactly."""
+        self.torch.use_deterministic_algorithms(True)
+        losses = [self.step().item() for _ in range(3)]
+        self.torch.use_deterministic_algorithms(False)
+        return losses
+
+    def seconds(self):
+        """Of a step, from the GPU's clock, after one that lets the CPU run ahead if it can."""
+        start, end = (self.torch.cuda.Event(enable_timing=True) for _ in range(2))
+        self.step()
+        start.record()
+        for _ in range(STEPS):
+            self.step()
+        end.record()
+        end.synchronize()
+        return start.elapsed_time(end) / 1000 / STEPS
+
+
+def run(recorded, wrap, mode, batch, gpu_lock):
     os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
     import torch
     import torch.distributed as dist
     from torch._dynamo.utils import counters
 
-    import nbflight
+    from nbflight.rank import autostart
 
     if recorded:
-        nbflight.record()
+        autostart.record()
     dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
-    torch.manual_seed(0)
-    torch.use_deterministic_algorithms(True)  # So that the losses can be compared exactly.
-    torch.utils.deterministic.fill_uninitialized_memory = False
-    model = build(torch)
-    if mode == "compiled":
-        for block in model[1 : LAYERS + 1]:
-            block.compile()
-    model = shard(torch, model) if wrap == "fsdp" else torch.nn.parallel.DistributedDataParallel(model)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
-    tokens = torch.randint(VOCABULARY, (batch, LENGTH + 1), device="cuda")
-    while pipe.recv():
-        issued, began = dist.group.WORLD._get_sequence_number_for_group(), time.perf_counter()
-        for _ in range(STEPS):
-            with torch.autocast("cuda", torch.bfloat16):
-                loss = torch.nn.functional.cross_entropy(
-                    model(tokens[:, :-1]).flatten(0, 1), tokens[:, 1:].flatten()
-                )
-            loss.backward()
-            optimizer.step()
-            optimizer.zero_grad()
-        last, seconds = loss.item(), (time.perf_counter() - began) / STEPS
-        issued = dist.group.WORLD._get_sequence_number_for_group() - issued
-        pipe.send((seconds, last, issued // STEPS, sum(counters["graph_break"].values())))
+    trainer, turns = Trainer(wrap, mode, batch), []
+    with gpu_lock:
+        result = {"losses": trainer.first_losses(), "breaks": sum(counters["graph_break"].values())}
+        issued = dist.group.WORLD._get_sequence_number_for_group()
+        trainer.step()
+        result["collectives"] = dist.group.WORLD._get_sequence_number_for_group() - issued
+        for _ in range(TURNS + 1 if recorded else 0):
+            with_recorder = trainer.seconds()
+            autostart.disarm()
+            turns.append((trainer.seconds(), with_recorder))
+            autostart.record()
+            trainer.step()  # The first call from each line reads its source.
+        del trainer
+        torch.cuda.empty_cache()
     dist.destroy_process_group()
+    return result | {"turns": turns[1:]}
 
 
-def compare(wrap, mode, batch):
-    turns = take_turns(serve, [(recorded, wrap, mode, batch) for recorded in (False, True)], TURNS)
-    ratio = statistics.median(recorded[0] / bare[0] for bare, recorded in turns)
-    bare, recorded = turns[-1]
+def report(wrap, mode, bare, recorded):
+    ratios = sorted(with_recorder / without for without, with_recorder in recorded["turns"])
+    step_ms = statistics.median(without for without, _ in recorded["turns"]) * 1000
     print(
-        f"{wrap:4} {mode:8} {statistics.median(turn[0][0] for turn in turns) * 1000:6.1f} ms bare, "
-        f"{ratio:.4f}x recorded; {recorded[2]} collectives a step; graph breaks {bare[3]} and {recorded[3]}; "
-        f"same losses: {all(one[1] == other[1] for one, other in turns)} (last {bare[1]:.3f})",
+        f"{wrap:4} {mode:8} {step_ms:6.1f} ms bare, {statistics.median(ratios):.4f}x recorded "
+        f"({ratios[0]:.3f} to {ratios[-1]:.3f}); {recorded['collectives']} collectives a step; graph breaks "
+        f"{bare['breaks']} and {recorded['breaks']}; same losses: {bare['losses'] == recorded['losses']}",
         flush=True,
     )
 
 
-if __name__ == "__main__":
+def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--wrap", nargs="+", default=["ddp", "fsdp"], choices=["ddp", "fsdp"])
     parser.add_argument("--mode", nargs="+", default=["eager", "compiled"], choices=["eager", "compiled"])
     parser.add_argument("--batch", type=int, default=32)
     options = parser.parse_args()
-    for wrap, mode in itertools.product(options.wrap, options.mode):
-        compare(wrap, mode, options.batch)
+    cases, context = list(itertools.product(options.wrap, options.mode)), multiprocessing.get_context("spawn")
+    with context.Manager() as manager, ProcessPoolExecutor(2 * len(cases), context) as pool:
+        gpu_lock = manager.Lock()
+        runs = {
+            case: [pool.submit(run, recorded, *case, options.batch, gpu_lock) for recorded in (False, True)]
+            for case in cases
+        }
+        for case, pair in runs.items():
+            report(*case, *(each.result() for each in pair))
+
+
+if __name__ == "__main__":
+    main()

@@ -5,8 +5,10 @@ from __future__ import annotations
 import ctypes
 import faulthandler
 import fcntl
+import math
 import os
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
 from functools import partial
@@ -28,7 +30,10 @@ def _run_keeping_the_gil(steps: list[Callable[[], Any]]) -> None:
 
 
 class GilChecker:
-    def __init__(self, path: Path, after: float) -> None:
+    def __init__(self, path: Path, gil_after: float) -> None:
+        # The monitor wants the stacks only after a second, so the timer need not run out much sooner.
+        after = min(2.5 * gil_after, 0.8)
+        self._interval, self._armed_at = 0.6 * after, -math.inf
         os.mkfifo(path, 0o600)
         self._reader = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
         self._writer = os.open(path, os.O_WRONLY)
@@ -48,14 +53,17 @@ class GilChecker:
         _checkers.append(self)
 
     def rearm(self) -> None:
+        """Not on every beat, since it ends one thread and starts another with the GIL held."""
         with _lock:
-            if self._ours:
+            if self._ours and time.monotonic() - self._armed_at >= self._interval:
                 _run_keeping_the_gil([*self._open_gate, *self._arm_behind_gate])
+                self._armed_at = time.monotonic()
 
     def disarm(self) -> None:
         with _lock:
             if self._ours:
                 _run_keeping_the_gil([*self._open_gate, _cancel])
+                self._armed_at = -math.inf
 
     def _yield_timer(self, *arguments: Any, **options: Any) -> None:
         with _lock:

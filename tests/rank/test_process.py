@@ -45,7 +45,7 @@ def descend(depth): return [descend(depth - 1) for _ in range(2)] if depth else 
 print("busy")
 while not os.path.exists("done"): descend(10)
 """
-    with Scripts(tmp_path, START + code, NBFLIGHT_GIL_AFTER="0.03") as job:
+    with Scripts(tmp_path, START + code, NBFLIGHT_GIL_AFTER="0.012") as job:
         wait_for(lambda: "busy" in job.output())
         for _ in range(30):
             for number in (signal.SIGSTOP, signal.SIGCONT):
