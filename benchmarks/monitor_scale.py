@@ -219,7 +219,9 @@ def time_verdict(client, plan, layout, trigger, kind):
         return any(re.match(rf"\[{kind}.*[Rr]ank {layout[-1][-1]} ", each["text"]) for each in messages)
 
     trigger.value = plan.due() + 50
-    while plan.all_written(layout) <= trigger.value:
+    # A hang begins with the first rank that waits. A mismatch is there once every rank has its say.
+    pick = max if kind == "missing" else min
+    while pick(plan.written[ranks.start] for ranks in layout) <= trigger.value:
         time.sleep(0.005)
     began = time.monotonic()
     while not is_told():

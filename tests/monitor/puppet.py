@@ -72,3 +72,5 @@ while True:
         exec(line)
     except Aborted as error:
         caught.append(str(error))
+        # For a test that cannot ask: an abort may swallow the question.
+        (folder.directory / f"aborted-{rank}").touch()

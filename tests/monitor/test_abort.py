@@ -55,7 +55,7 @@ def test_ranks_that_cannot_be_freed_are_named(start_job):
     assert "suspended" in stuck[2]
     assert "SIGKILL" in stuck[3]
     os.kill(job.ranks[2].pid, signal.SIGCONT)
-    wait_for(lambda: job.ranks[2].ask("caught"), "the resumed rank to find its orders")
+    wait_for((job.folder.directory / "aborted-2").exists, "the resumed rank to find its orders")
 
 
 def test_a_new_monitor_finishes_the_abort_and_keeps_the_epoch(start_job):
