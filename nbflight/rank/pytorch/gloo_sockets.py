@@ -4,11 +4,16 @@ from __future__ import annotations
 
 import os
 import socket
+import threading
 import time
 from contextlib import suppress
 from pathlib import Path
 
 _SELF = Path("/proc/self")
+# Gloo's threads have no name in torch 2.11. They are known by their epoll_wait: 64 events, 10 ms.
+_GLOO_WAIT = ["0x40", "0xa"]
+_LOOKS = 5  # A thread that is in other system calls this often is not one of them.
+_PATIENCE_S = 1.0  # For a thread that is running, and so in none.
 
 
 def cut() -> None:
@@ -22,23 +27,26 @@ def cut() -> None:
 
 def _pollers() -> set[int]:
     """The epoll descriptors that Gloo's threads wait on. Other sockets are the user's, or ZeroMQ's."""
-    found = set()
-    for task in (_SELF / "task").iterdir():
-        with suppress(OSError):
-            if (task / "comm").read_text().strip() == "gloo_tcp_loop":
-                found |= _poller_of(task)
+    pythons = {str(thread.native_id) for thread in threading.enumerate()}
+    looks = {task: _LOOKS for task in (_SELF / "task").iterdir() if task.name not in pythons}
+    found, deadline = set(), time.monotonic() + _PATIENCE_S
+    while looks and time.monotonic() < deadline:
+        for task in list(looks):
+            try:
+                call = (task / "syscall").read_text().split()
+                looks[task] -= call != ["running"]
+                if call[3:5] == _GLOO_WAIT and _is_poller(int(call[1], 16)):
+                    found.add(int(call[1], 16))
+                    looks[task] = 0
+            except OSError:
+                looks[task] = 0
+        looks = {task: left for task, left in looks.items() if left}
+        time.sleep(0.001)
     return found
 
 
-def _poller_of(task: Path) -> set[int]:
-    for _ in range(1000):
-        call = (task / "syscall").read_text().split()
-        with suppress(OSError, IndexError):  # It is running, or in some other system call.
-            descriptor = int(call[1], 16)
-            if str((_SELF / "fd" / str(descriptor)).readlink()) == "anon_inode:[eventpoll]":
-                return {descriptor}
-        time.sleep(0.001)
-    return set()
+def _is_poller(descriptor: int) -> bool:
+    return str((_SELF / "fd" / str(descriptor)).readlink()) == "anon_inode:[eventpoll]"
 
 
 def _shut_down(descriptor: int, inode: int) -> None:
