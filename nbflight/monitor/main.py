@@ -150,7 +150,8 @@ class Monitor:
         """The monitor knows more than the rings do: how and in which order the processes ended."""
         path = self._folder.path / jobs.LAST_RECORDING
         with suppress(OSError, FlightError):
-            if not path.exists():
+            # Writing would make the folder again if its owner has just removed it.
+            if not path.exists() and (self._folder.path / jobs.DESCRIPTION).exists():
                 nbflight_file.write(self._head.watch.snapshot()[0], path)
 
     def _end_orphans(self) -> None:

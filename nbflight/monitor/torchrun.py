@@ -40,9 +40,9 @@ def run(folder: JobFolder, arguments: list[str]) -> Outcome:
     end_at, interrupts = None, 0
     while launcher.poll() is None:
         while received:
-            number = received.pop(0)
-            interrupts += number == signal.SIGINT
-            _forward(number, launcher, client, insists=number == signal.SIGINT and interrupts > 1)
+            caught = received.pop(0)
+            interrupts += caught == signal.SIGINT
+            _forward(caught, launcher, client, insists=caught == signal.SIGINT and interrupts > 1)
         if end_at is None and (folder.path / ENDING).exists():
             end_at = time.monotonic() + grace_s
         if end_at is not None and time.monotonic() >= end_at:
