@@ -11,7 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from types import FrameType
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any
 
 import psutil
 
@@ -49,7 +49,7 @@ class Aborter:
         self.refusing: Abort | None = None  # While set, new operations raise.
         self._can_signal = threading.current_thread() is threading.main_thread()
         if self._can_signal:
-            signal.signal(SIGNAL, self._on_signal)
+            signal.signal(SIGNAL, self.on_signal)
 
     def obey(self, order: dict[str, Any]) -> None:
         if order["epoch"] > (self._latest.epoch if self._latest else self._session.epoch):
@@ -69,9 +69,11 @@ class Aborter:
             self._restore()
             self.refusing = None
 
-    def refuse(self, abort: Abort) -> NoReturn:
-        """Called in place of an operation, by any thread."""
-        if threading.current_thread() is threading.main_thread():
+    def admit(self) -> None:
+        """Raises during an abort. Called before an operation, by any thread."""
+        if (abort := self.refusing) is None:
+            return
+        if threading.current_thread() is threading.main_thread() or not self._can_signal:
             self._restore_all()
         abort.was_cut.wait()
         raise Aborted(abort.reason) from None
@@ -140,7 +142,7 @@ class Aborter:
         if self._can_signal:
             signal.pthread_kill(threading.main_thread().ident or 0, SIGNAL)
 
-    def _on_signal(self, _number: int, frame: FrameType | None) -> None:
+    def on_signal(self, _number: int, frame: FrameType | None) -> None:
         """Runs as soon as a blocked call returns, before the program can use its wrong result."""
         abort = next(filter(None, (session.aborter.refusing for session in self._sessions)), None)
         if abort is None or (abort.reached_main and not abort.restored):

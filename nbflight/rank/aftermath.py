@@ -42,6 +42,11 @@ def _losses(reports: list[Report]) -> Iterator[str]:
             f"{reason}. Work queued behind the hang may have written wrong values to them. Load a checkpoint "
             "or, for DDP, copy them from a rank that is whole with `%flight repair --from RANK`."
         )
+    if ranks := _having(reports, "half_stepped").get(True, []):
+        yield (
+            f"On {rank_list(ranks)}, the abort came at a collective inside an optimizer's step, so that step "
+            "is half done. Load a checkpoint if that matters."
+        )
     for models, ranks in _having(reports, "unmended").items():
         yield f"On {rank_list(ranks)}, {', '.join(models)} could not be reset: wrap the model again."
     for groups, ranks in _having(reports, "dropped").items():

@@ -67,6 +67,9 @@ class Library:
         """After the cell that an abort ended: make ready to go on, and report for ``aftermath``."""
         return None
 
+    def drain(self) -> None:
+        """The program has ended in order: wait for what the library itself would wait for at exit."""
+
     def close(self) -> None:
         """The session is ending."""
 
@@ -208,6 +211,9 @@ class Session:
             self.notice_ending()
             if error is not None:
                 self.status.raised(error)
+            if self.status.state is RankState.RUNNING and not self.has_cells:
+                for library in self.libraries:
+                    library.drain()
         finally:
             self.close(ending=True)
 

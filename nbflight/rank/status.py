@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import threading
 import traceback
+from itertools import islice
 from time import time_ns
 from typing import Any
 
 from nbflight.rank import stacks
-from nbflight.rank.recorder import Counted, Recorder
+from nbflight.rank.recorder import FAILED, Counted, Recorder
 from nbflight.recording import ring
 from nbflight.recording.states import RankState
 
 THREAD_PREFIX = "nbflight-"
+WAITED_FOR = "nbflight_operation"  # On an exception: the open operation that fails if nothing catches it.
 MAX_CHANNELS = 400
 MAX_THREADS = 100
 
@@ -46,6 +48,8 @@ class Status:
             self._recorder.ring.log({"type": "change", "time_ns": self.fields["since_ns"], **logged})
 
     def raised(self, error: BaseException) -> None:
+        if operation := self._recorder.open.get(vars(error).get(WAITED_FOR, -1)):
+            self._recorder.finish(operation, FAILED)
         places = list(traceback.walk_tb(error.__traceback__))[::-1]
         lines = "".join(traceback.format_exception_only(error)).strip().splitlines()
         detail = lines[-1] if isinstance(error, SyntaxError) else lines[0]
@@ -80,9 +84,9 @@ class Status:
                 writer.write_slot(ring.STATUS, whole | {"stack": whole["stack"][:8], "locals": {}})
 
     def _progress(self) -> list[list[int]]:
-        channels = [(counted, *item) for counted in self.groups for item in counted.seqs.items()]
-        # Collectives first: a job can have any number of tags.
-        kept = sorted(channels, key=lambda row: row[1][1] >= 0)[:MAX_CHANNELS]
+        # A job can have any number of tags, and its operations wait for the lock that is held here.
+        channels = [(each, *item) for each in self.groups for item in islice(each.seqs.items(), MAX_CHANNELS)]
+        kept = sorted(channels, key=lambda row: row[1][1] >= 0)[:MAX_CHANNELS]  # Collectives first.
         return [[self._recorder.position(counted), *channel, seq] for counted, channel, seq in kept]
 
 

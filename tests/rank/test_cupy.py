@@ -29,7 +29,7 @@ while not os.path.exists("done"): time.sleep(0.05)
 def finished_recording(job):
     wait_for(lambda: all("finished" in job.output(n) or p.poll() for n, p in enumerate(job.processes)))
     monitor = job.monitor()
-    wait_for(lambda: (nbflight.load(monitor.dump()).operations["state"] > OpState.STARTED).all(), timeout=10)
+    wait_for(lambda: all(nbflight.load(monitor.dump()).operations["state"] > OpState.STARTED), timeout=10)
     recording = nbflight.load(monitor.dump())
     (job.folder / "done").touch()
     assert job.wait() == [0] * len(job.processes)

@@ -6,6 +6,7 @@ import time
 
 import pytest
 
+import nbflight
 from tests.support.hangs import wait_for_finding
 from tests.support.scripts import Scripts
 from tests.support.waiting import wait_for
@@ -16,7 +17,8 @@ nbflight.record()
 import torch, torch.distributed as dist
 rank, backend = int(os.environ["RANK"]), os.environ.get("BACKEND", "gloo")
 device = torch.device("cuda:0" if backend == "nccl" else "cpu")
-dist.init_process_group(backend, f"file://{os.getcwd()}/store", rank=rank, world_size=int(os.environ["WORLD_SIZE"]))
+world_size = int(os.environ["WORLD_SIZE"])
+dist.init_process_group(backend, f"file://{os.getcwd()}/store", rank=rank, world_size=world_size)
 dist.all_reduce(torch.ones(1, device=device))
 """
 
@@ -119,3 +121,100 @@ def test_a_ring_that_cannot_be_written_costs_one_warning(tmp_path):
         warning, last = job.output().splitlines()
         assert "is not recorded" in warning
         assert last == "trained"
+
+
+def test_a_rank_that_ends_early_still_serves_the_operation_that_it_never_waited_for(tmp_path):
+    code = """
+if rank: time.sleep(2.5)  # Longer than a closing recorder waits for its callbacks.
+dist.all_reduce(torch.ones(1), async_op=not rank)
+"""
+    with Scripts(tmp_path, START + code, 2) as job:
+        assert job.wait() == [0, 0]
+
+
+def test_errors_that_a_program_can_handle_leave_its_groups_whole(tmp_path):
+    code = """
+from datetime import timedelta
+from nbflight.rank import session
+def fails(call, *arguments):
+    try: call(*arguments)
+    except RuntimeError: return True
+assert fails(dist.all_gather, [torch.ones(1), torch.ones(2)], torch.ones(1 + rank))
+side = dist.new_group()
+if rank: dist.barrier(side)
+work = dist.all_reduce(torch.ones(1), async_op=True)
+if not rank:
+    assert fails(work.wait, timedelta(milliseconds=10))
+    dist.barrier(side)
+work.wait()
+assert session.active[0].status.fields["error"] == ""
+"""
+    with Scripts(tmp_path, START + code, 2) as job:
+        assert job.wait() == [0, 0]
+
+
+def test_a_wait_that_ends_the_program_blames_the_absent_rank(tmp_path):
+    code = """
+from datetime import timedelta
+if rank: time.sleep(600)
+dist.all_reduce(torch.ones(1), async_op=True).wait(timedelta(seconds=1.5))
+"""
+    with Scripts(tmp_path, START + code, 2, NBFLIGHT_STALL_AFTER="600") as job:
+        assert wait_for_finding(job.monitor(), "missing")["culprits"] == [1]
+
+
+def test_a_group_that_gets_a_destroyed_ones_name_counts_on(tmp_path):
+    code = """
+for size in (1, 2):
+    group = dist.new_group([0], use_local_synchronization=True)
+    dist.all_reduce(torch.ones(size), group=group)
+    dist.destroy_process_group(group)
+print("done")
+time.sleep(600)
+"""
+    with Scripts(tmp_path, START + code) as job:
+        wait_for(lambda: "done" in job.output())
+        rows = nbflight.load(job.monitor().dump()).operations
+        assert len(set(rows[["group", "seq"]].tolist())) == len(rows) == 6
+
+
+def test_compiled_code_and_evaluation_go_through_a_scripts_abort(tmp_path):
+    code = """
+class Sleepy(torch.nn.Linear):
+    @torch.compiler.disable(recursive=False)
+    def forward(self, x):
+        print("asleep")
+        time.sleep(600)
+model, x = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1)), torch.ones(2)
+try:
+    torch.compile(Sleepy(2, 1), backend="eager")(x)
+except nbflight.Aborted:
+    torch.compile(lambda: model.module(x), backend="eager", fullgraph=True)()
+    with torch.inference_mode():
+        model.module(x)
+    model(x).sum().backward()
+    print("trained")
+"""
+    with Scripts(tmp_path, START + code) as job:
+        wait_for(lambda: "asleep" in job.output())
+        assert job.monitor().abort()["stuck"] == []
+        assert job.wait() == [0]
+        assert "trained" in job.output()
+        assert "failed" not in job.output()
+
+
+def test_a_peers_death_in_mid_collective_is_an_asynchronous_nccl_error(tmp_path, backend):
+    if backend != "nccl":
+        pytest.skip("Gloo's errors are raised in the call")
+    code = """
+x = torch.ones(1 << 20, device=device)
+dist.all_reduce(x); x.sum().item(); dist.barrier()
+if rank: os._exit(9)
+time.sleep(1); dist.all_reduce(x); time.sleep(600)
+"""
+    quiet = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0", "TORCH_NCCL_DUMP_ON_TIMEOUT": "0"}
+    with Scripts(tmp_path, START + code, 2, BACKEND=backend, **quiet) as job:
+        monitor = job.monitor()
+        wait_for(lambda: "error" in [dump["label"] for dump in monitor.status()["dumps"]], "its dump", 50)
+        assert any("NCCL error" in message["text"] for message in monitor.status()["messages"])
+        assert wait_for_finding(monitor, "dead")["culprits"] == [1]

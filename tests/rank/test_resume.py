@@ -85,7 +85,8 @@ def test_a_rank_that_is_blocked_inside_the_driver_is_rescued(notebook, backend, 
         %%ranks
         model, optimizer = build("ddp")
         train(model, optimizer, range(12))  # DDP waits for the GPU in its first ten steps, to time them.
-        def state(): return [t.tolist() for p in model.parameters() for t in (p, *optimizer.state[p].values())]
+        def state():
+            return [t.tolist() for p in model.parameters() for t in (p, *optimizer.state[p].values())]
         """
     )
     step = "model(torch.rand(8, 9, device=device)).sum().backward(); optimizer.step()"
@@ -117,9 +118,58 @@ def test_replicas_that_differ_are_named_and_repaired(notebook):
     assert first[0][1] == 5
 
 
+def test_a_rank_inside_an_optimizers_closure_is_freed(notebook):
+    notebook.run("%%ranks\nmodel, optimizer = build('ddp')\ntrain(model, optimizer, range(2))")
+    code = """
+        %%ranks
+        import functools, time
+        def closure(batch):
+            loss = model(batch).sum()
+            time.sleep(600) if rank == 1 else loss.backward()
+            loss.item()
+        optimizer.step(closure=functools.partial(closure, torch.rand(8, 9, device=device)))
+    """
+    error = hang_and_abort(notebook, code)
+    assert "half done" not in error
+    assert "differ" not in error
+
+
+def test_training_resumes_after_one_rank_evaluated_alone(notebook):
+    notebook.run("%%ranks\nmodel, optimizer = build('ddp')\ntrain(model, optimizer, range(3))")
+    code = """
+        %%ranks
+        with torch.set_grad_enabled(rank != 0):
+            loss = model(torch.rand(8, 9, device=device)).sum()
+        if rank: loss.backward()
+    """
+    hang_and_abort(notebook, code)
+    notebook.run("%%ranks\ntrain(model, optimizer, range(1))")
+
+
+def test_a_half_done_step_is_reported_and_its_model_repaired(notebook, backend):
+    if backend != "gloo":
+        pytest.skip("on NCCL the step is only queued, and is undone")
+    notebook.run(
+        """
+        %%ranks
+        from torch.distributed.optim import ZeroRedundancyOptimizer
+        model, _ = build("ddp")
+        optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.Adam)
+        model(torch.rand(8, 9)).sum().backward()
+        """
+    )
+    assert "half done" in hang_and_abort(notebook, "%%ranks\nif rank: optimizer.step()")
+    notebook.run("%flight repair --from 0")
+    assert len(set(notebook.rank_values("sum(p.sum().item() for p in model.parameters())"))) == 1
+
+
 def test_shards_of_different_steps_are_reported(notebook):
     notebook.run("%%ranks\nmodel, optimizer = build('fsdp')\ntrain(model, optimizer, range(1))")
-    code = "%%ranks\nmodel(torch.rand(8, 9, device=device)).sum().backward()\nif rank: optimizer.step(); dist.barrier()"
+    code = """
+        %%ranks
+        model(torch.rand(8, 9, device=device)).sum().backward()
+        if rank: optimizer.step(); dist.barrier()
+    """
     assert "`optimizer` has not taken the same number of steps" in hang_and_abort(notebook, code)
     notebook.run("%%ranks\ndel model, optimizer")
 
@@ -162,7 +212,7 @@ def test_the_wrong_result_of_a_freed_call_is_never_seen(notebook):
     "stuck",
     [
         "dist.recv(torch.ones(1, device=device), 0)",
-        "[w.wait() for w in dist.batch_isend_irecv([dist.P2POp(dist.irecv, torch.ones(1, device=device), 0)])]",
+        "dist.batch_isend_irecv([dist.P2POp(dist.irecv, torch.ones(1, device=device), 0)])[0].wait()",
         "dist.new_group()",
         "dist.all_gather_object([None] * 3, rank)",
     ],
@@ -188,7 +238,8 @@ def test_a_rank_that_waits_to_make_a_communicator_is_freed(notebook, backend):
         %%ranks
         dist.barrier()
         dist.destroy_process_group()
-        dist.init_process_group({backend!r}, "file://{notebook.folder}/store", rank=rank, world_size=world_size)
+        store = "file://{notebook.folder}/store"
+        dist.init_process_group({backend!r}, store, rank=rank, world_size=world_size)
         """
     )
     hang_and_abort(notebook, "%%ranks\nif rank != 2: dist.all_reduce(torch.ones(1, device=device))")

@@ -191,7 +191,8 @@ def test_records_outlive_their_names_tensors_and_groups_and_keep_none_alive(note
         %%ranks
         import gc, time, weakref
         scope = {}
-        exec(compile("def gone(dist, x, g): dist.all_reduce(x, group=g, async_op=True).wait()", "gone.py", "exec"), scope)
+        source = "def gone(dist, x, g): dist.all_reduce(x, group=g, async_op=True).wait()"
+        exec(compile(source, "gone.py", "exec"), scope)
         group, x = dist.new_group(group_desc="short-lived"), torch.ones(17, device=device)
         scope["gone"](dist, x, group)
         x.sum().item()

@@ -83,8 +83,7 @@ class Setup:
 
     def perform(self, member: Member, op: str, named: dict[str, Any], issue: Callable[[Any], Any]) -> Any:
         session, batch = member.session, self._batch
-        if (abort := session.aborter.refusing) is not None:
-            session.aborter.refuse(abort)
+        session.aborter.admit()
         self.group_start()
         try:
             operation = self._note(member, op, named) if session.recorder.on else None

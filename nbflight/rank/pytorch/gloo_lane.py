@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from zlib import crc32
 
+from nbflight.rank.pytorch.calls import is_uneven_list
 from nbflight.rank.pytorch.lanes import OWN_FRAMES, Call, Lane
 from nbflight.rank.recorder import COLLECTIVES, FAILED, REFUSED, Operation
 from nbflight.recording.model import NONE
-
-if TYPE_CHECKING:
-    pass
 
 
 class GlooLane(Lane):
@@ -50,7 +48,8 @@ class GlooLane(Lane):
             self._any_source |= channel[0] == NONE
             if self._any_source:
                 return ""
-        elif signature[2] and not written:  # Sparse tensors rightly differ.
+        elif (signature[2] and not written) or is_uneven_list(signature):
+            # Sparse tensors rightly differ. On a list Gloo raises by itself, and the program may then pad.
             return ""
         return self.world.size_board.conflict(self._identity, operation, signature, self.session.rank)
 
@@ -67,3 +66,4 @@ class GlooLane(Lane):
             self.world.works.failed([noted], error)
         else:
             self.recorder.reject(noted)
+        self.session.aborter.admit()

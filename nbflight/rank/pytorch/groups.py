@@ -78,8 +78,7 @@ class WatchedGroup:
         watched.pop(self.group, None)
         # The lanes refer back to this object, and PyTorch expects a destroyed group to go at once.
         for lane in self.lanes.values():
-            self.world.session.stop_counting(lane.counted)
-            lane.backend = None
+            lane.end()
         self.lanes, self.group, self.target, self.boxed_target = {}, None, None, None
 
 

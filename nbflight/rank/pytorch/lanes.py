@@ -35,11 +35,22 @@ class Lane:
         self.counted = self.session.count(
             Group(group.name, group.description, group.ranks, self.name, timeout)
         )
+        self.counted.seqs = self.world.past_counts.pop(self._key(), self.counted.seqs)
         self._connected: set[Channel] = set()
 
+    def end(self) -> None:
+        self.session.stop_counting(self.counted)
+        self.backend = None
+        # A name that is a hash of the ranks is given again, and its operations' numbers must not be.
+        if not self.group.name.isdigit():
+            self.world.past_counts[self._key()] = self.counted.seqs
+
+    def _key(self) -> tuple[Any, ...]:
+        return self.counted.group.epoch, self.group.name, self.name
+
     def admit(self) -> None:
-        if (abort := self.session.aborter.refusing) is not None and not self.world.batching:
-            self.session.aborter.refuse(abort)
+        if not self.world.batching:
+            self.session.aborter.admit()
         if self.group.broken:
             raise FlightError(self.group.broken)
 
@@ -68,9 +79,8 @@ class Lane:
         try:
             if noted is not None:
                 self.after(noted, _work_in(result) if boxed else result, call[2])
-                if (
-                    detached and not self.world.batching
-                ):  # Only now: the call itself can block, while NCCL connects.
+                # Only now: the call itself can block, while NCCL connects.
+                if detached and not self.world.batching:
                     recorder.flag(noted, DETACHED)
         except Exception as error:
             recorder.switch_off(error)

@@ -9,7 +9,8 @@ from __future__ import annotations
 import time
 from collections import deque
 from collections.abc import Callable
-from types import FrameType
+from functools import partial
+from types import CodeType, FrameType
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -50,8 +51,17 @@ class OptimizerSteps:
             hook.remove()
 
     def is_stepping(self, frame: FrameType | None) -> bool:
-        """A step that is half done can be neither kept nor undone."""
-        return any(caller.f_code is _STEP for caller in stacks.outwards(frame))
+        """A step that is half done can be neither kept nor undone.
+
+        Its closure comes before that. Lightning runs the whole forward and backward pass there.
+        """
+        inner: set[CodeType | None] = set()
+        for caller in stacks.outwards(frame):
+            if caller.f_code is _STEP:
+                given = (*caller.f_locals.get("args", ()), *caller.f_locals.get("kwargs", {}).values())
+                return inner.isdisjoint(map(_code_of, given))
+            inner.add(caller.f_code)
+        return False
 
     def _pre(self, optimizer: Any, *_: Any) -> None:
         if not torch.compiler.is_compiling():
@@ -111,3 +121,10 @@ class OptimizerSteps:
                     state[parameter]["step"] = count - 1
             self.taken[step.optimizer] -= 1
         return max((count - self.taken[optimizer] for optimizer, count in before.items()), default=0)
+
+
+def _code_of(closure: Any) -> CodeType | None:
+    if isinstance(closure, partial):
+        return _code_of(closure.func)
+    function = closure if hasattr(closure, "__code__") else type(closure).__call__
+    return getattr(function, "__code__", None)

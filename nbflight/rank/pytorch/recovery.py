@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -59,18 +60,24 @@ class Recovery:
             report["rescued"] = self._snapshot.size
             report["undone"] += self.steps.undo_queued()
         elif self._failure:
-            held = (
-                inventory.name_of(thing) for thing in (*inventory.variables.values(),) if _holds_state(thing)
-            )
+            held = (inventory.name_of(thing) for thing in inventory.variables.values() if _holds_state(thing))
             report["lost"], report["at_risk"] = self._failure, sorted(set(filter(None, held)))
+        if self.steps.is_stepping(sys._getframe()):
+            report["half_stepped"] = True
         report["queued"] = self.steps.frozen
         self._snapshot, self._failure, self.steps.frozen, self.report = None, "", False, report
         if not session.has_cells and self._hook is None:
             # A script that catches Aborted gives no other sign that the aborted step has been left.
-            self._hook = register_module_forward_pre_hook(c10d.untraced(lambda *_: self._mend_script()))
+            self._hook = register_module_forward_pre_hook(self._mend_script)
 
-    def _mend_script(self) -> None:
-        for sentence in aftermath.explain([self.mend()]):
+    @c10d.untraced
+    def _mend_script(self, *_: Any) -> None:
+        if torch.compiler.is_compiling():  # It is being traced as part of the program's own function.
+            return
+        # The pass may be an evaluation, and buckets made in inference mode could never be trained with.
+        with torch.inference_mode(False):
+            report = self.mend()
+        for sentence in aftermath.explain([report]):
             warn(sentence)
 
     def _remove_hook(self) -> None:

@@ -38,7 +38,8 @@ def _named(inventory: Inventory) -> list[tuple[str, Any]]:
 
 def _optimizers(inventory: Inventory, model: Any) -> list[Any]:
     own = {id(parameter) for parameter in model.parameters()}
-    named = {name: each for each in inventory.optimizers if (name := inventory.name_of(each))}
+    replicated = (each for each in inventory.optimizers if not models.is_zero(each))
+    named = {name: each for each in replicated if (name := inventory.name_of(each))}
     return [each for _, each in sorted(named.items()) if any(id(p) in own for p in parameters_of(each))]
 
 

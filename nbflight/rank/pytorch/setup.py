@@ -128,8 +128,7 @@ class Setup:
             world = tap.world
             if world is None or not dist.is_initialized():
                 return original(*arguments, **options)
-            if (abort := world.session.aborter.refusing) is not None:
-                world.session.aborter.refuse(abort)
+            world.session.aborter.admit()
             operation = _issue_new_group(world, parameters.bind(*arguments, **options).arguments)
             try:
                 first = world.watch(dist.group.WORLD)
@@ -137,11 +136,10 @@ class Setup:
                     first.rebuild()  # The new group is split off the world's communicator.
                 group = original(*arguments, **options)
             except Exception as error:
-                if operation is not None:
-                    recorder = world.session.recorder
-                    recorder.reject(operation) if isinstance(error, ValueError) else recorder.finish(
-                        operation, FAILED
-                    )
+                if operation is not None and isinstance(error, ValueError):
+                    world.session.recorder.reject(operation)
+                elif operation is not None:
+                    world.session.recorder.finish(operation, FAILED)
                 raise
             if operation is not None:
                 world.session.recorder.finish(operation)

@@ -11,6 +11,7 @@ from typing import Any
 from nbflight.rank.pytorch.private import c10d
 from nbflight.rank.recorder import COMPLETED, DETACHED, END_IS_BOUND, FAILED, LOST, STARTED, Operation
 from nbflight.rank.session import Session
+from nbflight.rank.status import WAITED_FOR
 
 
 class Pending:
@@ -67,10 +68,19 @@ class Works:
             result = wait(*arguments, **options)
         except Exception as error:
             if pending.launch is None:
-                self.failed(pending.operations, error)
+                self._wait_failed(pending, error)
             raise
         self._session.guarded(self._waited, work, pending)
         return result
+
+    def _wait_failed(self, pending: Pending, error: Exception) -> None:
+        if pending.future is None or pending.future.done():
+            self.failed(pending.operations, error)
+        else:
+            # Only the time given to ``wait`` has run out. The collective goes on if the program does.
+            setattr(error, WAITED_FOR, pending.operations[0].id)
+        # The signal lets an optimizer's step run on, but this one has failed.
+        self._session.aborter.admit()
 
     def _waited(self, work: Any, pending: Pending) -> None:
         launch = pending.launch

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from nbflight.rank.abort import together
+from nbflight.rank.abort import Aborter, together
 from nbflight.rank.environment import ERROR_HANDLING_OFF, environment
 from nbflight.rank.pytorch import gloo_sockets, groups, tap
 from nbflight.rank.pytorch.groups import WatchedGroup
@@ -20,11 +20,14 @@ from nbflight.rank.pytorch.recovery import Recovery
 from nbflight.rank.pytorch.size_board import SizeBoard
 from nbflight.rank.pytorch.store import AbortableStore, Meetings
 from nbflight.rank.pytorch.works import Works
-from nbflight.rank.recorder import Counted
+from nbflight.rank.recorder import Channel, Counted
 from nbflight.rank.session import Library, Session
 from nbflight.recording.model import SETUP, Group
 
 _EXIT_WAIT_S = 1.0
+
+# The signal can arrive inside a compiled model, where torch.compile would take up its handler too.
+c10d.untraced(Aborter.on_signal)
 
 
 class World(Library):
@@ -35,6 +38,7 @@ class World(Library):
         self.works = Works(session)
         self.recovery = Recovery(session, self.note_memory)
         self.batching = 0  # Open batches. NCCL cannot be left in the middle of one.
+        self.past_counts: dict[tuple[Any, ...], dict[Channel, int]] = {}  # Of destroyed groups.
         self.destroyed = threading.Event()
         self.threads: list[threading.Thread] = []  # They end when `destroyed` is set.
         self._stores: list[AbortableStore] = []  # C++ holds them without keeping their Python half alive.
@@ -103,7 +107,8 @@ class World(Library):
         self.works.has_failed = False
         for group in everything:
             group.mark_aborted()
-        together([gloo_sockets.cut, *(backend.abort for backend in backends)])
+        has_gloo = any(lane.name == "gloo" for group in everything for lane in group.lanes.values())
+        together([*(backend.abort for backend in backends), *([gloo_sockets.cut] if has_gloo else [])])
 
     def restore(self, written: list[int]) -> None:
         c10d.forget_batches()
@@ -111,6 +116,11 @@ class World(Library):
 
     def mend(self) -> dict[str, Any] | None:
         return None if self.recovery.report is None else self.recovery.mend()
+
+    def drain(self) -> None:
+        # A slower peer may still need this rank for an operation that it never waited for.
+        while self.works.has_callbacks():
+            time.sleep(0.01)
 
     def close(self) -> None:
         self._stop()

@@ -22,12 +22,19 @@ def own_tensors(module: torch.nn.Module) -> dict[str, torch.Tensor]:
     return {name: tensor for name, tensor in named.items() if tensor is not None}
 
 
+def is_zero(optimizer: Any) -> bool:
+    """Whether it is a ZeroRedundancyOptimizer, of whose state each rank has another part."""
+    return "_all_state_dicts" in vars(optimizer)
+
+
 def is_settled(model: Any) -> bool:
     """Whether DDP has finished rearranging its buckets, which it does in its first two steps."""
     return bool(model._has_rebuilt_buckets) and not model.static_graph
 
 
 def reset_ddp(model: Any, settled_everywhere: bool) -> None:
+    # A pass without gradients on only some ranks leaves them at odds over broadcasting the buffers.
+    model.require_forward_param_sync = True
     if settled_everywhere:
         # This keeps the buckets, and with them the order of each sum.
         model._update_process_group(model.process_group)
