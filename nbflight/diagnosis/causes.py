@@ -5,6 +5,7 @@ from __future__ import annotations
 from nbflight.diagnosis.deadlock import find_deadlocks
 from nbflight.diagnosis.findings import Finding
 from nbflight.diagnosis.graph import Block, Graph
+from nbflight.diagnosis.meetings import Meeting
 from nbflight.diagnosis.mismatch import Mismatch, find_mismatches
 from nbflight.diagnosis.missing import find_missing
 from nbflight.diagnosis.own_state import find_own_states, report_states
@@ -25,7 +26,7 @@ def find_causes(graph: Graph) -> list[Finding]:
     stalls, in_the_dark = _stalls(graph, explained)
     hangs += without_repeats(stalls, bool(findings or hangs or mismatches))
     findings += [
-        found for block, found in hangs if not any(_absorbs(each, block, found) for each in mismatches)
+        found for block, found in hangs if not any(_absorbs(graph, it, block, found) for it in mismatches)
     ]
     findings += find_unrecorded(graph, in_the_dark, findings + [each.finding for each in mismatches])
     findings += [each.finding for each in mismatches if each.is_settled]
@@ -65,7 +66,7 @@ def _is_fallout(block: Block, explained: set[int]) -> bool:
     return (is_broken and not block.timed_out) or not explained.isdisjoint(block.meeting.members)
 
 
-def _absorbs(mismatch: Mismatch, block: Block | None, finding: Finding) -> bool:
+def _absorbs(graph: Graph, mismatch: Mismatch, block: Block | None, finding: Finding) -> bool:
     """Ranks that are out of step end up waiting, or being waited for. If so, note who waits."""
     cause, meeting = mismatch.finding, mismatch.meeting
     blamed = set(cause.culprits or meeting.members)
@@ -76,10 +77,19 @@ def _absorbs(mismatch: Mismatch, block: Block | None, finding: Finding) -> bool:
     elif finding.kind == "stalled":
         follows = block.meeting.channel == meeting.channel or not blamed.isdisjoint(finding.culprits)
     else:
-        follows = blamed.issuperset(finding.culprits) or blamed.issuperset(block.ranks)
+        ended_there = _ended_in(graph, meeting)
+        follows = (blamed | ended_there).issuperset(finding.culprits) or blamed.issuperset(block.ranks)
+        cause.waiting += ended_there.intersection(finding.culprits) if follows else ()
     if follows:
         cause.waiting = sorted({*cause.waiting, *finding.waiting} - set(cause.culprits))
     return follows
+
+
+def _ended_in(graph: Graph, meeting: Meeting) -> set[int]:
+    """Ranks whose dumps end with it. In Gloo's, what failed or timed out reads as completed."""
+    if not graph.conditions.is_timeless or meeting.group.backend != "gloo":
+        return set()
+    return {rank for rank, call in meeting.calls.items() if call.id == graph.meetings.of_rank(rank)["id"][-1]}
 
 
 def _last_resort(graph: Graph) -> list[Finding]:

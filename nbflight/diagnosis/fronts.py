@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
+from nbflight.diagnosis.agreement import synchronises
 from nbflight.diagnosis.conditions import Conditions
-from nbflight.diagnosis.meetings import Call, Meeting, Meetings, channel_number, places_in_runs
+from nbflight.diagnosis.meetings import P2P, Call, Meeting, Meetings, channel_number, places_in_runs
 from nbflight.recording.model import NONE, Table
 from nbflight.recording.states import OpFlag, OpState, RankState
 
@@ -31,7 +33,9 @@ class Fronts:
         self._queues: dict[int, list[Pending]] = {}
         self._passed: dict[int, Pending] = {}
         self._running: dict[int, list[Pending]] = {}
+        self._skipped: set[Call] = set()
         detached = self._fill_queues()
+        self._skip_what_has_run()
         self._pass_what_may_be_over()
         self.of = dict(self._running)
         for rank, pending in self._passed.items():
@@ -44,11 +48,13 @@ class Fronts:
                 self.of[pending.call.rank] = [pending]
 
     def is_queued(self, call: Call) -> bool:
-        """Whether it is behind another operation of its rank."""
+        """Whether it is behind another operation of its rank, or only stands in for one that would be."""
+        if call in self._skipped:
+            return True
         front = self._running.get(call.rank)
         if not front or call.state != OpState.SCHEDULED or call.has(OpFlag.DETACHED):
             return False
-        return call.id > front[0].call.id and not _same_batch(call, front[0].call)
+        return call.id > front[0].call.id and not (_same_batch(call, front[0].call) or self._has_run(call))
 
     def _fill_queues(self) -> list[Pending]:
         meetings = self._meetings
@@ -79,6 +85,36 @@ class Fronts:
             groups, last_rows = meetings.operations["group"], np.array(meetings.rank_starts[1:]) - 1
             rows = rows[generations[groups[rows]] >= generations[groups[last_rows[meetings.ranks[rows]]]]]
         return rows
+
+    def _skip_what_has_run(self) -> None:
+        """After a GPU error, a dump's last entries read open though they ran. They waited for nobody."""
+        for queue in self._queues.values():
+            if self._conditions.is_timeless and not self._is_over_elsewhere(queue[0].call):
+                count = next((at for at, pending in enumerate(queue) if self._has_run(pending.call)), 0)
+                self._skipped.update(pending.call for pending in queue[:count])
+                del queue[:count]
+
+    def _has_run(self, call: Call) -> bool:
+        """Whether a peer has completed it, and could not have without this rank. A split can be empty."""
+        if not (self._conditions.is_timeless and self._is_over_elsewhere(call)):
+            return False
+        op, group = self._meetings.signature(call).op, self._meetings.recording.groups[call.group]
+        return synchronises(op) and not op.startswith("all_to_all") and group.backend != "gloo"
+
+    def _is_over_elsewhere(self, call: Call) -> bool:
+        return 0 < call.seq <= self._completed[call.group] and self._meetings.signature(call).op not in P2P
+
+    @cached_property
+    def _completed(self) -> list[int]:
+        """For each group, the last collective that any rank is known to have completed."""
+        meetings, recording = self._meetings, self._meetings.recording
+        highest = np.zeros(len(recording.groups), np.int64)
+        collectives = meetings.order[np.repeat(meetings.is_collective, meetings.sizes)]
+        rows = collectives[meetings.states[collectives] == OpState.COMPLETED]
+        np.maximum.at(highest, meetings.operations["group"][rows], meetings.operations["seq"][rows])
+        counters = recording.progress[recording.progress["receiver"] == NONE]
+        np.maximum.at(highest, counters["group"], counters["completed"])
+        return list(highest.tolist())
 
     def _pass_what_may_be_over(self) -> None:
         """Some calls read as open when they have ended. If nothing holds their meeting up, look past it."""

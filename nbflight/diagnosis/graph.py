@@ -119,8 +119,8 @@ class Graph:
         unseen = [rank for rank in outsiders if rank in self.conditions.unseen]
         if any(call.state == OpState.COMPLETED for call in meeting.calls.values()):
             return []
-        if meeting.seq > 1:  # It did take part before, so only a ring that has wrapped can hide it.
-            outsiders = [rank for rank in outsiders if self.meetings.of_rank(rank)["id"][:1].any()]
+        if meeting.seq > 1:  # It did take part before, so only a dump that lacks its first entry can hide it.
+            outsiders = [rank for rank in outsiders if 0 not in self.meetings.of_rank(rank)["id"][:1]]
         return unseen or [rank for rank in outsiders if rank not in self._in_blocks] or outsiders
 
     def siblings(self, meeting: Meeting) -> list[int]:

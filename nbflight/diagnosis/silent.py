@@ -15,9 +15,9 @@ from nbflight.recording.states import RankState
 
 
 def find_unrecorded(graph: Graph, blocks: list[Block], findings: list[Finding]) -> list[Finding]:
-    """Blame ranks that left no record, unless they may be waiting for a culprit like everybody else."""
+    """Blame ranks that left no record, unless they may only be waiting, like everybody else."""
     conditions, found = graph.conditions, []
-    known = {rank for finding in findings for rank in finding.culprits or finding.waiting}
+    known = {rank for finding in findings for rank in (*finding.culprits, *finding.waiting)}
     groups = [
         set(group.ranks) for group in graph.recording.groups if not known.isdisjoint(group.ranks or known)
     ]

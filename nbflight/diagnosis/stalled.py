@@ -20,6 +20,7 @@ _ALIKE = (
     "The calls agree, so suspect the network, a device, or a kernel that never ends. "
     "NCCL_DEBUG=INFO shows transport errors."
 )
+_UNLISTED = "These dumps do not list the group's members: check first whether one of them left no dump."
 _UNTIMED = " With TORCH_NCCL_ENABLE_TIMING=1, the next dump shows which rank never started it."
 _UNSTORED = " PyTorch's dumps hold no root, reduce op or splits, so those may still differ."
 
@@ -38,7 +39,10 @@ def find_stall(graph: Graph, block: Block) -> Finding | None:
     who, others = rank_list(culprits), [call for call in block.calls if call.rank not in culprits]
     if not culprits:
         outcome = "it never completed" if is_final else f"it has not completed for {ago}"
-        summary, advice = f"all ranks called {what} alike, but {outcome}; nothing singles out a rank", _ALIKE
+        is_all = meeting.group.ranks and len(meeting.calls) == len(meeting.members)
+        callers = "all ranks" if is_all else rank_list(meeting.calls)
+        summary = f"{callers} called {what} alike, but {outcome}; nothing singles out a rank"
+        advice = _ALIKE if meeting.group.ranks else f"{_UNLISTED} {_ALIKE}"
     elif not_begun:
         outcome = "never started it" if is_final else f"has not started it for {ago}"
         summary, advice = f"{who} issued {what}, but its GPU {outcome}", _NOT_BEGUN
@@ -64,7 +68,7 @@ def find_stall(graph: Graph, block: Block) -> Finding | None:
 def _not_begun(block: Block) -> list[int]:
     late = [call.rank for call in block.calls if call.not_begun]
     some_began = any(call.state != OpState.SCHEDULED for call in block.meeting.calls.values())
-    return late if some_began else []
+    return late if some_began or (len(late) == 1 and block.unseen) else []
 
 
 def _not_ended(graph: Graph, block: Block) -> list[int]:

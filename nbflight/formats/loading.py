@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import io
 import os
-from collections.abc import Iterable, Iterator
-from contextlib import closing
+from collections.abc import Sequence
+from contextlib import closing, suppress
+from itertools import chain
 from pathlib import Path
 
 from nbflight.diagnosis import diagnose
@@ -39,30 +40,37 @@ def load(*paths: str | os.PathLike[str]) -> Recording:
 def _load(paths: list[Path]) -> Recording:
     for path in paths:
         path.stat()  # Says why it cannot be reached.
-    if len(paths) == 1 and any(paths[0].glob(f"*{RING_SUFFIX}")):
+    if len(paths) == 1 and any(paths[0].glob(f"rank-*{RING_SUFFIX}")):
         from nbflight.recording.collector import read_rings
 
         return read_rings(paths[0])
     named = [path for path in paths if path.is_file()]
     inside = [file for path in paths if path.is_dir() for file in sources.files_under(path)]
-    recordings, dumps = _search([*map(sources.unpacked, named), map(sources.plain, inside)])
-    if not (recordings.best or dumps.usable):
-        archives = [file for file in inside if file.suffix.lower() in sources.ARCHIVE_SUFFIXES]
-        recordings, dumps = _search(map(sources.unpacked, archives)) if archives else (recordings, dumps)
+    archives = [file for file in inside if file.suffix.lower() in sources.ARCHIVE_SUFFIXES]
+    recordings, dumps = _search(named, inside)
+    if archives and not (recordings.best or dumps.usable):
+        recordings, dumps = _search(archives)
+    elif archives and len(dumps.usable) < dumps.least_world:
+        # Some hosts' dumps may have come packed. But the archives may as well be unrelated, and large.
+        small = [file for file in archives if file.stat().st_size <= limits.MAX_DOCUMENT_BYTES]
+        with suppress(FlightError):
+            dumps = _search(named + small, inside)[1]
     if recordings.best:
         return recordings.chosen(bool(dumps.usable))
     if dumps.usable:
         return pytorch_reader.assemble(dumps)
     problems = [*recordings.problems, *dumps.damaged.values()]
     where = paths[0] if len(paths) == 1 else f"these {len(paths)} paths"
+    if dumps.packed:
+        problems.append(f"{dumps.packed} is packed twice: unpack the outer archive, and give the folder")
     raise FlightError(problems[0] if problems else f"found no .nbflight file and no PyTorch dump in {where}")
 
 
-def _search(found: Iterable[Iterator[Source]]) -> tuple[_Recordings, Dumps]:
+def _search(to_unpack: Sequence[Path], plain: Sequence[Path] = ()) -> tuple[_Recordings, Dumps]:
     recordings = _Recordings()
     with closing(Workers()) as workers:
         finder = Finder(workers)
-        for source in (source for some in found for source in some):
+        for source in chain(*map(sources.unpacked, to_unpack), map(sources.plain, plain)):
             (recordings if source.is_recording else finder).offer(source)
         return recordings, finder.dumps()
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from nbflight.errors import FlightError
 from nbflight.formats import limits
-from nbflight.formats.pytorch_parser import COMPLETED, RETIRED, SCHEDULED
+from nbflight.formats.pytorch_parser import COMPLETED, RETIRED, SCHEDULED, STARTED
 from nbflight.recording.model import NONE, Shape, Table
 
 _NAME = re.compile(r"(?:([^:]*):)?\s*(\S*)(?:\s+\d+(?:->|<-)(\d{1,9})\b)?")
@@ -98,6 +98,7 @@ class Dump:
         )
         self.columns["batch"] = np.broadcast_to(np.int64(NONE), len(self.columns["id"]))
         self._fold_batches()
+        self._reopen_timeouts()
 
     def _keep(self, rows: Table) -> None:
         self.columns = {name: column[rows] for name, column in self.columns.items()}
@@ -123,6 +124,15 @@ class Dump:
             or np.isin(self.columns["issued_ns"], other.columns["issued_ns"]).any().item()
         )
 
+    def stuck_after_use(self) -> set[tuple[str, str]]:
+        """The groups in which an operation other than the first is open."""
+        is_stuck = (self.columns["state"] < COMPLETED) & (self.columns["seq"] > 1)
+        return {
+            group
+            for kind in set(self.columns["kind"][is_stuck].tolist())
+            if (group := self.kinds[kind].group)
+        }
+
     def fullness(self) -> tuple[int, ...]:
         done = self.columns["id"][self.columns["state"] >= COMPLETED]
         return (
@@ -130,6 +140,16 @@ class Dump:
             int(done.max(initial=NONE)),
             sum(map(len, self.stacks)),
         )
+
+    def _reopen_timeouts(self) -> None:
+        """A backend that marks what it completes has given up on what it only retired at the end."""
+        states = self.columns["state"]
+        completed = np.flatnonzero(states == COMPLETED)
+        if len(completed):
+            can_tell = self.by_kind([split_name(kind.name).backend != "gloo" for kind in self.kinds])
+            rows = np.flatnonzero((states == RETIRED) & can_tell)
+            rows = rows[rows > completed[-1]]
+            states[rows] = np.where(self.columns["started_ns"][rows] > 0, STARTED, SCHEDULED)
 
     def _fold_batches(self) -> None:
         """A batch's members never change state: the entry after them does. Make them the operations."""

@@ -14,15 +14,16 @@ from nbflight.errors import FlightError
 from nbflight.formats import limits
 from nbflight.formats.pytorch_dump import Dump
 from nbflight.formats.pytorch_workers import Answer, Workers
-from nbflight.formats.sources import READ_ERRORS, Source
+from nbflight.formats.sources import ARCHIVE_SUFFIXES, READ_ERRORS, Source
 
 _HEAD_BYTES = 4096
+_SPARSEST = 64  # Where no dump states the world's size: ranks for each dump that is there.
 _DUMP_START = re.compile(rb"\x80|[\xef\xbb\xbf\xff\xfe\s]*[{\[]|[(}\]]")
 _DUMP_KEY = re.compile(rb"entries|pg_config|pg_status|profiling_name|nccl_comm_state|pg_id|frames")
 _EXTENSION = re.compile(
     r"( \(\d+\)| - Copy| copy( \d+)?)?(\.(json|pkl|pickle|bin|dump|trace))*$", re.IGNORECASE
 )
-_DUMP_NAME = re.compile(r"(trace|rank|dump).*\d$(?<!\.bz2)|^\d+$", re.IGNORECASE)
+_DUMP_NAME = re.compile(r"(trace|rank|dump).*\d$|^\d+$", re.IGNORECASE)
 
 
 @dataclass
@@ -39,6 +40,14 @@ class _File:
     def pattern(self) -> str:
         return re.sub(r"\d+", "0", basename(self.name))
 
+    @cached_property
+    def first_word(self) -> str:
+        return re.split(r"[\W\d_]", self.stem.lstrip("_"))[0]
+
+    @cached_property
+    def dump(self) -> Dump:
+        return Dump(self.name, self.result()[1])
+
     def result(self) -> Answer:
         return self.answer.result() if isinstance(self.answer, Future) else self.answer
 
@@ -47,6 +56,11 @@ class _File:
 class Dumps:
     usable: dict[int, Dump] = field(default_factory=dict)
     damaged: dict[int, str] = field(default_factory=dict)  # A sentence for each.
+    packed: str = ""  # An archive that was seen and not opened.
+
+    @property
+    def least_world(self) -> int:
+        return max((max(rank + 1, dump.least_world) for rank, dump in self.usable.items()), default=0)
 
 
 class Finder:
@@ -55,10 +69,14 @@ class Finder:
     def __init__(self, workers: Workers) -> None:
         self._workers = workers
         self._files: list[_File] = []
+        self._packed = ""
 
     def offer(self, source: Source) -> None:
         is_likely = source.is_named or bool(_DUMP_NAME.search(_stem(source.name)))
         if basename(source.name).startswith("._"):  # macOS puts one beside each file in an archive.
+            return
+        if source.name.lower().endswith(ARCHIVE_SUFFIXES) and not source.is_named:
+            self._packed = source.name
             return
         try:
             answer = self._read(source, is_likely)
@@ -97,16 +115,20 @@ class Finder:
     def dumps(self) -> Dumps:
         good = self._good()
         rank_of = _numbering(good)
-        dumps = Dumps()
+        dumps = Dumps(packed=self._packed)
         for file in good:
-            dump, rank = Dump(file.name, file.result()[1]), rank_of(file)
+            dump, rank = file.dump, rank_of(file)
             assert rank is not None
             dumps.usable[rank] = _one_of(rank, dumps.usable[rank], dump) if rank in dumps.usable else dump
-        patterns = {file.pattern for file in good}
-        world = max((max(rank + 1, dump.least_world) for rank, dump in dumps.usable.items()), default=0)
+        patterns, words = {file.pattern for file in good}, {file.first_word for file in good}
+        world = dumps.least_world
         for file in self._files:
             (outcome, why), rank = file.result(), rank_of(file)
-            fills_gap = rank is not None and rank not in dumps.usable and (rank < world or not good)
+            fills_gap = (
+                rank is not None
+                and rank not in dumps.usable
+                and (not good or (rank < world and file.first_word in words))
+            )
             is_meant = file.pattern in patterns or (fills_gap and bool(_DUMP_NAME.search(file.stem)))
             if outcome == "refused" and (
                 is_meant or (file.is_named and (not good or rank not in dumps.usable))
@@ -129,15 +151,27 @@ def _numbering(files: list[_File]) -> Callable[[_File], int | None]:
         lambda file: _number(r"rank\D?(\d+)", file.stem),
         lambda file: _number(r"(\d+)", file.stem),
         lambda file: None if re.search(r"\d", file.stem) else _number(r"(\d+)$", dirname(file.name)),
+        lambda file: _number(r".*rank\D?(\d+)", file.name),
     ]
-    possible = [(read, ranks) for read in readings if None not in (ranks := {read(file) for file in files})]
+    possible = [read for read in readings if None not in map(read, files)]
     if not possible:
         name = next((file.name for file in files if readings[0](file) is None), files[0].name)
         raise FlightError(
             f"{name} is a dump, but its name does not end in a rank below {limits.MAX_RANKS:,}: "
             "name it like nccl_trace_rank_3"
         )
-    return max(possible, key=lambda reading: len(reading[1]))[0]
+    return max(possible, key=lambda read: _merit(files, read))
+
+
+def _merit(files: list[_File], read: Callable[[_File], int | None]) -> tuple[bool, bool, int]:
+    """The right reading gives no rank two runs, stays within the world, and tells most files apart."""
+    firsts: dict[int, Dump] = {}
+    clashes = 0
+    for file in files:
+        first = firsts.setdefault(read(file) or 0, file.dump)
+        clashes += first is not file.dump and not first.is_same_run(file.dump)
+    world = max((file.dump.world_size or 0 for file in files), default=0) or _SPARSEST * len(files)
+    return not clashes, max(firsts, default=0) < world, len(firsts)
 
 
 def _number(pattern: str, text: str) -> int | None:

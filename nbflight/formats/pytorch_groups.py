@@ -34,6 +34,10 @@ class Groups:
                 pg_id: self._number(dump, kind, generations[rank][pg_id] + shift, own_latest + shift)
                 for pg_id, kind in kinds[rank].items()
             }
+        self._ids: dict[frozenset[int], dict[int, int]] = {}
+        for rank, dump in dumps.items():
+            ids = self._ids.setdefault(frozenset(dump.status), {})
+            ids.update({index: pg_id for pg_id, index in self.of[rank].items()})
         self._by_name = {
             (group.name, group.ranks): index
             for index, group in enumerate(self.table)
@@ -61,7 +65,12 @@ class Groups:
         return self._numbers[key]
 
     def without_entries(self, rank: int, dump: Dump) -> dict[int, int]:
-        """Like ``of``, for groups that only pg_status counts. Ids and names count up in one order."""
+        """Like ``of``, for groups that only pg_status counts."""
+        found = self._by_order(rank, dump) or self._like_peers(rank, dump)
+        return {pg_id: index for pg_id, index in found.items() if pg_id not in self.of[rank]}
+
+    def _by_order(self, rank: int, dump: Dump) -> dict[int, int]:
+        """Ids and names count up in one order."""
         names = sorted((name for name in dump.config if _is_counted(name)), key=int)
         pg_ids = sorted(dump.status)
         if len(names) != len(pg_ids) or len(names) != len(dump.config):
@@ -72,8 +81,15 @@ class Groups:
         }
         if any(found.get(pg_id) != index for pg_id, index in self.of[rank].items()):
             return {}
+        return {pg_id: index for pg_id, index in found.items() if index is not None}
+
+    def _like_peers(self, rank: int, dump: Dump) -> dict[int, int]:
+        """Members that count the same ids have, as a rule, the same id for the group that they share."""
+        used = set(self.of[rank].values())
         return {
-            pg_id: index for pg_id, index in found.items() if index is not None and pg_id not in self.of[rank]
+            pg_id: index
+            for index, pg_id in self._ids.get(frozenset(dump.status), {}).items()
+            if index not in used and self.table[index].name in dump.config
         }
 
 
@@ -118,4 +134,8 @@ def implied_world_size(dumps: Mapping[int, Dump]) -> int:
         for row in rows.values()
         if sum(row) == len(dumps) and len(row) * max(row) == sum(row) + 1
     ]
-    return max(grids) if len(grids) > 1 else 0
+    if len(grids) > 1:
+        return max(grids)
+    # A rank cannot hang alone in a group. If its partner has used that before, the partner's dump is lost.
+    is_alone = any(sizes[group] == 1 for dump in dumps.values() for group in dump.stuck_after_use())
+    return len(dumps) + (is_alone and all(dump.is_whole and not dump.is_empty for dump in dumps.values()))

@@ -18,7 +18,7 @@ from nbflight.formats.pytorch_names import DTYPES, OPERATIONS, OTHER_OPERATIONS
 from nbflight.recording.model import NONE, OPERATION, PROGRESS, Frame, Job, Rank, Recording, Signature, Table
 from nbflight.recording.states import OpFlag, OpState
 
-_APART_NS = 60 * 10**9
+_APART_NS = 5 * 10**9
 _MAX_NOTES = 8
 _RECORDER_OFF = (
     "Every dump is empty: the recorder was off. Run again with TORCH_FR_BUFFER_SIZE=2000 "
@@ -113,9 +113,9 @@ def _far_apart(dumps: dict[int, Dump]) -> list[str]:
         if len(dump.columns["id"]) and dump.is_whole
     }
     began = max((int(issued[0]) for issued in times.values()), default=0)
-    early = {
-        rank: began - int(issued[-1]) for rank, issued in times.items() if began - int(issued[-1]) > _APART_NS
-    }
+    # A rank may well wait long in its first operation. But it does not finish several without the others.
+    busy = [rank for rank in times if np.count_nonzero(dumps[rank].columns["state"] >= parser.COMPLETED) > 1]
+    early = {rank: gap for rank in busy if (gap := began - int(times[rank][-1])) > _APART_NS}
     if not early:
         return []
     return [

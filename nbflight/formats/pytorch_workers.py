@@ -16,7 +16,6 @@ from nbflight.formats.pytorch_parser import HEADER_BYTES
 
 Answer = tuple[str, Any]
 _MAX_WORKERS = 4
-_PIPE_BYTES = 1 << 20
 
 
 class Workers:
@@ -43,7 +42,6 @@ class Workers:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.DEVNULL,
-                pipesize=_PIPE_BYTES,
             )
         process = self._processes[thread]
         assert process.stdin

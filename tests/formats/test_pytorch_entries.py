@@ -78,3 +78,89 @@ def test_open_operations_that_a_ring_has_overwritten_are_not_taken_for_finished(
     status = {"0": {"last_enqueued_collective": 30, "last_completed_collective": 5}}
     rings = [[entry(seq, seq, state="scheduled") for seq in range(first, 31)] for first in (20, 22)]
     assert verdict_of(tmp_path, rings, pg_status=status) == [("stalled", [])]
+
+
+def grid(*groups):
+    return {str(name): {"desc": "", "ranks": str(ranks)} for name, ranks in enumerate(groups, 1)}
+
+
+def counts(**by_id):
+    return {
+        key[1:]: {"last_enqueued_collective": issued, "last_completed_collective": completed}
+        for key, (issued, completed) in by_id.items()
+    }
+
+
+def test_what_nccl_retired_without_completing_is_still_stuck(tmp_path):
+    def gave_up(op):
+        return [entry(0, 1), entry(1, 1, op, "scheduled", retired=True, p2p_seq_id=1)]
+
+    assert verdict_of(tmp_path, [gave_up("recv 0<-1"), gave_up("recv 1<-0")]) == [("deadlock", [0, 1])]
+
+
+def test_after_a_gpu_error_entries_that_have_run_wait_for_nobody(tmp_path):
+    def active(index, seq, op="all_reduce", group="1"):
+        return entry(index, seq, op, "scheduled", group=(group, ""))
+
+    entries = [
+        [active(7, 0, "recv 0<-1", "2"), active(8, 5)],
+        [active(9, 6)],
+        [active(3, 0, "send 1->0", "2")],
+    ]
+    statuses = [counts(_1=(5, 4)), counts(_1=(6, 5)), {}]
+    config = grid([0, 1], [0, 2])
+    save(tmp_path, {i: dump(entries[i], pg_config=config, pg_status=statuses[i]) for i in range(3)})
+    assert verdict(nbflight.load(tmp_path).diagnose()) == [("stalled", [0])]
+
+
+def test_pg_status_is_understood_where_groups_have_hashes_for_names(tmp_path):
+    config = {"9fe1": {"desc": "tp", "ranks": "[0, 1]"}}
+    stuck = entry(6, 7, state="scheduled", process_group=("9fe1", "tp"))
+    assert verdict_of(tmp_path, [[stuck], []], pg_config=config, pg_status=counts(_0=(7, 7))) == [
+        ("stalled", [0])
+    ]
+
+
+def test_ranks_that_timed_out_in_a_gloo_mismatch_only_wait(tmp_path):
+    def on(index, seq, group, op="all_reduce", state="completed"):
+        return entry(index, seq, op, state, "gloo", (group, "undefined"))
+
+    entries = [
+        [on(0, 1, "1", "broadcast")],
+        [on(0, 1, "1")],
+        [on(0, 1, "2"), on(1, 1, "1")],
+        [on(0, 1, "2"), on(1, 2, "2", state="scheduled")],
+    ]
+    assert verdict_of(tmp_path, entries, pg_config={}) == [("mismatch", [0])]
+
+
+def test_a_gloo_rank_with_no_active_entries_can_be_the_missing_member(tmp_path):
+    entries = [[entry(6, 4, "barrier", "scheduled", "gloo", (name, "undefined"))] for name in "12"]
+    assert verdict_of(tmp_path, [*entries, []], pg_config={}, pg_status=counts(_1=(3, 3))) == [
+        ("missing", [2])
+    ]
+
+
+def test_a_gpu_that_never_started_explains_more_than_a_lost_dump(tmp_path):
+    save(tmp_path, {0: dump([entry(0, 1, duration_ms=1.0), entry(1, 2, state="scheduled")], 2)})
+    assert verdict(nbflight.load(tmp_path).diagnose()) == [("stalled", [0])]
+
+
+def test_a_rank_without_a_dump_may_wait_for_one_that_waits(tmp_path):
+    def on(group, *states):
+        return [entry(int(group) * 9 + i, i + 1, state=it, group=(group, "")) for i, it in enumerate(states)]
+
+    entries = {0: on("1", "completed"), 1: on("2", "completed") + on("1", "completed", "scheduled")}
+    entries[1] = [each | {"record_id": index} for index, each in enumerate(entries[1])]
+    entries[3] = on("3", "scheduled")
+    config = grid([0, 1], [1, 2], [2, 3])
+    save(tmp_path, {rank: dump(own, pg_config=config) for rank, own in entries.items()})
+    assert verdict(nbflight.load(tmp_path).diagnose()) == [("missing", [0])]
+
+
+def test_gloo_lists_no_ranks_but_a_lone_member_shows_that_the_last_dump_is_lost(tmp_path):
+    def on(group, *states):
+        return [entry(i, i + 1, "barrier", it, "gloo", (group, "undefined")) for i, it in enumerate(states)]
+
+    entries = [on("1", "completed"), on("1", "completed"), on("2", "completed", "scheduled")]
+    assert verdict_of(tmp_path, entries, pg_config={}) == [("missing", [3])]

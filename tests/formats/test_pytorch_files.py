@@ -20,7 +20,7 @@ import nbflight
 from nbflight.cli import main
 from nbflight.diagnosis.report import describe, desync_report
 from tests.diagnosis.scene import verdict
-from tests.formats.dumps import VERSIONS, as_version, dump, entry, save, skipped
+from tests.formats.dumps import BEGINNING_NS, VERSIONS, as_version, dump, entry, save, skipped
 
 MISSING = [("missing", [2])]
 
@@ -70,6 +70,8 @@ def test_json_whose_numbers_a_tool_has_turned_into_floats(tmp_path):
         "rank_{}_1750000000",
         "rank_{} (1)",
         "rank_{}/flight.bin",
+        "rank_{}/attempt_0/dump_1.pkl",
+        "rank_{0}_pid2071{0}",
         "résumé {}",
     ],
 )
@@ -88,6 +90,7 @@ def test_unrelated_files_are_passed_over(tmp_path):
         "slurm-12.out": b"",
         "._nccl_trace_rank_9": b"\0\5\26\7",
         "weights.zip": b"PK",
+        "keys.ring": b"",
         "manifest.json": b'{"entries": []}',
         "errors_rank_9.json": b"[]",
         "config_5.json": b'{"entries": [1, 2]}',
@@ -112,6 +115,30 @@ def test_dumps_that_were_each_compressed(tmp_path):
         verdict_of(save(tmp_path, skipped(), "rank_{}.gz", lambda it: gzip.compress(pickle.dumps(it))))
         == MISSING
     )
+
+
+def test_some_hosts_packed_their_dumps_and_others_did_not(tmp_path, capsys):
+    dumps = skipped()
+    shutil.make_archive(tmp_path / "job/host1", "gztar", save(tmp_path / "host1", {2: dumps.pop(2)}))
+    assert "packed twice" in refusal(capsys, shutil.make_archive(tmp_path / "all", "zip", tmp_path / "job"))
+    assert nbflight.load(save(tmp_path / "job", dumps)).job.notes == []
+
+
+def test_a_copy_whose_name_ends_in_another_number(tmp_path):
+    dumps = {rank: dump([entry(0, 1, time_created_ns=rank + 1)]) for rank in range(4)}
+    save(save(tmp_path, dumps), {3: dumps[3]}, "nccl_trace_rank_{} 2")
+    assert nbflight.load(tmp_path).diagnose().status == "healthy"
+
+
+def test_another_pickle_does_not_stand_in_for_a_lost_dump(tmp_path):
+    (save(tmp_path, skipped()) / "nccl_trace_rank_2").unlink()
+    assert verdict_of(save(tmp_path, {2: tmp_path}, "rng_state_rank_{}.pkl")) == MISSING
+
+
+def test_a_dump_left_over_from_an_earlier_run_is_pointed_out(tmp_path):
+    earlier = [entry(i, i + 1, time_created_ns=BEGINNING_NS - 20 * 10**9 + i) for i in range(2)]
+    (note,) = nbflight.load(save(tmp_path, skipped() | {1: dump(earlier)})).job.notes
+    assert "rank 1 recorded came 20 s before" in note
 
 
 @pytest.mark.parametrize("length", [0, 3, 400])
