@@ -15,7 +15,7 @@ _NOT_BEGUN = (
     "Something earlier on that rank's GPU stream has not ended: an endless or very slow kernel, or a "
     "faulty GPU. Run with CUDA_LAUNCH_BLOCKING=1 to find the kernel, and check nvidia-smi and dmesg."
 )
-_NOT_ENDED = "Suspect that rank's GPU or network link: check nvidia-smi, dmesg (Xid errors) and its log."
+_NOT_ENDED = "Suspect that rank's network link or GPU: check its log, dmesg and, for a GPU, nvidia-smi."
 _ALIKE = (
     "The calls agree, so suspect the network, a device, or a kernel that never ends. "
     "NCCL_DEBUG=INFO shows transport errors."

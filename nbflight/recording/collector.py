@@ -157,7 +157,7 @@ class Collector:
         """Put a state that was seen from outside, or its end, among the changes."""
         self.version += 1
         rank = source.to_rank()
-        shown = source.outside_state and (rank.state, rank.detail, rank.stack)
+        shown = (rank.state, rank.detail, rank.stack) if source.outside_state else None
         if shown != source.shown:
             time_ns = rank.since_ns if shown else now_ns
             self.story.change(Change(time_ns, rank.rank, rank.state, rank.detail, rank.cell, rank.stack))

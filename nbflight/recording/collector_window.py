@@ -17,7 +17,8 @@ _MAX_PINNED = 16_384
 
 def _keys(ranks: Table, ids: Table) -> Table:
     """One number for each operation, which sorts by rank and then id."""
-    return ranks.astype(np.int64) << _ID_BITS | ids
+    keys: Table = ranks.astype(np.int64) << _ID_BITS | ids
+    return keys
 
 
 class Window:
@@ -35,7 +36,8 @@ class Window:
         return self._open
 
     def _places(self, ranks: Table, ids: Table) -> Table:
-        return ranks.astype(np.int64) * self.size + ids % self.size
+        places: Table = ranks.astype(np.int64) * self.size + ids % self.size
+        return places
 
     def append(self, rows: Table) -> None:
         """Add operations that come after all that their ranks have here."""

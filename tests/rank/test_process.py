@@ -212,7 +212,7 @@ dist.all_reduce(x); x.sum().item(); dist.barrier()
 if rank: os._exit(9)
 time.sleep(1); dist.all_reduce(x); time.sleep(600)
 """
-    quiet = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0", "TORCH_NCCL_DUMP_ON_TIMEOUT": "0"}
+    quiet = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0", "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "1000"}
     with Scripts(tmp_path, START + code, 2, BACKEND=backend, **quiet) as job:
         monitor = job.monitor()
         wait_for(lambda: "error" in [dump["label"] for dump in monitor.status()["dumps"]], "its dump", 50)

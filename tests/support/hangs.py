@@ -20,7 +20,8 @@ def hang_and_abort(notebook, code, kind="missing"):
         wait_for_finding(monitor, kind)
     except AssertionError as error:
         raise AssertionError(f"{error}\n{cell.text}\n{cell.error}") from None
-    assert monitor.abort()["stuck"] == [], cell.text
+    stuck = monitor.abort()["stuck"]
+    assert stuck == [], f"{stuck}\n{cell.text}"
     assert cell.wait(60).error_name == "Aborted", f"{cell.text}\n{cell.error}"
     print(cell.text, cell.error)
     return cell.error

@@ -64,8 +64,9 @@ class Lane:
                 noted = self.before(call, device)
         except Exception as error:
             recorder.switch_off(error)
-        if group.broken:
-            raise FlightError(group.broken)
+        # Again, because recording an event waits while the launch queue is full, and an abort may have come.
+        if self.session.aborter.refusing is not None or group.broken:
+            self.admit()
         try:
             if group.aborted:
                 group.rebuild()
