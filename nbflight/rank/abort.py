@@ -85,6 +85,7 @@ class Aborter:
         try:
             self._report(abort, "holding")
             self._let_traffic_stop()
+            self._session.tracker.is_cautious = True
             self._signal_main()
             for library in self._session.libraries:
                 self._step(library.rescue)
@@ -92,6 +93,7 @@ class Aborter:
             abort.cut_ordered.wait(settings.rescue_wait + 2 * settings.abort_wait)
             self._cut(abort)
         finally:
+            self._session.tracker.is_cautious = False
             abort.was_cut.set()
         self._report(abort, "cut")
         if self._free_main(abort):

@@ -2,7 +2,7 @@
 
 Any driver call can block while a stream is stuck, so they release the GIL. The exceptions are the
 watchdog's many small queries, which would otherwise each wait their turn to get the GIL back; it
-makes them only after ``Gpu.wait_for_driver`` has shown that the driver answers.
+keeps the GIL only while operations are completing, and ``Gpu.wait_for_driver`` has just returned.
 """
 
 from __future__ import annotations
@@ -51,9 +51,9 @@ class Gpu:
     """A device that the job already uses."""
 
     def __init__(self, index: int) -> None:
-        self._driver, quick = _libraries()
+        self._driver, self._quick = _libraries()
         self._record, self._is_capturing = self._driver.cuEventRecord, self._driver.cuStreamIsCapturing
-        self._query, self._elapsed = quick.cuEventQuery, quick.cuEventElapsedTime
+        self.keep_gil(True)
         device, self._context, identity = c_int(), c_void_p(), ctypes.create_string_buffer(16)
         check(self._driver.cuDeviceGet(byref(device), index))
         check(self._driver.cuDevicePrimaryCtxRetain(byref(self._context), device))
@@ -68,6 +68,11 @@ class Gpu:
         self._anchor: Event | None = None  # The event that times are measured from.
         self._unused = self._new_event(False)
         self._anchor_ns = 0
+
+    def keep_gil(self, keep: bool) -> None:
+        """In ``has_fired`` and ``elapsed_ns``."""
+        library = self._quick if keep else self._driver
+        self._query, self._elapsed = library.cuEventQuery, library.cuEventElapsedTime
 
     @contextmanager
     def current(self) -> Iterator[None]:

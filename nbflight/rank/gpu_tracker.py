@@ -13,6 +13,8 @@ from time import monotonic, time_ns
 from nbflight.rank.cuda_driver import CudaError, Gpu
 from nbflight.rank.recorder import COMPLETED, FAILED, STARTED, Operation, Recorder
 
+_STALLED_AFTER_S = 0.5
+
 
 class GpuTracker:
     def __init__(self, recorder: Recorder, timed: bool, on_error: Callable[[str], None]) -> None:
@@ -23,10 +25,17 @@ class GpuTracker:
         self._open: list[Operation] = []
         self._polling = threading.Lock()
         self._captured_at = -1e9
+        self._moved_at = monotonic()
+        # Set while an abort rescues state and cuts: nothing may then ask CUDA or NCCL with the GIL held.
+        self.is_cautious = False
 
     @property
     def busy(self) -> bool:
         return bool(self._new or self._open)
+
+    @property
+    def is_stalled(self) -> bool:
+        return bool(self._open) and monotonic() - self._moved_at > _STALLED_AFTER_S
 
     def is_capturing(self, gpu: Gpu, stream: int) -> bool:
         """What is captured does not run now, and its replays pass no tap."""
@@ -56,17 +65,23 @@ class GpuTracker:
         if not self.busy or not self._polling.acquire(timeout=1):
             return
         try:
+            finished = self._recorder.finished
+            if not self._open:
+                self._moved_at = monotonic()
             self._open += [self._new.popleft() for _ in range(len(self._new))]
             for gpu in {launch.gpu for launch in self._open}:
                 self._poll_gpu(
                     gpu, [each for each in self._open if each.gpu is gpu and each.state <= STARTED]
                 )
+            if finished != self._recorder.finished:
+                self._moved_at = monotonic()
         finally:
             self._polling.release()
 
     def _poll_gpu(self, gpu: Gpu, launches: list[Operation]) -> None:
         try:
             with gpu.current():
+                gpu.keep_gil(not (self.is_cautious or self.is_stalled))
                 gpu.wait_for_driver()
                 for launch in self._complete_timed(gpu, launches) if self.timed else launches:
                     self._advance(launch)
@@ -93,7 +108,7 @@ class GpuTracker:
     def _advance(self, launch: Operation) -> None:
         ask, end, started, now = launch.duration, launch.end, launch.started_ns, time_ns()
         if end is None:
-            gpu_ns = None if ask is None else ask()
+            gpu_ns = None if ask is None or self.is_cautious else ask()
         elif self.timed:
             (gpu_ns,) = launch.gpu.elapsed_ns([launch.start], [end])
         else:

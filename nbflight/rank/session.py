@@ -20,6 +20,7 @@ from nbflight.monitor.jobs import JobFolder
 from nbflight.rank import stacks
 from nbflight.rank.abort import Aborter
 from nbflight.rank.cuda_driver import Gpu
+from nbflight.rank.gc_pause import GcPause
 from nbflight.rank.gil_checker import GilChecker
 from nbflight.rank.gpu_tracker import GpuTracker
 from nbflight.rank.recorder import Counted, Recorder
@@ -96,6 +97,7 @@ class Session:
         self.tracker = GpuTracker(self.recorder, self.settings.timing, self.report_error)
         gil_pipe = path.with_suffix(ring.GIL_SUFFIX)
         self.gil_checker = None if active else GilChecker(gil_pipe, self.settings.gil_after)
+        self.gc_pause = GcPause()
         self.aborter = Aborter(self, active)
         self._known_error = getattr(sys, "last_value", None)
         self._threads = self._start_threads()
@@ -223,6 +225,7 @@ class Session:
         self._leave()
         for thread in self._threads:
             thread.join(2)
+        self.gc_pause.end()
         if self.gil_checker:
             self.gil_checker.disarm()
             self.gil_checker.close()
@@ -245,6 +248,7 @@ class Session:
         self.closed = threading.Event()
         self.recorder.on = False
         self.aborter.refusing = None
+        self.gc_pause.end()
         self._leave()
 
 

@@ -46,7 +46,12 @@ class Heartbeat(Periodic):
 
     def duties(self) -> tuple[Callable[[], None], ...]:
         checker = self.session.gil_checker
-        return (checker.rearm, self._take_orders) if checker else (self._take_orders,)
+        return self._take_orders, self._pause_gc, *([checker.rearm] if checker else [])
+
+    def _pause_gc(self) -> None:
+        tracker, abort = self.session.tracker, self.session.aborter.refusing
+        is_rescuing = tracker.busy and abort is not None and not abort.was_cut.is_set()
+        self.session.gc_pause.update(tracker.is_stalled, is_rescuing)
 
     def _take_orders(self) -> None:
         file = self.session.recorder.ring

@@ -82,6 +82,13 @@ def test_ranks_that_the_nccl_watchdog_killed_were_only_waiting():
     assert (finding.kind, finding.culprits, finding.proven) == ("missing", [2], True)
 
 
+def test_a_rank_that_ran_on_after_an_nccl_timeout_until_it_was_killed_was_only_waiting():
+    scene = Scene(backend="nccl")
+    scene.failed([0, 1, 3], at=10, end=70.5, group=scene.group(scene.all, timeout_s=60))
+    scene.state([0, 1, 3], "dead", at=80, detail="killed by SIGABRT", ended=True)
+    assert scene.state([2], "running", ended=True).verdict() == [("missing", [2])]
+
+
 def test_killing_a_whole_job_keeps_the_hang_that_it_had():
     for began, expected in [(10, [("missing", [2])]), (49.9, [("dead", [0, 1, 2, 3])])]:
         scene = Scene().open([0, 1, 3], at=began)

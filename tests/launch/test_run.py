@@ -53,15 +53,16 @@ def test_a_hang_is_printed_withdrawn_and_kept_at_ctrl_c(launch, backend, root):
 
 
 def test_on_hang_abort_ends_a_suspected_hang_after_the_time_given(launch, backend):
-    options = "--on-hang", "abort", "--abort-after", 6, "--stall-after=1", "--max-restarts", 3
+    patience = 6 if backend == "gloo" else 30  # Longer than making the group takes.
+    options = "--on-hang", "abort", "--abort-after", patience, "--stall-after=1", "--max-restarts", 3
     run = launch(*RUN, *one_host(), *options, JOB, "skip", JOB_BACKEND=backend)
 
     assert run.wait() != 0
-    assert "The hang has lasted 6 s" in run.output
+    assert f"The hang has lasted {patience} s" in run.output
     recording = nbflight.load("nbflight-dumps")
     (finding,) = recording.diagnose().findings
     assert (finding.kind, recording.job.attempt) == ("missing", 0)
-    assert recording.job.taken_ns - finding.since_ns >= 6e9
+    assert recording.job.taken_ns - finding.since_ns >= patience * 1e9
     assert finding.summary in run.output.splitlines()[-2 - len(finding.details) - 1]
 
 

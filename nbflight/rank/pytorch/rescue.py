@@ -26,6 +26,7 @@ from nbflight.rank.status import THREAD_PREFIX
 
 _PATIENCE_S = 0.4
 _ATTEMPTS = 5
+_STEP_S = 0.05  # For an optimizer's step that began during the copy to end, and so be seen.
 _BASE_WAIT_S = 20
 _SLOWEST_BYTES_PER_S = 100e6
 
@@ -128,6 +129,7 @@ class Rescue(threading.Thread):
         self._steps.drop_done()
         finished = self._session.recorder.finished
         snapshot.take()
+        time.sleep(_STEP_S)
         self._session.tracker.poll()
         return finished == self._session.recorder.finished and not self._steps.drop_done()
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import threading
 import time
 from contextlib import AbstractContextManager
@@ -20,7 +21,7 @@ from nbflight.rank.pytorch.recovery import Recovery
 from nbflight.rank.pytorch.size_board import SizeBoard
 from nbflight.rank.pytorch.store import AbortableStore, Meetings
 from nbflight.rank.pytorch.works import Works
-from nbflight.rank.recorder import Channel, Counted
+from nbflight.rank.recorder import FAILED, Channel, Counted
 from nbflight.rank.session import Library, Session
 from nbflight.recording.model import SETUP, Group
 
@@ -86,8 +87,20 @@ class World(Library):
         if self.session.tracker.busy and self.session.aborter.refusing is None:
             for group in list(groups.watched.values()):
                 backend = group.nccl_backend()
-                if backend is not None and backend.get_error().name == "COMM_ERROR":
+                error = "" if backend is None else backend.get_error().name
+                if error == "COMM_ERROR":
                     self.session.report_error(f"Asynchronous NCCL error in group {group.name}")
+                elif error == "TIMEOUT" and self._pytorch_aborts():
+                    self._fail_open(group.lanes["cuda"].counted)
+
+    def _pytorch_aborts(self) -> bool:
+        return not self.session.takes_over and os.environ.get("TORCH_NCCL_ASYNC_ERROR_HANDLING") != "0"
+
+    def _fail_open(self, counted: Counted) -> None:
+        """Before PyTorch aborts the communicator, after which they would look completed."""
+        for operation in list(self.session.recorder.open.values()):
+            if operation.counted is counted:
+                self.session.recorder.finish(operation, FAILED)
 
     def note_memory(self) -> None:
         if self.session.gpu is not None:
