@@ -206,9 +206,10 @@ def join_job(key: str, name: str, settings: Settings, origin_pid: int = 0) -> Jo
     """The job of this host's living processes that gave the same key, or else a new one."""
     with _changing_root():
         joined = (job for job in list_jobs() if job.key == key and job.members() and job.running)
-        folder = next(joined, None) or _make(name, "script", settings, key=key, origin_pid=origin_pid)
-        pid, started = processes.identity(os.getpid())
-        (folder.path / f"member-{pid}-{started}-{time.time_ns()}").touch()
+        if folder := next(joined, None):
+            _enrol(folder.path)
+        else:
+            folder = _make(name, "script", settings, key=key, origin_pid=origin_pid)
     return _enter(folder)
 
 
