@@ -1,10 +1,13 @@
 import os
 import shutil
-import socket
+import signal
 import tempfile
 from pathlib import Path
 
 import pytest
+
+# A shell ignores SIGINT in what it starts in the background, and the jobs under test would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 HAS_GPU = Path("/dev/nvidiactl").exists()
 needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")
@@ -15,9 +18,9 @@ def backend(request):
     return request.param
 
 
-@pytest.fixture(scope="session", autouse=True)
+@pytest.fixture(scope="module", autouse=True)
 def job_root():
-    """Keep the tests' jobs apart from the user's. The path is short because it holds Unix sockets."""
+    """Keep each module's jobs apart from others. The path is short because it holds Unix sockets."""
     root = tempfile.mkdtemp(prefix="nbf")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("NBFLIGHT_DIR", root)
@@ -25,10 +28,3 @@ def job_root():
         patch.setenv("GLOO_SOCKET_IFNAME", os.environ.get("GLOO_SOCKET_IFNAME", "lo"))
         yield Path(root)
     shutil.rmtree(root, ignore_errors=True)
-
-
-@pytest.fixture
-def unused_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]

@@ -213,6 +213,11 @@ def join_job(key: str, name: str, settings: Settings, origin_pid: int = 0) -> Jo
     return _enter(folder)
 
 
+def _enrol(path: Path) -> None:
+    pid, started = processes.identity(os.getpid())
+    (path / f"member-{pid}-{started}-{time.time_ns()}").touch()
+
+
 @contextmanager
 def _changing_root() -> Iterator[None]:
     try:
@@ -236,6 +241,8 @@ def _make(name: str, kind: str, settings: Settings, **fields: Any) -> JobFolder:
     defaults = {"world_size": 0, "owner": None, "key": "", "abort_after": None, "directory": str(Path.cwd())}
     path.mkdir(mode=0o700)
     try:
+        if kind == "script":  # First, since a job with neither owner nor member reads as ended.
+            _enrol(path)
         if linked:
             _write_json(path / LINK, linked)
         _write_json(path / DESCRIPTION, described | defaults | fields)

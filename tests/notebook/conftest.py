@@ -3,7 +3,7 @@ import pytest
 from tests.support.kernel import Notebook
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def shared_notebook(backend, tmp_path_factory):
     with Notebook(tmp_path_factory.mktemp("my notebooks")) as notebook:
         notebook.start_ranks(3, backend, "--stall-after 3")

@@ -14,6 +14,7 @@ from urllib.request import ProxyHandler, build_opener
 import pytest
 
 from nbflight.cli.demo import COPY
+from tests.support.jupyter import listening_server
 from tests.support.kernel import REPOSITORY, plain
 from tests.support.waiting import wait_for
 
@@ -50,8 +51,7 @@ def served_tour(python, folder):
     command = [python, "-m", "nbflight", "demo", "--no-browser", "--ip", "127.0.0.1", "--port=0"]
     with subprocess.Popen(command, cwd=folder, env=environment) as lab:
         try:
-            wait_for(lambda: list(runtime.glob("jpserver-*-open.html")) or lab.poll(), "JupyterLab to start")
-            server = json.loads(next(runtime.glob("jpserver-*.json")).read_text())
+            server = wait_for(lambda: listening_server(runtime) or lab.poll(), "JupyterLab to start")
             address = f"{server['url']}api/contents/{COPY}?token={server['token']}"
             with build_opener(ProxyHandler({})).open(address, timeout=60) as response:
                 return json.load(response)["content"]

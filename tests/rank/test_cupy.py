@@ -5,6 +5,7 @@ import pytest
 import nbflight
 from nbflight.recording.states import OpState
 from tests.conftest import needs_gpu
+from tests.launch.support import free_port
 from tests.support.hangs import wait_for_finding
 from tests.support.scripts import Scripts
 from tests.support.waiting import wait_for
@@ -37,9 +38,9 @@ def finished_recording(job):
     return recording
 
 
-def test_a_hang_is_diagnosed_and_aborted_and_the_communicator_works_on(tmp_path, unused_port):
+def test_a_hang_is_diagnosed_and_aborted_and_the_communicator_works_on(tmp_path):
     code = f"""
-comm = cupyx.distributed.init_process_group(size, rank, port={unused_port})
+comm = cupyx.distributed.init_process_group(size, rank, port={free_port()})
 x, y = cupy.ones(4, "f"), cupy.zeros(4, "f")
 comm.all_reduce(x, y)
 comm.send_recv(x, y, (rank + 1) % 2) if rank < 2 else None

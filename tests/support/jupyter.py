@@ -3,12 +3,13 @@
 import json
 import os
 import secrets
+import socket
 import subprocess
 import sys
 import tempfile
 import urllib.error
 import urllib.request
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -104,9 +105,16 @@ def _private_folders(home):
     return {variable: str(home / folder) for variable, folder in folders.items()}
 
 
+def listening_server(runtime):
+    """What a server says of itself, once it listens, which is after it has said that."""
+    for file in runtime.glob("jpserver-*.json"):
+        with suppress(ValueError, OSError):
+            described = json.loads(file.read_text())
+            socket.create_connection(("127.0.0.1", described["port"])).close()
+            return described
+    return None
+
+
 def _address(home, process):
     assert process.poll() is None, (home / "log").read_text()
-    for file in home.glob("runtime/jpserver-*.json"):
-        if text := file.read_text():
-            return json.loads(text)["url"]
-    return None
+    return (listening_server(home / "runtime") or {}).get("url")
