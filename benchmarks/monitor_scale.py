@@ -1,6 +1,6 @@
 """The monitor's cost: when idle, over a million operations, and with 1,024 ranks behind real relays.
 
-    python benchmarks/monitor_scale.py [idle] [million] [scale] [--ranks 1024] [--hosts 8]
+    python -m benchmarks.monitor_scale [idle] [million] [scale] [--ranks 1024] [--hosts 8]
 
 Ranks are simulated: a process for each host writes their real ring files. Monitor, relays and the
 encrypted link are the real ones, all on this machine, so they share its cores with the simulators.

@@ -1,16 +1,12 @@
 """How long ``%load_ext nbflight`` takes, and an abort beside restarting the ranks.
 
-python benchmarks/notebook.py [--backend gloo|nccl] [--ranks 4] [--rounds 5]
+python -m benchmarks.notebook [--backend gloo|nccl] [--ranks 4] [--rounds 5]
 """
 
 import argparse
 import statistics
-import sys
 import tempfile
 import time
-from pathlib import Path
-
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from tests.support.kernel import Notebook
 
