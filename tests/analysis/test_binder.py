@@ -22,7 +22,12 @@ def test_binder_opens_on_the_replay_and_runs_it_without_torch(tmp_path):
     clone, environment = tmp_path / "clone", tmp_path / "environment"
     subprocess.run(["git", "clone", "--quiet", REPOSITORY, clone], check=True)
     wanted = (clone / "binder" / "runtime.txt").read_text().strip().replace("-", "")
-    subprocess.run([shutil.which(wanted) or sys.executable, "-m", "venv", environment], check=True)
+    # A version manager can have a stand-in of that name for a Python that is not active.
+    if (
+        not shutil.which(wanted)
+        or subprocess.run([wanted, "-m", "venv", environment], check=False).returncode
+    ):
+        subprocess.run([sys.executable, "-m", "venv", environment], check=True)
     python = environment / "bin" / "python"
     variables = {
         "PATH": f"{python.parent}{os.pathsep}{os.defpath}",
