@@ -136,7 +136,7 @@ class Monitor:
             self._keep_last_recording()
             self._end_orphans()
         else:
-            with suppress(FlightError):
+            with suppress(FlightError, FileNotFoundError):  # The folder may have been removed meanwhile.
                 (self._relay or self._head).finish()
         if self._host.ranks and (folder.kind == "notebook" or (not self._relay and self._head.crashed)):
             self._keep_last_recording()

@@ -3,6 +3,7 @@
 import os
 import signal
 import time
+from importlib.metadata import version
 
 import pytest
 
@@ -64,6 +65,8 @@ def test_exiting_with_operations_in_flight_is_clean(tmp_path):
 
 
 def test_a_script_that_catches_the_abort_goes_on(tmp_path, backend):
+    if backend == "gloo" and version("torch").startswith("2.11."):
+        pytest.skip("a known limit, in docs/abort.md: Gloo's error leaves backward() ahead of Aborted")
     code = """
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1, bias=False).to(device))
 optimizer = torch.optim.SGD(model.parameters(), lr=1)
