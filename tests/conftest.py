@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.kernel import Notebook
+
 # A shell ignores SIGINT in what it starts in the background, and the jobs under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
@@ -28,3 +30,35 @@ def job_root():
         patch.setenv("GLOO_SOCKET_IFNAME", os.environ.get("GLOO_SOCKET_IFNAME", "lo"))
         yield Path(root)
     shutil.rmtree(root, ignore_errors=True)
+
+
+@pytest.fixture(scope="module")
+def stall_after():
+    return 3
+
+
+@pytest.fixture(scope="module")
+def shared_notebook(backend, stall_after, tmp_path_factory):
+    with Notebook(tmp_path_factory.mktemp("my notebooks")) as notebook:
+        notebook.start_ranks(3, backend, f"--stall-after {stall_after}")
+        yield notebook
+
+
+@pytest.fixture
+def ranks(shared_notebook):
+    """A notebook with three ranks. A test must leave them able to run a collective."""
+    yield shared_notebook
+    for cell in [cell for cell in shared_notebook.cells.values() if not cell.done]:
+        shared_notebook.monitor().abort()
+        cell.wait()
+    check = shared_notebook.begin(
+        "%%ranks\nsum_ = torch.ones(1, device=device)\ndist.all_reduce(sum_)\nassert sum_.item() == 3",
+        stdin=False,
+    )
+    assert check.wait().reply["status"] == "ok", check.text + check.error
+
+
+@pytest.fixture
+def notebook(tmp_path):
+    with Notebook(tmp_path) as started:
+        yield started

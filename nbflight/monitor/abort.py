@@ -128,8 +128,7 @@ class Abort:
         if phase in _PHASES[1:] or source.over or source.state in (RankState.STOPPED, RankState.UNREACHABLE):
             return 0
         if phase == "holding":  # It is rescuing weights, which takes the GIL now and then.
-            lives = time.time_ns() - source.heartbeat_ns < self._settings.abort_wait * 1e9
-            return self._settings.rescue_wait if lives else 0
+            return self._patience_while_alive(source)
         return (
             min(_BRIEFLY_S, self._settings.abort_wait)
             if source.state is RankState.GIL
@@ -139,8 +138,14 @@ class Abort:
     def _patience_to_free(self, source: Source, epoch: int) -> float:
         if _phase(source, epoch) == "freed" or source.over:
             return 0
+        if _phase(source, epoch) and source.status["abort"].get("moving"):
+            return self._patience_while_alive(source)
         hopeless = source.state in (RankState.STOPPED, RankState.UNREACHABLE)
         return min(_BRIEFLY_S, self._settings.abort_wait) if hopeless else self._settings.abort_wait
+
+    def _patience_while_alive(self, source: Source) -> float:
+        lives = time.time_ns() - source.heartbeat_ns < self._settings.abort_wait * 1e9
+        return self._settings.rescue_wait if lives else 0
 
     def _stuck(self, epoch: int) -> list[dict[str, Any]]:
         in_notebook = self._watch.folder.kind == "notebook"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 import signal
 import threading
 import time
@@ -17,6 +18,7 @@ import psutil
 
 from nbflight.errors import Aborted
 from nbflight.rank import stacks
+from nbflight.rank.cuda_driver import Event, Gpu, drop_fired
 from nbflight.rank.recorder import ABORTED, warn
 from nbflight.rank.status import THREAD_PREFIX
 from nbflight.recording.states import RankState
@@ -36,7 +38,11 @@ class Abort:
     cut_ordered: threading.Event = field(default_factory=threading.Event)
     was_cut: threading.Event = field(default_factory=threading.Event)
     written: list[int] = field(default_factory=list)  # Addresses that aborted operations wrote to.
+    phase: str = ""
+    backlog: list[tuple[Gpu, Event]] = field(default_factory=list)  # Marks in the work queued at the cut.
+    moved_at: float = -math.inf
     reached_main: bool = False
+    is_restoring: bool = False
     restored: bool = False
 
 
@@ -99,8 +105,19 @@ class Aborter:
         if self._free_main(abort):
             self._report(abort, "freed")
 
-    def _report(self, abort: Abort, phase: str) -> None:
-        self._session.status.publish(abort={"epoch": abort.epoch, "phase": phase})
+    def _report(self, abort: Abort, phase: str = "") -> None:
+        with self._session.recorder.ring.lock:
+            abort.phase = phase or abort.phase
+            moving = time.monotonic() - abort.moved_at < self._session.settings.abort_wait
+            self._session.status.publish(abort={"epoch": abort.epoch, "phase": abort.phase, "moving": moving})
+
+    def report_progress(self) -> None:
+        """A long queue to work off, or much state to put back, must not get the rank named as stuck."""
+        abort = self._latest
+        if abort is not None and abort.phase in ("held", "cut"):
+            if drop_fired(abort.backlog) or (abort.is_restoring and not abort.restored):
+                abort.moved_at = time.monotonic()
+            self._report(abort)
 
     def _let_traffic_stop(self) -> None:
         """Gloo can stay blocked for good if its sockets are cut in mid-transfer."""
@@ -115,6 +132,7 @@ class Aborter:
 
     def _cut(self, abort: Abort) -> None:
         session = self._session
+        abort.backlog = session.tracker.open_events()
         for operation in list(session.recorder.open.values()):
             abort.written += operation.written
             session.recorder.finish(operation, ABORTED)
@@ -173,6 +191,9 @@ class Aborter:
             # An interrupt here would leave the weights as the aborted work wrote them.
             with suppress(KeyboardInterrupt):
                 abort.was_cut.wait()
+                if self._session.gpu is not None:
+                    self._step(self._session.gpu.synchronize)
+                abort.is_restoring = True
                 for library in self._session.libraries:
                     self._step(library.restore, abort.written)
                 abort.restored = True

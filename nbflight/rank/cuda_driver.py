@@ -8,14 +8,17 @@ keeps the GIL only while operations are completing, and ``Gpu.wait_for_driver`` 
 from __future__ import annotations
 
 import ctypes
+import os
 import time
 import uuid
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from ctypes import byref, c_float, c_int, c_size_t, c_uint64, c_void_p
 from functools import cache
 from itertools import repeat
 from typing import Any
+
+from nbflight.rank.gpu_reader import BY_DESCRIPTOR
 
 NOT_READY = 600
 _NON_BLOCKING = 1
@@ -190,16 +193,43 @@ class Gpu:
         check(self._driver.cuMemcpyAsync(c_uint64(destination), c_uint64(source), c_size_t(size), handle))
         check(self._driver.cuStreamSynchronize(handle))
 
-    def export(self, address: int) -> tuple[str, int]:
-        """A handle by which another process can open the allocation, and the address's offset in it."""
-        base, handle = c_uint64(), ctypes.create_string_buffer(64)
-        check(self._driver.cuMemGetAddressRange_v2(byref(base), None, c_uint64(address)))
-        check(self._driver.cuIpcGetMemHandle(handle, base))
-        return handle.raw.hex(), address - base.value
+    def allocation_at(self, address: int) -> tuple[int, int]:
+        """Its base and its size."""
+        base, size = c_uint64(), c_size_t()
+        check(self._driver.cuMemGetAddressRange_v2(byref(base), byref(size), c_uint64(address)))
+        return base.value, size.value
+
+    @contextmanager
+    def exported(self, base: int) -> Iterator[tuple[str, list[int]]]:
+        """What another process can open an allocation by: an IPC handle, or a descriptor if it is mapped."""
+        driver, memory, descriptor = self._driver, c_uint64(), c_int()
+        if driver.cuMemRetainAllocationHandle(byref(memory), c_void_p(base)):
+            handle = ctypes.create_string_buffer(64)
+            check(driver.cuIpcGetMemHandle(handle, c_uint64(base)))
+            yield handle.raw.hex(), []
+            return
+        with ExitStack() as after:
+            after.callback(driver.cuMemRelease, memory)
+            check(driver.cuMemExportToShareableHandle(byref(descriptor), memory, BY_DESCRIPTOR, c_uint64()))
+            after.callback(os.close, descriptor.value)
+            yield "", [descriptor.value]
 
     def synchronize(self) -> None:
         with self.current():
             check(self._driver.cuCtxSynchronize())
+
+
+def drop_fired(events: list[tuple[Gpu, Event]]) -> bool:
+    """From the front of the list. Returns whether there were any."""
+    before = len(events)
+    with suppress(CudaError):
+        while events:
+            device, event = events[0]
+            with device.current():
+                if not device.probe(event):
+                    break
+            del events[0]
+    return len(events) < before
 
 
 def _ready(code: int) -> bool:

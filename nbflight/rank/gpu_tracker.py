@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from time import monotonic, time_ns
 
-from nbflight.rank.cuda_driver import CudaError, Gpu
+from nbflight.rank.cuda_driver import CudaError, Event, Gpu
 from nbflight.rank.recorder import COMPLETED, FAILED, STARTED, Operation, Recorder
 
 _STALLED_AFTER_S = 0.5
@@ -36,6 +36,11 @@ class GpuTracker:
     @property
     def is_stalled(self) -> bool:
         return bool(self._open) and monotonic() - self._moved_at > _STALLED_AFTER_S
+
+    def open_events(self) -> list[tuple[Gpu, Event]]:
+        """One for each open launch, oldest first."""
+        launches = [*self._open, *self._new.copy()]
+        return [(each.gpu, event) for each in launches if (event := each.start or each.end)]
 
     def is_capturing(self, gpu: Gpu, stream: int) -> bool:
         """What is captured does not run now, and its replays pass no tap."""

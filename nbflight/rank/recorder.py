@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from functools import cache
 from threading import get_ident
 from time import time_ns
-from types import CodeType, FrameType
+from types import CodeType
 from typing import TYPE_CHECKING, Any
 
 from nbflight.rank import stacks
@@ -80,6 +80,7 @@ class Recorder:
         self.open: dict[int, Operation] = {}
         self.finished = 0
         self._main_thread = threading.main_thread().ident
+        self._kernel_code = stacks.kernel_code()
 
     def issue(
         self,
@@ -94,14 +95,15 @@ class Recorder:
         """The hot path. ``signature`` holds the first fields of a Signature, with dtypes as they come."""
         # Addresses and offsets, because hashing a code object and finding a line number are both slow.
         key: list[Any] = [counted, signature]
-        frame: FrameType | None = sys._getframe(own_frames - 1)
+        frame, kernel_code = sys._getframe(own_frames - 1), self._kernel_code
         may_be_autograd = get_ident() != self._main_thread
-        while frame is not None:
+        while True:
             outer = frame.f_back
             if outer is None and may_be_autograd:
                 outer, may_be_autograd = stacks.continuation(frame), False
-            if outer is not None:
-                key += (id(outer.f_code), outer.f_lasti)
+            if outer is None or (code := outer.f_code) is kernel_code:
+                break
+            key += (id(code), outer.f_lasti)
             frame = outer
         ring, seqs, operation = self.ring, counted.seqs, Operation()
         with ring.lock:

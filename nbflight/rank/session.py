@@ -62,7 +62,7 @@ class Library:
         """In the abort's thread: free whatever waits."""
 
     def restore(self, written: list[int]) -> None:
-        """In the main thread, before it raises."""
+        """In the main thread, once the GPU is idle and before it raises."""
 
     def mend(self) -> dict[str, Any] | None:
         """After the cell that an abort ended: make ready to go on, and report for ``aftermath``."""

@@ -34,6 +34,12 @@ def is_cell(code: CodeType) -> bool:
     return code.co_filename.startswith("<cell ") or code.co_filename in _cell_names
 
 
+def kernel_code() -> CodeType | None:
+    """What runs a cell in IPython. The twenty frames outside it are the same for every operation."""
+    shells = sys.modules.get("IPython.core.interactiveshell")
+    return None if shells is None else shells.InteractiveShell.run_code.__code__
+
+
 def outwards(frame: FrameType | None) -> Iterator[FrameType]:
     while frame is not None:
         yield frame

@@ -71,7 +71,9 @@ class Watchdog(Periodic):
     _was_issuing = False
 
     def duties(self) -> tuple[Callable[[], None], ...]:
-        return self.session.notice_ending, self.session.poll, self._sample, self._check_monitor
+        session = self.session
+        own = self._sample, self._check_monitor
+        return session.notice_ending, session.aborter.report_progress, session.poll, *own
 
     def _sample(self) -> None:
         """At once when the rank stops issuing, since that is where it may be stuck; otherwise seldom."""

@@ -3,25 +3,13 @@
 import os
 import signal
 import time
-from importlib.metadata import version
 
 import pytest
 
 import nbflight
 from tests.support.hangs import wait_for_finding
-from tests.support.scripts import Scripts
+from tests.support.scripts import START, Scripts
 from tests.support.waiting import wait_for
-
-START = """
-import os, sys, time, nbflight
-nbflight.record()
-import torch, torch.distributed as dist
-rank, backend = int(os.environ["RANK"]), os.environ.get("BACKEND", "gloo")
-device = torch.device("cuda:0" if backend == "nccl" else "cpu")
-world_size = int(os.environ["WORLD_SIZE"])
-dist.init_process_group(backend, f"file://{os.getcwd()}/store", rank=rank, world_size=world_size)
-dist.all_reduce(torch.ones(1, device=device))
-"""
 
 
 def test_a_fork_exits_and_the_programs_own_faulthandler_timer_fires(tmp_path):
@@ -62,35 +50,6 @@ def test_exiting_with_operations_in_flight_is_clean(tmp_path):
     code = "works = [dist.all_reduce(torch.ones(100_000), async_op=True) for _ in range(50)]\n"
     with Scripts(tmp_path, START + code, 2) as job:
         assert job.wait() == [0, 0]
-
-
-def test_a_script_that_catches_the_abort_goes_on(tmp_path, backend):
-    if backend == "gloo" and version("torch").startswith("2.11."):
-        pytest.skip("a known limit, in docs/abort.md: Gloo's error leaves backward() ahead of Aborted")
-    code = """
-model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1, bias=False).to(device))
-optimizer = torch.optim.SGD(model.parameters(), lr=1)
-def step():
-    model(torch.ones(2, device=device)).sum().backward()
-    optimizer.step(); optimizer.zero_grad()
-    return model.module.weight.sum().item()
-step(); step(); before = step()
-try:
-    time.sleep(600) if rank else step()
-except nbflight.Aborted as error:
-    print("caught:", error)
-print("moved by", round(before - step(), 3))
-dist.destroy_process_group()
-"""
-    with Scripts(tmp_path, START + code, 2, BACKEND=backend, NBFLIGHT_STALL_AFTER="1") as job:
-        monitor = job.monitor()
-        wait_for(lambda: "time.sleep(600)" in monitor.status()["verdict"], "the sleeping rank to be named")
-        assert wait_for_finding(monitor, "missing")["culprits"] == [1]
-        monitor.abort()
-        assert job.wait() == [0, 0]
-        for rank in range(2):
-            assert "caught:" in job.output(rank)
-            assert "moved by 2.0" in job.output(rank)
 
 
 @pytest.mark.parametrize(
@@ -179,31 +138,6 @@ time.sleep(600)
         wait_for(lambda: "done" in job.output())
         rows = nbflight.load(job.monitor().dump()).operations
         assert len(set(rows[["group", "seq"]].tolist())) == len(rows) == 6
-
-
-def test_compiled_code_and_evaluation_go_through_a_scripts_abort(tmp_path):
-    code = """
-class Sleepy(torch.nn.Linear):
-    @torch.compiler.disable(recursive=False)
-    def forward(self, x):
-        print("asleep")
-        time.sleep(600)
-model, x = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1)), torch.ones(2)
-try:
-    torch.compile(Sleepy(2, 1), backend="eager")(x)
-except nbflight.Aborted:
-    torch.compile(lambda: model.module(x), backend="eager", fullgraph=True)()
-    with torch.inference_mode():
-        model.module(x)
-    model(x).sum().backward()
-    print("trained")
-"""
-    with Scripts(tmp_path, START + code) as job:
-        wait_for(lambda: "asleep" in job.output())
-        assert job.monitor().abort()["stuck"] == []
-        assert job.wait() == [0]
-        assert "trained" in job.output()
-        assert "failed" not in job.output()
 
 
 def test_a_peers_death_in_mid_collective_is_an_asynchronous_nccl_error(tmp_path, backend):

@@ -37,18 +37,18 @@ def train(model, optimizer, steps, leave_at=None):
 
 
 @pytest.fixture(scope="module", autouse=True)
-def _training(ranks):
-    ranks.run(TRAINING)
+def _training(shared_notebook):
+    shared_notebook.run(TRAINING)
 
 
-def all_reduce_works(notebook, group="None", total=3):
+def all_reduce_works(ranks, group="None", total=3):
     code = f"probe = torch.ones(1, device=device)\ndist.all_reduce(probe, group={group})"
-    notebook.run(f"%%ranks\n{code}\nassert probe.item() == {total}")
+    ranks.run(f"%%ranks\n{code}\nassert probe.item() == {total}")
 
 
 @pytest.mark.parametrize(("kind", "at"), [("ddp", 3), ("fsdp", 3), ("ddp", 0), ("fsdp", 0), ("static", 0)])
-def test_training_resumes_with_the_losses_of_an_uninterrupted_run(notebook, backend, kind, at):
-    notebook.run(
+def test_training_resumes_with_the_losses_of_an_uninterrupted_run(ranks, backend, kind, at):
+    ranks.run(
         f"""
         %%ranks
         expected = train(*build({kind!r}), range(8))
@@ -57,14 +57,12 @@ def test_training_resumes_with_the_losses_of_an_uninterrupted_run(notebook, back
         """
     )
     # On NCCL the others run ahead, and queue optimizer steps behind the hang.
-    error = hang_and_abort(
-        notebook, f"%%ranks\ntrain(model, optimizer, range({at}, {at + 2}), leave_at={at})"
-    )
+    error = hang_and_abort(ranks, f"%%ranks\ntrain(model, optimizer, range({at}, {at + 2}), leave_at={at})")
     assert "differ" not in error
     assert "could not" not in error, error
     assert ("as they were at the hang" in error) == (backend == "nccl"), error
-    notebook.run(f"%%ranks\nlosses += train(model, optimizer, range({at}, 8))")
-    for losses, expected in notebook.rank_values("(losses, expected)"):
+    ranks.run(f"%%ranks\nlosses += train(model, optimizer, range({at}, 8))")
+    for losses, expected in ranks.rank_values("(losses, expected)"):
         assert losses == expected
 
 
@@ -74,13 +72,15 @@ def test_training_resumes_with_the_losses_of_an_uninterrupted_run(notebook, back
         "train(model, optimizer, range(5000))",
         "torch.ones(1 << 22).to(device)",
         "torch.ones(9, device=device).erfinv().cumsum(0).sort()",
+        "torch.ones(9, device=device).cpu()",
+        "torch.empty(1 << 28, device=device); torch.cuda.empty_cache()",
     ],
-    ids=["full_queue", "pageable_copy", "kernel_loading"],
+    ids=["full_queue", "pageable_copy", "kernel_loading", "copy_back", "freeing"],
 )
-def test_a_rank_that_is_blocked_inside_the_driver_is_rescued(notebook, backend, blocker):
+def test_a_rank_that_is_blocked_inside_the_driver_is_rescued(ranks, backend, blocker):
     if backend != "nccl":
         pytest.skip("only a GPU has a driver")
-    notebook.run(
+    ranks.run(
         """
         %%ranks
         model, optimizer = build("ddp")
@@ -90,16 +90,16 @@ def test_a_rank_that_is_blocked_inside_the_driver_is_rescued(notebook, backend, 
         """
     )
     step = "model(torch.rand(8, 9, device=device)).sum().backward(); optimizer.step()"
-    notebook.run(f"%%ranks\n{step}\nbefore = state()")
-    error = hang_and_abort(notebook, f"%%ranks\nif rank != 1: {step}; {step}; {blocker}")
+    ranks.run(f"%%ranks\n{step}\nbefore = state()")
+    error = hang_and_abort(ranks, f"%%ranks\nif rank != 1: {step}; {step}; {blocker}")
     assert "optimizer steps were undone" in error, error
-    assert notebook.rank_values("state() == before") == [True] * 3
+    assert ranks.rank_values("state() == before") == [True] * 3
 
 
-def test_replicas_that_differ_are_named_and_repaired(notebook):
-    notebook.run("%%ranks\nmodel, optimizer = build('ddp')\ntrain(model, optimizer, range(2))")
+def test_replicas_that_differ_are_named_and_repaired(ranks):
+    ranks.run("%%ranks\nmodel, optimizer = build('ddp')\ntrain(model, optimizer, range(2))")
     error = hang_and_abort(
-        notebook,
+        ranks,
         """
         %%ranks
         model(torch.rand(8, 9, device=device)).sum().backward()
@@ -110,16 +110,16 @@ def test_replicas_that_differ_are_named_and_repaired(notebook):
     )
     assert "replicas of `model` differ" in error
     assert "%flight repair --from 1" in error
-    notebook.run("%flight repair --from 1")
-    notebook.run("%%ranks\ntrain(model, optimizer, range(2))")
+    ranks.run("%flight repair --from 1")
+    ranks.run("%%ranks\ntrain(model, optimizer, range(2))")
     state = "[(p.sum().item(), optimizer.state[p]['step'].item()) for p in model.parameters()]"
-    first, *others = notebook.rank_values(state)
+    first, *others = ranks.rank_values(state)
     assert others == [first, first]
     assert first[0][1] == 5
 
 
-def test_a_rank_inside_an_optimizers_closure_is_freed(notebook):
-    notebook.run("%%ranks\nmodel, optimizer = build('ddp')\ntrain(model, optimizer, range(2))")
+def test_a_rank_inside_an_optimizers_closure_is_freed(ranks):
+    ranks.run("%%ranks\nmodel, optimizer = build('ddp')\ntrain(model, optimizer, range(2))")
     code = """
         %%ranks
         import functools, time
@@ -129,27 +129,27 @@ def test_a_rank_inside_an_optimizers_closure_is_freed(notebook):
             loss.item()
         optimizer.step(closure=functools.partial(closure, torch.rand(8, 9, device=device)))
     """
-    error = hang_and_abort(notebook, code)
+    error = hang_and_abort(ranks, code)
     assert "half done" not in error
     assert "differ" not in error
 
 
-def test_training_resumes_after_one_rank_evaluated_alone(notebook):
-    notebook.run("%%ranks\nmodel, optimizer = build('ddp')\ntrain(model, optimizer, range(3))")
+def test_training_resumes_after_one_rank_evaluated_alone(ranks):
+    ranks.run("%%ranks\nmodel, optimizer = build('ddp')\ntrain(model, optimizer, range(3))")
     code = """
         %%ranks
         with torch.set_grad_enabled(rank != 0):
             loss = model(torch.rand(8, 9, device=device)).sum()
         if rank: loss.backward()
     """
-    hang_and_abort(notebook, code)
-    notebook.run("%%ranks\ntrain(model, optimizer, range(1))")
+    hang_and_abort(ranks, code)
+    ranks.run("%%ranks\ntrain(model, optimizer, range(1))")
 
 
-def test_a_half_done_step_is_reported_and_its_model_repaired(notebook, backend):
+def test_a_half_done_step_is_reported_and_its_model_repaired(ranks, backend):
     if backend != "gloo":
         pytest.skip("on NCCL the step is only queued, and is undone")
-    notebook.run(
+    ranks.run(
         """
         %%ranks
         from torch.distributed.optim import ZeroRedundancyOptimizer
@@ -158,24 +158,24 @@ def test_a_half_done_step_is_reported_and_its_model_repaired(notebook, backend):
         model(torch.rand(8, 9)).sum().backward()
         """
     )
-    assert "half done" in hang_and_abort(notebook, "%%ranks\nif rank: optimizer.step()")
-    notebook.run("%flight repair --from 0")
-    assert len(set(notebook.rank_values("sum(p.sum().item() for p in model.parameters())"))) == 1
+    assert "half done" in hang_and_abort(ranks, "%%ranks\nif rank: optimizer.step()")
+    ranks.run("%flight repair --from 0")
+    assert len(set(ranks.rank_values("sum(p.sum().item() for p in model.parameters())"))) == 1
 
 
-def test_shards_of_different_steps_are_reported(notebook):
-    notebook.run("%%ranks\nmodel, optimizer = build('fsdp')\ntrain(model, optimizer, range(1))")
+def test_shards_of_different_steps_are_reported(ranks):
+    ranks.run("%%ranks\nmodel, optimizer = build('fsdp')\ntrain(model, optimizer, range(1))")
     code = """
         %%ranks
         model(torch.rand(8, 9, device=device)).sum().backward()
         if rank: optimizer.step(); dist.barrier()
     """
-    assert "`optimizer` has not taken the same number of steps" in hang_and_abort(notebook, code)
-    notebook.run("%%ranks\ndel model, optimizer")
+    assert "`optimizer` has not taken the same number of steps" in hang_and_abort(ranks, code)
+    ranks.run("%%ranks\ndel model, optimizer")
 
 
-def test_subgroups_and_meshes_work_on_and_written_variables_are_named(notebook):
-    notebook.run(
+def test_subgroups_and_meshes_work_on_and_written_variables_are_named(ranks):
+    ranks.run(
         """
         %%ranks
         from torch.distributed.tensor import Shard, distribute_tensor
@@ -185,17 +185,17 @@ def test_subgroups_and_meshes_work_on_and_written_variables_are_named(notebook):
         dist.all_reduce(untouched, group=everyone)
         """
     )
-    error = hang_and_abort(notebook, "%%ranks\nif rank: dist.all_reduce(totals['loss'][2:], group=everyone)")
+    error = hang_and_abort(ranks, "%%ranks\nif rank: dist.all_reduce(totals['loss'][2:], group=everyone)")
     assert "`totals` on ranks 1, 2" in error
     assert "untouched" not in error
-    all_reduce_works(notebook, "everyone")
-    notebook.run("%%ranks 0,2\ndist.all_reduce(untouched, group=pair)\nassert untouched[0] == 6")
-    assert notebook.rank_values("sharded.full_tensor().sum().item()") == [15] * 3
-    all_reduce_works(notebook, "dist.new_group()")
+    all_reduce_works(ranks, "everyone")
+    ranks.run("%%ranks 0,2\ndist.all_reduce(untouched, group=pair)\nassert untouched[0] == 6")
+    assert ranks.rank_values("sharded.full_tensor().sum().item()") == [15] * 3
+    all_reduce_works(ranks, "dist.new_group()")
 
 
-def test_the_wrong_result_of_a_freed_call_is_never_seen(notebook):
-    notebook.run("%%ranks\nseen = None")
+def test_the_wrong_result_of_a_freed_call_is_never_seen(ranks):
+    ranks.run("%%ranks\nseen = None")
     code = """
         %%ranks
         x = torch.ones(1, device=device)
@@ -204,8 +204,8 @@ def test_the_wrong_result_of_a_freed_call_is_never_seen(notebook):
         except Exception:
             seen = "swallowed"
     """
-    hang_and_abort(notebook, code)
-    assert notebook.rank_values("seen") == [None] * 3
+    hang_and_abort(ranks, code)
+    assert ranks.rank_values("seen") == [None] * 3
 
 
 @pytest.mark.parametrize(
@@ -218,30 +218,30 @@ def test_the_wrong_result_of_a_freed_call_is_never_seen(notebook):
     ],
     ids=["recv", "batch", "new_group", "objects"],
 )
-def test_ranks_are_freed_wherever_they_wait(notebook, stuck):
-    hang_and_abort(notebook, f"%%ranks\nif rank: {stuck}")
-    all_reduce_works(notebook)
-    all_reduce_works(notebook, "dist.new_group()")
+def test_ranks_are_freed_wherever_they_wait(ranks, stuck):
+    hang_and_abort(ranks, f"%%ranks\nif rank: {stuck}")
+    all_reduce_works(ranks)
+    all_reduce_works(ranks, "dist.new_group()")
 
 
-def test_aborting_twice_is_harmless(notebook):
-    hang_and_abort(notebook, "%%ranks\nif rank: dist.barrier()")
-    assert notebook.monitor().abort()["stuck"] == []
-    assert notebook.monitor().abort()["stuck"] == []
-    all_reduce_works(notebook)
+def test_aborting_twice_is_harmless(ranks):
+    hang_and_abort(ranks, "%%ranks\nif rank: dist.barrier()")
+    assert ranks.monitor().abort()["stuck"] == []
+    assert ranks.monitor().abort()["stuck"] == []
+    all_reduce_works(ranks)
 
 
-def test_a_rank_that_waits_to_make_a_communicator_is_freed(notebook, backend):
+def test_a_rank_that_waits_to_make_a_communicator_is_freed(ranks, backend):
     """Last, since it replaces the world by one that is bound to no device."""
-    notebook.run(
+    ranks.run(
         f"""
         %%ranks
         dist.barrier()
         dist.destroy_process_group()
-        store = "file://{notebook.folder}/store"
+        store = "file://{ranks.folder}/store"
         dist.init_process_group({backend!r}, store, rank=rank, world_size=world_size)
         """
     )
-    hang_and_abort(notebook, "%%ranks\nif rank != 2: dist.all_reduce(torch.ones(1, device=device))")
-    hang_and_abort(notebook, "%%ranks\nif rank == 0: dist.recv(torch.ones(1, device=device), 2)")
-    all_reduce_works(notebook)
+    hang_and_abort(ranks, "%%ranks\nif rank != 2: dist.all_reduce(torch.ones(1, device=device))")
+    hang_and_abort(ranks, "%%ranks\nif rank == 0: dist.recv(torch.ones(1, device=device), 2)")
+    all_reduce_works(ranks)

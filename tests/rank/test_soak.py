@@ -38,12 +38,12 @@ def usage(pids):
 
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize("length", ["short", pytest.param("long", marks=pytest.mark.full)])
-def test_no_rank_is_left_stuck_and_nothing_grows(notebook, backend, length):
+def test_no_rank_is_left_stuck_and_nothing_grows(ranks, backend, length):
     rounds = 8 if length == "short" else 100 if backend == "gloo" else 30
-    chance, monitor, pids = random.Random(rounds), notebook.monitor(), notebook.rank_pids()
-    notebook.run(SETUP)
+    chance, monitor, pids = random.Random(rounds), ranks.monitor(), ranks.rank_pids()
+    ranks.run(SETUP)
     for round_ in range(rounds):
-        cell = notebook.begin("%%ranks\nwork()")
+        cell = ranks.begin("%%ranks\nwork()")
         if chance.random() < 0.8:
             cell.wait_for_text("working")
             time.sleep(chance.random() * 0.1)  # The moment to abort at, not a wait for anything.
@@ -52,7 +52,7 @@ def test_no_rank_is_left_stuck_and_nothing_grows(notebook, backend, length):
         assert monitor.abort()["stuck"] == [], f"round {round_}"
         assert cell.wait(60).error_name == "Aborted", f"round {round_}: {cell.text}\n{cell.error}"
         assert "could not" not in cell.error, f"round {round_}: {cell.error}"
-        notebook.run(CHECK)
+        ranks.run(CHECK)
         if round_ == 2:
             early = usage(pids)
     print(f"threads, descriptors and memory after 3 aborts: {early}; after {rounds}: {usage(pids)}")

@@ -6,11 +6,11 @@ from nbflight.recording.states import OpFlag, OpState
 from tests.support.waiting import wait_for
 
 
-def record(notebook, code, rank=1):
+def record(ranks, code, rank=1):
     """Run a cell, and return the recording with that rank's new operations once they have ended."""
-    monitor = notebook.monitor()
+    monitor = ranks.monitor()
     before = nbflight.load(monitor.dump()).operations
-    notebook.run(code)
+    ranks.run(code)
     first = before["id"][before["rank"] == rank].max() + 1
 
     def ended():
@@ -27,9 +27,9 @@ def signatures(recording, rows):
     return [recording.signatures[index] for index in rows["signature"]]
 
 
-def test_every_collective_is_recorded_with_its_arguments(notebook, backend):
+def test_every_collective_is_recorded_with_its_arguments(ranks, backend):
     recording, rows = record(
-        notebook,
+        ranks,
         """
         %%ranks
         def ones(*shape): return torch.ones(shape, device=device)
@@ -70,9 +70,9 @@ def test_every_collective_is_recorded_with_its_arguments(notebook, backend):
     assert (caller.line, caller.source) == (4, "dist.all_reduce(x, dist.ReduceOp.MAX)")
 
 
-def test_p2p_batches_and_subgroups_use_global_ranks(notebook, backend):
+def test_p2p_batches_and_subgroups_use_global_ranks(ranks, backend):
     recording, rows = record(
-        notebook,
+        ranks,
         """
         %%ranks
         pair, x = dist.new_group([1, 2]), torch.ones(4, device=device)
@@ -94,9 +94,9 @@ def test_p2p_batches_and_subgroups_use_global_ranks(notebook, backend):
     assert list(rows["batch"][-2:]) == [rows["id"][-2] if backend == "nccl" else NONE] * 2
 
 
-def test_calls_from_cpp_threads_and_modes_are_seen(notebook):
+def test_calls_from_cpp_threads_and_modes_are_seen(ranks):
     recording, rows = record(
-        notebook,
+        ranks,
         """
         %%ranks
         import threading
@@ -119,10 +119,10 @@ def test_calls_from_cpp_threads_and_modes_are_seen(notebook):
     assert "backward()" in recording.stacks[rows["stack"][-1]][-1].source
 
 
-def test_a_thread_without_python_frames_takes_the_main_threads_stack(notebook):
+def test_a_thread_without_python_frames_takes_the_main_threads_stack(ranks):
     """As autograd's has none, on a GPU."""
     recording, rows = record(
-        notebook,
+        ranks,
         """
         %%ranks
         import _thread, time
@@ -135,9 +135,9 @@ def test_a_thread_without_python_frames_takes_the_main_threads_stack(notebook):
     assert recording.stacks[rows["stack"][0]][-1].cell is not None
 
 
-def test_meta_tensors_and_the_users_modes_are_left_alone(notebook):
+def test_meta_tensors_and_the_users_modes_are_left_alone(ranks):
     recording, rows = record(
-        notebook,
+        ranks,
         """
         %%ranks
         from torch._subclasses import FakeTensorMode
@@ -167,9 +167,9 @@ def test_meta_tensors_and_the_users_modes_are_left_alone(notebook):
     assert [call.input_shapes for call in signatures(recording, rows)] == [((3,),), ((3,),)]
 
 
-def test_compiled_code_is_seen_without_a_graph_break(notebook):
+def test_compiled_code_is_seen_without_a_graph_break(ranks):
     recording, rows = record(
-        notebook,
+        ranks,
         """
         %%ranks
         from torch._dynamo.utils import counters
@@ -184,9 +184,9 @@ def test_compiled_code_is_seen_without_a_graph_break(notebook):
     assert [call.input_shapes for call in signatures(recording, rows)] == [((13,),)]
 
 
-def test_records_outlive_their_names_tensors_and_groups_and_keep_none_alive(notebook):
+def test_records_outlive_their_names_tensors_and_groups_and_keep_none_alive(ranks):
     recording, rows = record(
-        notebook,
+        ranks,
         """
         %%ranks
         import gc, time, weakref
@@ -213,9 +213,9 @@ def test_records_outlive_their_names_tensors_and_groups_and_keep_none_alive(note
     assert ("gone.py", "gone") in [(frame.file, frame.function) for frame in recording.stacks[row["stack"]]]
 
 
-def test_a_call_that_pytorch_rejects_takes_no_place_in_the_order(notebook):
+def test_a_call_that_pytorch_rejects_takes_no_place_in_the_order(ranks):
     _, rows = record(
-        notebook,
+        ranks,
         """
         %%ranks
         if rank == 1:
@@ -230,11 +230,11 @@ def test_a_call_that_pytorch_rejects_takes_no_place_in_the_order(notebook):
     assert rows["seq"][0] == rows["seq"][1]
 
 
-def test_a_cuda_graph_is_captured_unharmed_and_marked(notebook, backend):
+def test_a_cuda_graph_is_captured_unharmed_and_marked(ranks, backend):
     if backend != "nccl":
         pytest.skip("only CUDA has graphs")
     recording, rows = record(
-        notebook,
+        ranks,
         """
         %%ranks
         import time
@@ -252,9 +252,9 @@ def test_a_cuda_graph_is_captured_unharmed_and_marked(notebook, backend):
     assert sorted(mark.rank for mark in recording.marks if mark.kind == "graph") == [0, 1, 2]
 
 
-def test_an_error_in_the_recorder_switches_it_off_with_one_warning(notebook):
+def test_an_error_in_the_recorder_switches_it_off_with_one_warning(ranks):
     """Last, since it leaves rank 1 unrecorded."""
-    cell = notebook.run(
+    cell = ranks.run(
         """
         %%ranks
         from nbflight.rank import session
@@ -266,4 +266,4 @@ def test_an_error_in_the_recorder_switches_it_off_with_one_warning(notebook):
         """
     )
     assert cell.text.count("recording is switched off") == 1
-    assert notebook.monitor().status()["diagnosis"]["findings"] == []
+    assert ranks.monitor().status()["diagnosis"]["findings"] == []

@@ -12,6 +12,16 @@ from nbflight.rank.environment import sharing_environment
 from tests.support.waiting import wait_for
 
 REPOSITORY = Path(__file__).resolve().parents[2]
+START = """
+import os, sys, time, nbflight
+nbflight.record()
+import torch, torch.distributed as dist
+rank, backend = int(os.environ["RANK"]), os.environ.get("BACKEND", "gloo")
+device = torch.device("cuda:0" if backend == "nccl" else "cpu")
+world_size = int(os.environ["WORLD_SIZE"])
+dist.init_process_group(backend, f"file://{os.getcwd()}/store", rank=rank, world_size=world_size)
+dist.all_reduce(torch.ones(1, device=device))
+"""
 
 
 class Scripts:

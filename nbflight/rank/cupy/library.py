@@ -119,8 +119,6 @@ class CupyLibrary(Library):
         together(member.abort for member in self.members if not member.aborted)
 
     def restore(self, written: list[int]) -> None:
-        if self.session.gpu is not None:
-            self.session.gpu.synchronize()
         array = sys.modules["cupy"].ndarray
         memories = {
             name: value.data.mem for name, value in self.session.namespace.items() if type(value) is array

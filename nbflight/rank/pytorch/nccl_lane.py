@@ -75,6 +75,8 @@ class NcclLane(Lane):
         except Exception as error:
             recorder.switch_off(error)
             return getattr(self.backend, method)(*arguments)
+        if self.session.aborter.refusing:  # It came while the event waited for room in the launch queue.
+            self.admit()
         try:
             work = getattr(self.backend, method)(*arguments)
         except Exception as error:

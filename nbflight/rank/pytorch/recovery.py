@@ -49,8 +49,6 @@ class Recovery:
 
     def restore(self, written: list[int]) -> None:
         session = self._session
-        if session.gpu is not None:
-            session.gpu.synchronize()
         self._inventory = None
         inventory = self.inventory()
         report = self.report or {"rank": session.rank, "written": [], "rescued": 0, "undone": 0, "lost": ""}

@@ -2,23 +2,20 @@
 
 from __future__ import annotations
 
-import json
 import os
-import subprocess
-import sys
 import threading
 import time
-from contextlib import suppress
+from contextlib import closing, suppress
 from functools import cache
-from subprocess import PIPE
 from typing import Any
 
 import numpy as np
 import psutil
 import torch
 
-from nbflight.rank import cuda_driver, gpu_reader
+from nbflight.rank import cuda_driver
 from nbflight.rank.cuda_driver import CudaError, Gpu
+from nbflight.rank.outside_copy import OutsideCopy
 from nbflight.rank.pytorch.inventory import Inventory
 from nbflight.rank.pytorch.optimizer_steps import OptimizerSteps
 from nbflight.rank.session import Session
@@ -36,7 +33,7 @@ class Snapshot:
         """``sharers``: how many ranks on this host may be doing the same."""
         storages = (tensor.untyped_storage() for tensor in tensors if tensor.is_cuda)
         self._storages = {storage.data_ptr(): storage for storage in storages if storage.nbytes()}
-        self._reader: subprocess.Popen[bytes] | None = None
+        self._reader: OutsideCopy | None = None
         self.size = sum(storage.nbytes() for storage in self._storages.values())
         if self.size * sharers > psutil.virtual_memory().available * 0.9:
             raise MemoryError(f"{self.size / 2**30:.1f} GiB a rank do not fit in the host's free memory")
@@ -74,23 +71,12 @@ class Snapshot:
                 gpu.copy(destination, source, copy.size, free_stream(gpu))
 
     def _take_through_reader(self) -> None:
-        pieces, wanted = self._pieces(), []
-        for gpu, address, copy in pieces:
-            try:
-                with gpu.current():
-                    wanted.append([gpu.index, *gpu.export(address), copy.size])
-            except CudaError:
-                raise RuntimeError(
-                    "CUDA is blocked, and expandable segments cannot be read from outside"
-                ) from None
-        command = [sys.executable, "-I", "-S", gpu_reader.__file__]
-        with subprocess.Popen(command, stdin=PIPE, stdout=PIPE, stderr=PIPE) as self._reader:
-            reader: Any = self._reader
-            with reader.stdin:
-                reader.stdin.write(json.dumps(wanted).encode())
-            if not all(reader.stdout.readinto(copy) == copy.size for _, _, copy in pieces):
-                complaint = reader.stderr.read().decode().strip()
-                raise RuntimeError(f"CUDA is blocked, and reading from outside failed ({complaint})")
+        try:
+            with closing(OutsideCopy()) as self._reader:
+                for gpu, address, copy in self._pieces():
+                    self._reader.copy(gpu, address, copy.data)
+        except (CudaError, OSError) as error:
+            raise RuntimeError(f"CUDA is blocked, and reading from outside failed: {error}") from None
 
 
 class Rescue(threading.Thread):

@@ -1,0 +1,129 @@
+"""Abort in a program that is not one of a notebook's ranks."""
+
+from importlib.metadata import version
+
+import pytest
+
+from tests.support.hangs import wait_for_finding
+from tests.support.scripts import START, Scripts
+from tests.support.waiting import wait_for
+
+
+def abort_the_sleeper(job):
+    """Once rank 1 sleeps while rank 0 waits for it. Returns the ranks that stay stuck."""
+    monitor = job.monitor()
+    wait_for(lambda: "time.sleep(600)" in monitor.status()["verdict"], "the sleeping rank to be named")
+    assert wait_for_finding(monitor, "missing")["culprits"] == [1]
+    return monitor.abort()["stuck"]
+
+
+def test_a_script_that_catches_the_abort_goes_on(tmp_path, backend):
+    if backend == "gloo" and version("torch").startswith("2.11."):
+        pytest.skip("a known limit, in docs/abort.md: Gloo's error leaves backward() ahead of Aborted")
+    code = """
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1, bias=False).to(device))
+optimizer = torch.optim.SGD(model.parameters(), lr=1)
+def step():
+    model(torch.ones(2, device=device)).sum().backward()
+    optimizer.step(); optimizer.zero_grad()
+    return model.module.weight.sum().item()
+step(); step(); before = step()
+try:
+    time.sleep(600) if rank else step()
+except nbflight.Aborted as error:
+    print("caught:", error)
+print("moved by", round(before - step(), 3))
+dist.destroy_process_group()
+"""
+    with Scripts(tmp_path, START + code, 2, BACKEND=backend, NBFLIGHT_STALL_AFTER="1") as job:
+        assert abort_the_sleeper(job) == []
+        assert job.wait() == [0, 0]
+        for rank in range(2):
+            assert "caught:" in job.output(rank)
+            assert "moved by 2.0" in job.output(rank)
+
+
+def test_compiled_code_and_evaluation_go_through_a_scripts_abort(tmp_path):
+    code = """
+class Sleepy(torch.nn.Linear):
+    @torch.compiler.disable(recursive=False)
+    def forward(self, x):
+        print("asleep")
+        time.sleep(600)
+model, x = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1)), torch.ones(2)
+try:
+    torch.compile(Sleepy(2, 1), backend="eager")(x)
+except nbflight.Aborted:
+    torch.compile(lambda: model.module(x), backend="eager", fullgraph=True)()
+    with torch.inference_mode():
+        model.module(x)
+    model(x).sum().backward()
+    print("trained")
+"""
+    with Scripts(tmp_path, START + code) as job:
+        wait_for(lambda: "asleep" in job.output())
+        assert job.monitor().abort()["stuck"] == []
+        assert job.wait() == [0]
+        assert "trained" in job.output()
+        assert "failed" not in job.output()
+
+
+def test_a_rank_that_is_slow_to_come_free_is_not_called_stuck(tmp_path, backend):
+    """Its GPU has seconds of work queued behind the hang, or it takes seconds to put its state back."""
+    code = """
+from nbflight.rank import session
+x = torch.ones(1, device=device)
+if x.is_cuda:
+    torch.cuda._sleep(1)
+else:
+    session.active[0].libraries[0].restore = lambda written: time.sleep(6)
+dist.all_reduce(x); x.item()
+try:
+    if rank: time.sleep(600)
+    for _ in range(40):
+        dist.all_reduce(x)
+        torch.cuda._sleep(300_000_000)
+    x.item()
+except nbflight.Aborted:
+    print("freed")
+"""
+    quick = {"NBFLIGHT_STALL_AFTER": "1", "NBFLIGHT_ABORT_WAIT": "4"}
+    with Scripts(tmp_path, START + code, 2, BACKEND=backend, **quick) as job:
+        assert abort_the_sleeper(job) == []
+        assert job.wait() == [0, 0]
+        assert "freed" in job.output()
+
+
+@pytest.mark.parametrize(
+    ("allocator", "outcome"),
+    [
+        ("expandable_segments:True", "unchanged: True"),
+        ("backend:cudaMallocAsync", "reading from outside failed"),
+    ],
+    ids=["expandable", "pool"],
+)
+def test_a_blocked_ranks_state_is_read_from_outside_or_reported_lost(tmp_path, backend, allocator, outcome):
+    if backend != "nccl":
+        pytest.skip("only a GPU has a driver")
+    code = """
+model = torch.nn.Linear(4000, 3000).to(device)  # Its weight spans several of a segment's allocations.
+optimizer = torch.optim.Adam(model.parameters())
+def step():
+    model(torch.ones(4000, device=device)).sum().backward()
+    dist.all_reduce(model.bias.grad)
+    optimizer.step(); optimizer.zero_grad()
+def state():
+    return [t.detach().cpu().clone() for p in model.parameters() for t in (p, *optimizer.state[p].values())]
+step(); step(); before = state()
+try:
+    if rank: time.sleep(600)
+    step(); torch.ones(1 << 22).to(device)
+except nbflight.Aborted:
+    print("unchanged:", all(map(torch.equal, state(), before)))
+step()
+"""
+    variables = {"BACKEND": backend, "NBFLIGHT_STALL_AFTER": "1", "PYTORCH_CUDA_ALLOC_CONF": allocator}
+    with Scripts(tmp_path, START + code, 2, **variables) as job:
+        assert abort_the_sleeper(job) == []
+        assert job.wait() == [0, 0]
+        assert outcome in job.output()
