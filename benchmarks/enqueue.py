@@ -12,10 +12,13 @@ import os
 import statistics
 import time
 
+from nbflight.rank import cuda_driver
+
 WAYS = {
     "bare": "no recorder",
     "pytorch": "PyTorch's recorder",
     "pytorch-timed": "PyTorch's recorder, with timing",
+    "events": "two timed CUDA events from Python and their reading, recording nothing",
     "nbflight": "nbflight, with stack and timing",
     "nbflight-untimed": "nbflight, NBFLIGHT_TIMING=0",
     "nbflight-default": "nbflight, with PyTorch's recorder left on",
@@ -47,8 +50,10 @@ def serve(pipe, way, backend):
         dist.group.WORLD.register_pre_hook(1, lambda _: None)
         dist.group.WORLD.register_post_hook(1, lambda _: None)
     tensor = torch.ones(64, device=device)
+    can_run = {"hooks": has_hooks, "events": backend == "nccl"}.get(way, True)
+    measure = time_between_events if way == "events" else time_calls
     while pipe.recv():
-        pipe.send(None if way == "hooks" and not has_hooks else time_calls(dist, tensor))
+        pipe.send(measure(dist, tensor) if can_run else None)
     dist.destroy_process_group()
 
 
@@ -58,6 +63,22 @@ def time_calls(dist, tensor):
         dist.all_reduce(tensor)
     seconds = time.perf_counter() - began
     tensor.sum().item()
+    return seconds / CALLS * 1e6
+
+
+def time_between_events(dist, tensor):
+    """The least that timing costs: when each call began and how long it took on the GPU."""
+    gpu, starts, ends = cuda_driver.gpu(0), [], []
+    began = time.perf_counter()
+    for _ in range(CALLS):
+        starts.append(gpu.record(0, timed=True))
+        dist.all_reduce(tensor)
+        ends.append(gpu.record(0, timed=True))
+    gpu.elapsed_ns(starts[:1] * CALLS, starts)
+    gpu.elapsed_ns(starts, ends)
+    seconds = time.perf_counter() - began
+    tensor.sum().item()
+    gpu.spare[True] += starts + ends
     return seconds / CALLS * 1e6
 
 
