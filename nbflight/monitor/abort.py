@@ -180,7 +180,7 @@ def _why_stuck(source: Source, epoch: int) -> str:
     }
     by_phase = {
         "holding": "it did not finish rescuing its state",
-        "held": "aborting its groups did not return",
+        "held": "aborting its groups did not return, as when a kernel on its GPU never ends",
         "cut": f"its groups were aborted, but it is still blocked{where}",
     }
     return by_state.get(rank.state) or by_phase.get(_phase(source, epoch), "its watchdog does not answer")

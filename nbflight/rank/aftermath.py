@@ -13,7 +13,8 @@ Report = dict[str, Any]
 
 def explain(reports: list[Report]) -> list[str]:
     """The warnings come first."""
-    return [*_losses(reports), *_replicas(reports), *_shards(reports), *_written(reports), *_kept(reports)]
+    parts = _losses, _replicas, _shards, _helpers, _written, _kept
+    return [sentence for part in parts for sentence in part(reports)]
 
 
 def _by_value(pairs: Iterable[tuple[int, Any]]) -> dict[Any, list[int]]:
@@ -72,18 +73,29 @@ def _replicas(reports: list[Report]) -> Iterator[str]:
             )
 
 
+def _disagreements(reports: list[Report], key: str) -> Iterator[tuple[str, str]]:
+    """Each name whose value differs between the ranks that have it, and who has which."""
+    for name in sorted({name for report in reports for name in report.get(key, {})}):
+        values = _by_value((each["rank"], each[key][name]) for each in reports if name in each.get(key, {}))
+        if len(values) > 1:
+            yield name, "; ".join(f"{rank_list(ranks)}: {value}" for value, ranks in values.items())
+
+
 def _shards(reports: list[Report]) -> Iterator[str]:
-    for name in sorted({name for report in reports for name in report.get("steps", {})}):
-        counts = _by_value(
-            (each["rank"], each["steps"][name]) for each in reports if name in each.get("steps", {})
+    for name, sides in _disagreements(reports, "steps"):
+        yield (
+            f"`{name}` has not taken the same number of steps on every rank ({sides}), so the shards "
+            "of its model are from different steps. No rank has a copy of another's shard: load a "
+            "checkpoint if that matters."
         )
-        if len(counts) > 1:
-            sides = "; ".join(f"{rank_list(ranks)}: {count}" for count, ranks in sorted(counts.items()))
-            yield (
-                f"`{name}` has not taken the same number of steps on every rank ({sides}), so the shards "
-                "of its model are from different steps. No rank has a copy of another's shard: load a "
-                "checkpoint if that matters."
-            )
+
+
+def _helpers(reports: list[Report]) -> Iterator[str]:
+    for name, sides in _disagreements(reports, "helpers"):
+        yield (
+            f"`{name}` differs between ranks ({sides}). If it serves a DDP model, "
+            "`%flight repair --from RANK` copies it too."
+        )
 
 
 def _written(reports: list[Report]) -> Iterator[str]:
@@ -98,6 +110,6 @@ def _kept(reports: list[Report]) -> Iterator[str]:
         yield f"Parameters, buffers and optimizer state on {rank_list(ranks)} are as they were at the hang."
     for count, ranks in _having(reports, "undone").items():
         steps = "1 queued optimizer step was" if count == 1 else f"{count} queued optimizer steps were"
-        yield (f"On {rank_list(ranks)}, {steps} undone; loop counters and learning-rate schedulers were not.")
+        yield f"On {rank_list(ranks)}, {steps} undone, with the schedulers' steps; loop counters were not."
     if _having(reports, "gradients"):
         yield "The gradients of the unfinished step were dropped."

@@ -39,3 +39,15 @@ def test_a_suspended_rank_that_is_continued_needs_no_restart(ranks):
     finally:
         os.kill(pid, signal.SIGCONT)
     assert ranks.rank_values("kept") == [0, 1, 2]
+
+
+def test_a_rank_whose_kernel_never_ends_is_named_and_restarted_alone(ranks, backend):
+    if backend != "nccl":
+        pytest.skip("only a GPU has kernels")
+    ranks.run("%%ranks\nkept = torch.full((1,), rank, device=device)")
+    cell = ranks.begin("%%ranks\ntorch.cuda._sleep(1 << 50 if rank == 1 else 1)\ndist.barrier()")
+    cell.wait_for_text("A dump was kept")
+    assert [stuck["rank"] for stuck in ranks.monitor().abort()["stuck"]] == [1]
+    assert "never ends" in cell.wait().error
+    ranks.run("%flight restart 1")
+    assert ranks.rank_values("int(globals().get('kept', -1))") == [0, -1, 2]

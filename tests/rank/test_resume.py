@@ -66,6 +66,72 @@ def test_training_resumes_with_the_losses_of_an_uninterrupted_run(ranks, backend
         assert losses == expected
 
 
+SCHEDULED = """
+%%ranks
+def build_scheduled(kind):
+    model, _ = build("ddp")
+    rate = torch.tensor(0.01, device=device) if kind == "tensor_rate" else 0.01
+    optimizer = torch.optim.Adam(model.parameters(), rate, fused=kind in ("fused", "tensor_rate"))
+    schedules = torch.optim.lr_scheduler
+    parts = [schedules.LinearLR(optimizer, total_iters=4), schedules.ExponentialLR(optimizer, 0.5)]
+    scaler = torch.amp.GradScaler(device.type, growth_interval=2, enabled=kind in ("scaled", "fused"))
+    return model, optimizer, schedules.SequentialLR(optimizer, parts, [4]), scaler
+
+def train_scheduled(model, optimizer, scheduler, scaler, steps, leave_at=None):
+    losses = []
+    for step in steps:
+        batch = torch.sin(torch.arange(72.0, device=device) * (1 + step + 10 * rank)).view(8, 9)
+        loss = (model(batch) - batch[:, :3]).square().mean()
+        scaler.scale(loss).backward()
+        scaler.unscale_(optimizer)
+        if step == leave_at and rank == 1:
+            break
+        dist.all_reduce(loss.detach().clone())
+        scaler.step(optimizer); scaler.update(); scheduler.step(); optimizer.zero_grad()
+        losses.append(loss.detach())
+    return [loss.item() for loss in losses] + [scaler.get_scale()] * (steps[-1] == 7)
+"""
+
+
+@pytest.mark.parametrize("kind", ["plain", "scaled", "fused", "tensor_rate"])
+def test_schedulers_and_loss_scalers_resume_too(ranks, backend, kind):
+    if backend == "gloo" and kind != "scaled":
+        pytest.skip("only on a GPU does a rank run ahead of the hang")
+    ranks.run(SCHEDULED)
+    ranks.run(
+        f"""
+        %%ranks
+        expected = train_scheduled(*build_scheduled({kind!r}), range(8))
+        parts = model, optimizer, scheduler, scaler = build_scheduled({kind!r})
+        losses = train_scheduled(*parts, range(3))
+        """
+    )
+    error = hang_and_abort(ranks, "%%ranks\ntrain_scheduled(*parts, range(3, 5), leave_at=3)")
+    assert "differ" not in error
+    ranks.run("%%ranks\nlosses += train_scheduled(*parts, range(3, 8))")
+    for losses, expected in ranks.rank_values("(losses, expected)"):
+        assert losses == expected
+
+
+def test_schedulers_and_scalers_that_differ_are_named_and_repaired(ranks):
+    ranks.run(SCHEDULED)
+    ranks.run("%%ranks\nparts = model, optimizer, scheduler, scaler = build_scheduled('scaled')")
+    code = """
+        %%ranks
+        scaler.scale(model(torch.rand(8, 9, device=device)).sum()).backward()
+        scaler.step(optimizer)
+        if rank: scaler.update(); scheduler.step(); dist.barrier()
+    """
+    error = hang_and_abort(ranks, code)
+    assert "`scheduler` differs between ranks (rank 0: step 0; ranks 1, 2: step 1)" in error
+    assert "`scaler` differs" in error
+    ranks.run("%flight repair --from 1")
+    ranks.run("%%ranks\ntrain_scheduled(*parts, range(2))")
+    first, *others = ranks.rank_values("(scheduler.get_last_lr(), scaler.state_dict(), scheduler.last_epoch)")
+    assert others == [first, first]
+    ranks.run("%%ranks\ndel parts, scheduler, scaler")
+
+
 @pytest.mark.parametrize(
     "blocker",
     [

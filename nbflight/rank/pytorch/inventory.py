@@ -7,7 +7,9 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch.amp.grad_scaler import GradScaler
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim.lr_scheduler import LRScheduler
 
 from nbflight.rank.pytorch.private import models
 
@@ -22,6 +24,8 @@ class Inventory:
         self.optimizers = [
             thing for thing in found if "param_groups" in vars(thing) and "state" in vars(thing)
         ]
+        self.scalers = [thing for thing in found if isinstance(thing, GradScaler)]
+        self.schedulers = [thing for thing in found if isinstance(thing, LRScheduler)]
         self.replicas = [
             model
             for model in self.modules
@@ -38,11 +42,17 @@ class Inventory:
         holders = (name for name, value in self.variables.items() if issubclass(type(value), torch.nn.Module))
         return next((name for name in holders if thing in self.variables[name].modules()), None)
 
+    def named(self, things: list[Any]) -> dict[str, Any]:
+        """Those that have a name, by name, since that is the only order on which ranks agree."""
+        return dict(sorted({name: thing for thing in things if (name := self.name_of(thing))}.items()))
+
     def state(self) -> list[torch.Tensor]:
-        """Parameters, buffers and optimizer state."""
+        """Parameters, buffers, optimizer state and loss scales."""
         tensors = [tensor for module in self.modules for tensor in models.own_tensors(module).values()]
         tensors += [shard for state in self.fsdp_states for shard in models.shards(state)]
         tensors += [tensor for optimizer in self.optimizers for tensor in optimizer_tensors(optimizer)]
+        tensors += [tensor for each in self.optimizers for tensor in _tensors_in(each.param_groups)]
+        tensors += [tensor for scaler in self.scalers for tensor in models.scaler_tensors(scaler)]
         return [tensor for tensor in map(models.local, tensors) if _has_storage(tensor)]
 
     def names_at(self, addresses: list[int]) -> list[str]:
@@ -59,7 +69,7 @@ class Inventory:
         ]
 
 
-_KINDS = (torch.nn.Module, torch.optim.Optimizer)
+_KINDS = (torch.nn.Module, torch.optim.Optimizer, GradScaler, LRScheduler)
 _MAX_ITEMS = 10_000
 
 

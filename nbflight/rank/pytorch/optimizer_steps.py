@@ -1,7 +1,7 @@
 """Follows optimizer steps, so that those which were only queued behind a hang can be undone.
 
 The rescued copy undoes what a step did on the GPU. But its bookkeeping on the CPU, such as Adam's
-count of steps, was done when it was queued.
+count of steps and the learning rate that a scheduler set after it, was done when it was queued.
 """
 
 from __future__ import annotations
@@ -18,7 +18,8 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from nbflight.rank import cuda_driver, stacks
-from nbflight.rank.pytorch.private import c10d
+from nbflight.rank.pytorch import schedulers
+from nbflight.rank.pytorch.private import c10d, models
 from nbflight.rank.session import Session
 
 _STEP = torch.optim.Optimizer.profile_hook_step(lambda: None).__code__  # Every optimizer's step runs in it.
@@ -30,6 +31,7 @@ class Step(NamedTuple):
     states_before: int
     gpu: cuda_driver.Gpu
     done: cuda_driver.Event
+    ways_back: list[Callable[[], None]]  # For the schedulers' steps that followed it.
 
 
 class OptimizerSteps:
@@ -45,8 +47,10 @@ class OptimizerSteps:
             register_optimizer_step_pre_hook(self._pre),
             register_optimizer_step_post_hook(self._post),
         ]
+        self._patches = schedulers.follow(partial(session.guarded, self._note_scheduler))
 
     def close(self) -> None:
+        self._patches.undo()
         for hook in self._hooks:
             hook.remove()
 
@@ -88,7 +92,12 @@ class OptimizerSteps:
                 gpu = cuda_driver.gpu(stepped[0].get_device())
                 stream = c10d.current_stream(gpu.index)
                 if not gpu.is_capturing(stream):
-                    self.queued.append(Step(optimizer, stepped, states_before, gpu, gpu.record(stream)))
+                    self.queued.append(Step(optimizer, stepped, states_before, gpu, gpu.record(stream), []))
+
+    def _note_scheduler(self, scheduler: Any) -> None:
+        for step in [*self.queued][-1:]:  # The watchdog empties it meanwhile.
+            if not models.is_being_made(scheduler):
+                step.ways_back.append(schedulers.way_back(scheduler))
 
     def poll(self) -> None:
         if self._session.aborter.refusing is None:
@@ -112,6 +121,8 @@ class OptimizerSteps:
         while self.queued:
             step = self.queued.pop()
             step.gpu.release(step.done)
+            for go_back in reversed(step.ways_back):
+                go_back()
             state = step.optimizer.state
             for parameter in list(state)[step.states_before :]:
                 del state[parameter]

@@ -89,13 +89,12 @@ class Recovery:
         report, self.report = self.report or {"rank": self._session.rank}, None
         inventory, report["unmended"] = self.inventory(), []
         self._inventory = None
-        resets = [(model, models.reset_ddp, (settled_everywhere,)) for model in inventory.replicas]
-        for thing, reset, arguments in [
-            *resets,
-            *((state, models.reset_fsdp, ()) for state in inventory.fsdp_states),
-        ]:
+        resets: list[Any] = [(model, models.reset_ddp, (settled_everywhere,)) for model in inventory.replicas]
+        resets += [(state, models.reset_fsdp, ()) for state in inventory.fsdp_states]
+        resets += [(scaler, models.reset_scaler, (inventory.optimizers,)) for scaler in inventory.scalers]
+        for thing, reset, arguments in resets:
             try:
-                reset(thing, *arguments)  # type: ignore[operator]
+                reset(thing, *arguments)
             except Exception as error:
                 report["unmended"].append(f"{inventory.name_of(thing) or type(thing).__name__} ({error})")
         parameters: list[torch.Tensor] = [each for model in inventory.replicas for each in model.parameters()]

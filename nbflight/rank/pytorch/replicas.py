@@ -18,7 +18,7 @@ _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 def fingerprints(inventory: Inventory, steps_taken: Mapping[Any, int]) -> dict[str, Any]:
     """For each named DDP model, a digest of it and its optimizers; for each sharded optimizer, its steps."""
     replicas = {}
-    for name, model in _named(inventory):
+    for name, model in inventory.named(inventory.replicas).items():
         tensors = [*model.parameters()]
         tensors += [tensor for each in _optimizers(inventory, model) for tensor in optimizer_tensors(each)]
         members = dist.get_process_group_ranks(model.process_group)
@@ -27,20 +27,24 @@ def fingerprints(inventory: Inventory, steps_taken: Mapping[Any, int]) -> dict[s
         each for each in inventory.optimizers if any(models.local(p) is not p for p in parameters_of(each))
     )
     steps = {label: steps_taken.get(each, 0) for each in sharded if (label := inventory.name_of(each))}
-    return {"replicas": replicas, "steps": steps}
+    return {"replicas": replicas, "steps": steps, "helpers": _helpers(inventory)}
 
 
-def _named(inventory: Inventory) -> list[tuple[str, Any]]:
-    """By name, since that is the only order on which ranks agree."""
-    named = {name: model for model in inventory.replicas if (name := inventory.name_of(model))}
-    return sorted(named.items())
+def _helpers(inventory: Inventory) -> dict[str, str]:
+    """Ranks whose schedulers or loss scales differ would drift apart from the next step on."""
+    schedulers = inventory.named(inventory.schedulers).items()
+    places = {name: f"step {each.last_epoch}" for name, each in schedulers if hasattr(each, "last_epoch")}
+    return places | {name: models.describe_scale(each) for name, each in _scalers(inventory).items()}
+
+
+def _scalers(inventory: Inventory) -> dict[str, Any]:
+    return inventory.named([scaler for scaler in inventory.scalers if scaler.is_enabled()])
 
 
 def _optimizers(inventory: Inventory, model: Any) -> list[Any]:
     own = {id(parameter) for parameter in model.parameters()}
-    replicated = (each for each in inventory.optimizers if not models.is_zero(each))
-    named = {name: each for each in replicated if (name := inventory.name_of(each))}
-    return [each for _, each in sorted(named.items()) if any(id(p) in own for p in parameters_of(each))]
+    replicated = inventory.named([each for each in inventory.optimizers if not models.is_zero(each)])
+    return [each for each in replicated.values() if any(id(p) in own for p in parameters_of(each))]
 
 
 def _sum(tensor: torch.Tensor) -> int:
@@ -58,7 +62,7 @@ def copy_from(source: int, inventory: Inventory) -> list[str]:
     """Every rank calls it. Returns the names of the models that were copied."""
     mine = {
         name: model
-        for name, model in _named(inventory)
+        for name, model in inventory.named(inventory.replicas).items()
         if source in dist.get_process_group_ranks(model.process_group)
     }
     holders: list[Any] = [None] * dist.get_world_size()
@@ -66,7 +70,10 @@ def copy_from(source: int, inventory: Inventory) -> list[str]:
     copied = []
     for name, model in mine.items():
         if all(name in holders[rank] for rank in dist.get_process_group_ranks(model.process_group)):
-            _copy(model, _optimizers(inventory, model), source)
+            optimizers = _optimizers(inventory, model)
+            schedulers = [each for each in inventory.schedulers if vars(each).get("optimizer") in optimizers]
+            _copy(model, optimizers, source)
+            _copy_helpers(inventory.named(schedulers) | _scalers(inventory), source, model.process_group)
             copied.append(name)
     return copied
 
@@ -83,6 +90,13 @@ def _copy(model: Any, optimizers: list[Any], source: int) -> None:
         dist.broadcast_object_list(box, source, group)
         if dist.get_rank() != source:
             optimizer.load_state_dict(box[0])
+
+
+def _copy_helpers(helpers: dict[str, Any], source: int, group: Any) -> None:
+    box = [{name: helper.state_dict() for name, helper in helpers.items()}]
+    dist.broadcast_object_list(box, source, group)
+    for name in helpers.keys() & box[0].keys():
+        helpers[name].load_state_dict(box[0][name])
 
 
 def _on_cpu(saved: dict[str, Any]) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""What DDP and FSDP2 keep between the forward pass and the end of the backward pass."""
+"""What DDP, FSDP2 and the helpers of an optimizer keep in the course of a training step."""
 
 from __future__ import annotations
 
@@ -25,6 +25,30 @@ def own_tensors(module: torch.nn.Module) -> dict[str, torch.Tensor]:
 def is_zero(optimizer: Any) -> bool:
     """Whether it is a ZeroRedundancyOptimizer, of whose state each rank has another part."""
     return "_all_state_dicts" in vars(optimizer)
+
+
+def is_being_made(scheduler: Any) -> bool:
+    """A scheduler takes a step in its constructor."""
+    return bool(getattr(scheduler, "_is_initial", False))
+
+
+def scaler_tensors(scaler: Any) -> list[torch.Tensor]:
+    fields = vars(scaler)
+    return [tensor for name in ("_scale", "_growth_tracker") if (tensor := fields.get(name)) is not None]
+
+
+def describe_scale(scaler: Any) -> str:
+    return "scale {scale:g} for {_growth_tracker} steps".format(**scaler.state_dict())
+
+
+def reset_scaler(scaler: Any, optimizers: list[Any]) -> None:
+    """One that still took the gradients for unscaled would step with the next ones as they are, scaled."""
+    stages = vars(scaler).get("_per_optimizer_states", {})
+    for optimizer in optimizers:
+        if id(optimizer) in stages:
+            for name in ("grad_scale", "found_inf"):
+                vars(optimizer).pop(name, None)
+    stages.clear()
 
 
 def is_settled(model: Any) -> bool:
