@@ -19,7 +19,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from nbflight.rank import cuda_driver, stacks
 from nbflight.rank.pytorch import schedulers
-from nbflight.rank.pytorch.private import c10d, models
+from nbflight.rank.pytorch.private import c10d
 from nbflight.rank.session import Session
 
 _STEP = torch.optim.Optimizer.profile_hook_step(lambda: None).__code__  # Every optimizer's step runs in it.
@@ -31,7 +31,7 @@ class Step(NamedTuple):
     states_before: int
     gpu: cuda_driver.Gpu
     done: cuda_driver.Event
-    ways_back: list[Callable[[], None]]  # For the schedulers' steps that followed it.
+    set_schedulers_back: Callable[[], None]
 
 
 class OptimizerSteps:
@@ -47,7 +47,7 @@ class OptimizerSteps:
             register_optimizer_step_pre_hook(self._pre),
             register_optimizer_step_post_hook(self._post),
         ]
-        self._patches = schedulers.follow(partial(session.guarded, self._note_scheduler))
+        self._patches = schedulers.follow()
 
     def close(self) -> None:
         self._patches.undo()
@@ -92,12 +92,8 @@ class OptimizerSteps:
                 gpu = cuda_driver.gpu(stepped[0].get_device())
                 stream = c10d.current_stream(gpu.index)
                 if not gpu.is_capturing(stream):
-                    self.queued.append(Step(optimizer, stepped, states_before, gpu, gpu.record(stream), []))
-
-    def _note_scheduler(self, scheduler: Any) -> None:
-        for step in [*self.queued][-1:]:  # The watchdog empties it meanwhile.
-            if not models.is_being_made(scheduler):
-                step.ways_back.append(schedulers.way_back(scheduler))
+                    done, way_back = gpu.record(stream), schedulers.way_back(optimizer)
+                    self.queued.append(Step(optimizer, stepped, states_before, gpu, done, way_back))
 
     def poll(self) -> None:
         if self._session.aborter.refusing is None:
@@ -121,8 +117,7 @@ class OptimizerSteps:
         while self.queued:
             step = self.queued.pop()
             step.gpu.release(step.done)
-            for go_back in reversed(step.ways_back):
-                go_back()
+            step.set_schedulers_back()
             state = step.optimizer.state
             for parameter in list(state)[step.states_before :]:
                 del state[parameter]

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import wraps
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch.optim import lr_scheduler
@@ -13,36 +14,39 @@ from nbflight.rank.patches import Patches
 
 _SCHEDULED = ("lr", "momentum", "betas")
 
+_known: WeakValueDictionary[int, Any] = WeakValueDictionary()
 
-def follow(before_step: Callable[[Any], None]) -> Patches:
+
+def follow() -> Patches:
+    """Note each new scheduler. Wrapping its step instead would add a graph break to compiled code."""
+
     def wrap(original: Any) -> Any:
         @wraps(original)
-        def step(scheduler: Any, *arguments: Any, **options: Any) -> Any:
-            if not torch.compiler.is_compiling():
-                before_step(scheduler)
-            return original(scheduler, *arguments, **options)
+        def init(scheduler: Any, *arguments: Any, **options: Any) -> None:
+            original(scheduler, *arguments, **options)
+            _known[id(scheduler)] = scheduler
 
-        return step
+        return init
 
     patches = Patches()
-    for kind in vars(lr_scheduler).values():
-        if isinstance(kind, type) and issubclass(kind, lr_scheduler.LRScheduler) and "step" in vars(kind):
-            patches.wrap(kind, "step", wrap)
+    for name in ("LRScheduler", "SequentialLR", "ChainedScheduler"):  # The last two skip the first's.
+        patches.wrap(getattr(lr_scheduler, name), "__init__", wrap)
     return patches
 
 
-def way_back(scheduler: Any) -> Callable[[], None]:
-    """Returns what puts the scheduler, and the settings of its optimizer, back as they are now."""
-    fields = dict(vars(scheduler))
-    settings = [
+def way_back(optimizer: Any) -> Callable[[], None]:
+    """Returns what puts the optimizer's schedulers, and the settings that they change, back as now."""
+    fields = [
+        (vars(each), dict(vars(each))) for each in _known.values() if vars(each).get("optimizer") is optimizer
+    ]
+    fields += [
         (group, {key: _kept(group[key]) for key in _SCHEDULED if key in group})
-        for group in scheduler.optimizer.param_groups
+        for group in optimizer.param_groups
     ]
 
     def go_back() -> None:
-        vars(scheduler).update(fields)
-        for group, values in settings:
-            group.update(values)
+        for owner, values in fields:
+            owner.update(values)
 
     return go_back
 

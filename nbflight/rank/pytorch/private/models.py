@@ -27,11 +27,6 @@ def is_zero(optimizer: Any) -> bool:
     return "_all_state_dicts" in vars(optimizer)
 
 
-def is_being_made(scheduler: Any) -> bool:
-    """A scheduler takes a step in its constructor."""
-    return bool(getattr(scheduler, "_is_initial", False))
-
-
 def scaler_tensors(scaler: Any) -> list[torch.Tensor]:
     fields = vars(scaler)
     return [tensor for name in ("_scale", "_growth_tracker") if (tensor := fields.get(name)) is not None]
