@@ -46,15 +46,13 @@ def shared_notebook(backend, stall_after, tmp_path_factory):
 
 @pytest.fixture
 def ranks(shared_notebook):
-    """A notebook with three ranks. A test must leave them able to run a collective."""
+    """The notebook that a module shares. A test must leave them able to run a collective."""
     yield shared_notebook
     for cell in [cell for cell in shared_notebook.cells.values() if not cell.done]:
         shared_notebook.monitor().abort()
         cell.wait()
-    check = shared_notebook.begin(
-        "%%ranks\nsum_ = torch.ones(1, device=device)\ndist.all_reduce(sum_)\nassert sum_.item() == 3",
-        stdin=False,
-    )
+    code = "sum_ = torch.ones(1, device=device)\ndist.all_reduce(sum_)\nassert sum_.item() == world_size"
+    check = shared_notebook.begin(f"%%ranks\n{code}", stdin=False)
     assert check.wait().reply["status"] == "ok", check.text + check.error
 
 

@@ -147,11 +147,12 @@ def counts() -> dict[str, Any]:
 def survey() -> dict[str, Any]:
     """What the ranks must agree on before they rebuild."""
     session, world = _session(), tap.world
+    replicated = world.recovery.inventory().replicas if world else []
     return {
         "rank": session.rank,
         "groups": [[group.name, list(group.ranks)] for group in (world.all_groups() if world else [])],
         "groups_made": c10d.group_count(),
-        "settled": all(map(models.is_settled, world.recovery.inventory().replicas if world else [])),
+        "unsettled": [models.likeness(model) for model in replicated if not models.is_settled(model)],
     }
 
 
@@ -174,7 +175,7 @@ def recover(surveys: list[dict[str, Any]]) -> dict[str, Any]:
         elif group.aborted:
             group.rebuild()
     inventory = world.recovery.inventory()
-    report = world.recovery.mend(all(each["settled"] for each in surveys))
+    report = world.recovery.mend({likeness for each in surveys for likeness in each["unsettled"]})
     report["written"] = [
         *report.get("written", []),
         *(name for each in reports if each for name in each["written"]),

@@ -83,13 +83,19 @@ class Recovery:
             self._hook.remove()
             self._hook = None
 
-    def mend(self, settled_everywhere: bool = False) -> dict[str, Any]:
-        """Drop the step that was under way. Call it once the program has left that step."""
+    def mend(self, unsettled: set[str] | None = None) -> dict[str, Any]:
+        """Drop the step that was under way. Call it once the program has left that step.
+
+        ``unsettled`` has the likeness of each DDP model that is not settled on some rank, if that is known.
+        """
         self._remove_hook()
         report, self.report = self.report or {"rank": self._session.rank}, None
         inventory, report["unmended"] = self.inventory(), []
         self._inventory = None
-        resets: list[Any] = [(model, models.reset_ddp, (settled_everywhere,)) for model in inventory.replicas]
+        resets: list[Any] = [
+            (model, models.reset_ddp, (unsettled is not None and models.likeness(model) not in unsettled,))
+            for model in inventory.replicas
+        ]
         resets += [(state, models.reset_fsdp, ()) for state in inventory.fsdp_states]
         resets += [(scaler, models.reset_scaler, (inventory.optimizers,)) for scaler in inventory.scalers]
         for thing, reset, arguments in resets:

@@ -51,6 +51,12 @@ def is_settled(model: Any) -> bool:
     return bool(model._has_rebuilt_buckets) and not model.static_graph
 
 
+def likeness(model: Any) -> str:
+    """The same for every replica of a DDP model, whatever each rank calls it, and for few other models."""
+    count = sum(1 for _ in model.module.parameters())
+    return f"{type(model.module).__name__} {count} {model.static_graph} {model.find_unused_parameters}"
+
+
 def reset_ddp(model: Any, settled_everywhere: bool) -> None:
     # A pass without gradients on only some ranks leaves them at odds over broadcasting the buffers.
     model.require_forward_param_sync = True
