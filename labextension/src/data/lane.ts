@@ -11,6 +11,8 @@ export class Lane {
   /** Where each bar lies. An open operation ends at Infinity. */
   begin = new Float64Array(0);
   end = new Float64Array(0);
+  /** When the last of its peers arrived, which ends the waiting and begins the transfer. */
+  ready = new Float64Array(0);
   track = new Uint8Array(0);
   tracks = 1;
   lastEnd = 0;
@@ -79,11 +81,13 @@ export class Lane {
     for (const site of new Set(stack.subarray(0, this.length))) this.habits ^= Math.imul(site + 2, 0x9e3779b1);
   }
 
-  /** When the last of its peers arrived, which ends the waiting and begins the transfer. */
-  ready(row: number): number {
-    const meeting = this.meetings[row];
-    const gathered = meeting.arrived >= meeting.expected || this.columns.state[row] === COMPLETED;
-    return gathered ? meeting.lastArrival : Infinity;
+  /** Bring `ready` up to date, which a change in any other lane calls for. */
+  noteArrivals(): void {
+    const { state } = this.columns;
+    for (let row = 0; row < this.length; row++) {
+      const { arrived, expected, lastArrival } = this.meetings[row];
+      this.ready[row] = arrived >= expected || state[row] === COMPLETED ? lastArrival : Infinity;
+    }
   }
 
   /** Issued, but known not to have begun: it is behind other work on its stream. */
@@ -108,6 +112,7 @@ export class Lane {
     for (const name of COLUMN_NAMES) this.columns[name].set(old[name]);
     this.begin = new Float64Array(capacity);
     this.end = new Float64Array(capacity);
+    this.ready = new Float64Array(capacity);
     this.track = new Uint8Array(capacity);
   }
 }

@@ -52,6 +52,7 @@ export class Store {
       lane.trim(update.limit, this.meetings);
       lane.arrange();
     }
+    if (changed.size) for (const lane of this.lanes) lane.noteArrivals();
   }
 
   get timeless(): boolean {

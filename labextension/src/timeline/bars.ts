@@ -78,28 +78,31 @@ export class Bars {
 /** Write a row's bars into one line of `out` for each track, as `colours[ink]`. This is the hot loop. */
 function trace(row: Row, layout: Layout, ratio: number, out: Int32Array, width: number, colours: Int32Array): void {
   const { lane, tracks } = row;
-  const { families, start } = layout;
-  const { begin, end, track, length } = lane;
+  const { families } = layout;
+  const { begin, ready, end, track, length } = lane;
   const { group, signature, state } = lane.columns;
-  const { now } = layout.scene;
-  const stop = Math.min(now, layout.end);
+  const { now, choices } = layout.scene;
+  const anyGroup = choices.group === null;
   const scale = layout.scale * ratio;
   const left = Math.round(layout.gutter * ratio) | 0;
+  const zero = left - layout.start * scale;
+  const right = zero + Math.min(now, layout.end) * scale;
   const thinnest = row.padding ? Math.round(2 * ratio) | 0 : 1;
   for (let index = 0; index < length; index++) {
     const family = families[signature[index]];
-    if (end[index] < start || begin[index] > stop || family < 0 || families[group[index]] < 0) continue;
-    const until = Math.min(end[index], stop);
-    const broken = (state[index] === FAILED || state[index] === ABORTED) && end[index] <= now;
-    const ink = broken ? BROKEN : FIRST_FAMILY + family;
-    const line = Math.min(track[index], tracks - 1) * width;
-    let x = begin[index] > start ? (left + (begin[index] - start) * scale) | 0 : left;
-    let to = (left + (until - start) * scale) | 0;
+    const began = zero + begin[index] * scale;
+    const ended = zero + end[index] * scale;
+    if (ended < left || began > right || family < 0 || !(anyGroup || families[group[index]] >= 0)) continue;
+    const outcome = state[index];
+    const ink = (outcome === FAILED || outcome === ABORTED) && end[index] <= now ? BROKEN : FIRST_FAMILY + family;
+    const line = tracks === 1 ? 0 : Math.min(track[index], tracks - 1) * width;
+    let x = began > left ? began | 0 : left;
+    let to = Math.min(ended, right) | 0;
     if (to - x > thinnest) {
       if (to - x > 4 * thinnest) to--; // A gap tells it from the next.
-      const ready = lane.ready(index);
-      const split = ready < until ? Math.min((left + (ready - start) * scale) | 0, to) : to;
-      const pale = colours[ink + (state[index] === SCHEDULED && lane.isQueued(index) ? QUEUED : WAITING)];
+      const gathered = zero + ready[index] * scale;
+      const split = gathered < to ? (gathered > x ? gathered | 0 : x) : to;
+      const pale = colours[ink + (outcome === SCHEDULED && lane.isQueued(index) ? QUEUED : WAITING)];
       for (; x < split; x++) out[line + x] = pale;
     } else {
       to = Math.min(x + thinnest, width);
