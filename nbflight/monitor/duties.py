@@ -82,7 +82,9 @@ class Duties:
                 continue
             if self._is_news(topic, ["dump"] * bool(raised)):
                 self._report(raised[0])
-        if due := [alarm for alarm in alarms if alarm.due]:
+        # A script can be freed only ahead of PyTorch, whose own timeout raises or ends the process.
+        ahead = self._folder.kind == "script" and self._settings.on_timeout == "abort"
+        if due := [alarm for alarm in alarms if alarm.due or ahead]:
             self._apply_policy(due)
 
     def _report(self, alarm: Alarm) -> None:
@@ -94,11 +96,8 @@ class Duties:
             self._dumps.start(alarm.label, alarm.text, native=True)
 
     def _apply_policy(self, alarms: list[Alarm]) -> None:
-        policy, abort_after, labels = (
-            self._settings.on_timeout,
-            self._folder.abort_after,
-            {a.label for a in alarms},
-        )
+        policy, abort_after = self._settings.on_timeout, self._folder.abort_after
+        labels = {alarm.label for alarm in alarms}
         # `--on-hang abort` takes over from PyTorch, so it must end what PyTorch would have ended.
         if abort_after == 0 or (abort_after and labels != {"timeout"}):
             policy = "end"
@@ -123,9 +122,8 @@ class Duties:
         groups = collector.tables["group"].values
         numbers, which = np.unique(rows["group"], return_inverse=True)
         current = [groups[number] for number in numbers.tolist()]
-        timeouts = np.array([group.timeout_s * (group.epoch >= self._watch.epoch) for group in current])[
-            which
-        ]
+        by_group = np.array([group.timeout_s * (group.epoch >= self._watch.epoch) for group in current])
+        timeouts = by_group[which]
         left_s = timeouts - (time.time_ns() - rows["issued_ns"]) / 1e9
         # Outside a notebook PyTorch ends the job at the timeout, so the dump must come before it.
         lead_s = np.minimum(timeouts / 4, self._settings.dump_deadline + 0.5) * self._folder.has_terminal

@@ -142,7 +142,9 @@ class JobFolder:
         )
 
     def remove_pipes(self) -> None:
-        for path in map(Path, self.read(PIPES)):
+        """All but those that a later job, with the same setting, now serves."""
+        others = (job for job in _jobs_in(self.path.parent) if job.id != self.id and job.running)
+        for path in map(Path, self.read(PIPES).keys() - {path for job in others for path in job.read(PIPES)}):
             with suppress(OSError):
                 if path.is_fifo():
                     path.unlink()
@@ -263,8 +265,12 @@ def _write_json(path: Path, value: dict[str, Any]) -> None:
 
 def list_jobs() -> list[JobFolder]:
     """This user's jobs on this host, running and crashed, oldest first."""
+    return _jobs_in(root())
+
+
+def _jobs_in(folder: Path) -> list[JobFolder]:
     jobs = []
-    for description in root().glob(f"*/{DESCRIPTION}"):
+    for description in folder.glob(f"*/{DESCRIPTION}"):
         with suppress(FlightError):
             jobs.append(JobFolder(description.parent))
     return sorted(jobs, key=lambda job: job.created_ns)

@@ -9,7 +9,9 @@ import pytest
 
 import nbflight
 from nbflight.errors import FlightError
+from nbflight.monitor.jobs import PIPES
 from nbflight.monitor.probes import GpuUse, find_py_spy
+from tests.monitor.support import monitors
 from tests.support.waiting import wait_for
 
 
@@ -79,6 +81,14 @@ def test_policy_abort_frees_the_ranks_at_a_timeout(start_job):
     assert job.dumps("timeout") == []
 
 
+def test_policy_abort_frees_a_script_before_pytorchs_timeout_can_end_it(puppets):
+    settings = {"NBFLIGHT_ON_TIMEOUT": "abort", "NBFLIGHT_DUMP_DEADLINE": "1000"}
+    (rank,) = puppets("key", [0], 1, timeout_s=4000, environment=settings)
+    rank.do("import nbflight.rank.recorder as it; it.time_ns = lambda: time.time_ns() - 3500 * 10**9")
+    rank.start("hang()")
+    assert "is about to pass its group's timeout" in rank.ask("caught")[0]
+
+
 def test_policy_end_ends_the_ranks_at_an_nccl_error(start_job):
     job = start_job(on_timeout="end")
     job.ranks[1].do("session.report_error('NCCL error: remote process exited')")
@@ -130,6 +140,16 @@ def test_a_write_to_a_suspended_ranks_pipe_dumps_and_the_pipe_goes_with_the_job(
     assert "rank 1" in nbflight.load(path).job.reason
     job.client.stop()
     assert not pipe.exists()
+
+
+def test_removing_a_job_spares_the_pipe_that_a_later_one_serves(start_job):
+    earlier, later = start_job(1, pipe="p"), start_job(1, pipe="p")
+    wait_for(lambda: earlier.folder.read(PIPES) and later.folder.read(PIPES), "the pipes")
+    earlier.client.stop()
+    wait_for(lambda: not monitors(earlier.folder), "its monitor to end")
+    assert Path("p0.pipe").is_fifo()
+    Path("p0.pipe").write_text("1\n")
+    wait_for(lambda: later.dumps("pipe"), "the dump")
 
 
 def test_dumps_that_overlap_are_whole_and_apart(start_job):
