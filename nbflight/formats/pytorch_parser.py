@@ -145,10 +145,14 @@ class _Parser:
         """A site is a kind and a stack. Programs loop, so it is most often the one that came next before."""
         following: dict[int, tuple[Any, int]] = {}
         site_of, site = [], -1
-        for fields in _rows(entries, _SITE):
+        # Which of the fields there are depends on the dump's version and form, not on the entry.
+        ends = {"profiling_name", "pg_id"}.union(*entries[:1], *entries[-1:])
+        present = {name: default for name, default in _SITE.items() if name in ends}
+        for fields in _rows(entries, present):
             guess = following.get(site)
             if guess is None or guess[0] != fields:
-                guess = following[site] = fields, self._site(*fields)
+                whole = _SITE | dict(zip(present, fields, strict=True))
+                guess = following[site] = fields, self._site(*whole.values())
             site = guess[1]
             site_of.append(site)
         return site_of
