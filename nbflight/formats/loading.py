@@ -6,8 +6,10 @@ import io
 import os
 from collections.abc import Sequence
 from contextlib import closing, suppress
+from fnmatch import fnmatch
 from itertools import chain
 from pathlib import Path
+from posixpath import basename
 
 from nbflight.diagnosis import diagnose
 from nbflight.diagnosis.wording import harmless
@@ -18,6 +20,9 @@ from nbflight.formats.pytorch_workers import Workers
 from nbflight.formats.sources import Source
 from nbflight.recording.model import Recording
 from nbflight.recording.ring import SUFFIX as RING_SUFFIX
+
+_RINGS = f"rank-*{RING_SUFFIX}"
+_OTHER_ARCHIVES = (".zst", ".7z", ".rar", ".lz4")
 
 
 def load(*paths: str | os.PathLike[str]) -> Recording:
@@ -40,16 +45,16 @@ def load(*paths: str | os.PathLike[str]) -> Recording:
 def _load(paths: list[Path]) -> Recording:
     for path in paths:
         path.stat()  # Says why it cannot be reached.
-    if len(paths) == 1 and any(paths[0].glob(f"rank-*{RING_SUFFIX}")):
+    if len(paths) == 1 and any(paths[0].glob(_RINGS)):
         from nbflight.recording.collector import read_rings
 
         return read_rings(paths[0])
     named = [path for path in paths if path.is_file()]
     inside = [file for path in paths if path.is_dir() for file in sources.files_under(path)]
     archives = [file for file in inside if file.suffix.lower() in sources.ARCHIVE_SUFFIXES]
-    recordings, dumps = _search(named, inside)
+    recordings, dumps, advice = _search(named, inside)
     if archives and not (recordings.best or dumps.usable):
-        recordings, dumps = _search(archives)
+        recordings, dumps, advice = _search(archives)
     elif archives and len(dumps.usable) < dumps.least_world:
         # Some hosts' dumps may have come packed. But the archives may as well be unrelated, and large.
         small = [file for file in archives if file.stat().st_size <= limits.MAX_DOCUMENT_BYTES]
@@ -59,20 +64,33 @@ def _load(paths: list[Path]) -> Recording:
         return recordings.chosen(bool(dumps.usable))
     if dumps.usable:
         return pytorch_reader.assemble(dumps)
-    problems = [*recordings.problems, *dumps.damaged.values()]
+    problems = [*recordings.problems, *dumps.damaged.values(), *advice]
     where = paths[0] if len(paths) == 1 else f"these {len(paths)} paths"
-    if dumps.packed:
-        problems.append(f"{dumps.packed} is packed twice: unpack the outer archive, and give the folder")
     raise FlightError(problems[0] if problems else f"found no .nbflight file and no PyTorch dump in {where}")
 
 
-def _search(to_unpack: Sequence[Path], plain: Sequence[Path] = ()) -> tuple[_Recordings, Dumps]:
-    recordings = _Recordings()
+def _search(to_unpack: Sequence[Path], plain: Sequence[Path] = ()) -> tuple[_Recordings, Dumps, list[str]]:
+    """Also gives advice on each file that may hold what is wanted, but is not opened."""
+    recordings, advice = _Recordings(), []
     with closing(Workers()) as workers:
         finder = Finder(workers)
         for source in chain(*map(sources.unpacked, to_unpack), map(sources.plain, plain)):
-            (recordings if source.is_recording else finder).offer(source)
-        return recordings, finder.dumps()
+            if basename(source.name).startswith("._"):  # macOS puts one beside each file in an archive.
+                continue
+            if why := _why_unopened(source):
+                advice.append(f"{source.name} {why}")
+            else:
+                (recordings if source.is_recording else finder).offer(source)
+        return recordings, finder.dumps(), advice
+
+
+def _why_unopened(source: Source) -> str:
+    name = basename(source.name).lower()
+    if name.endswith(sources.ARCHIVE_SUFFIXES) and not source.is_named:
+        return "is packed twice: unpack the outer archive, and give the folder"
+    if name.endswith(_OTHER_ARCHIVES):
+        return "is no zip, tar, gzip, bzip2 or xz file: unpack it, and give the folder"
+    return "is a ring of a job: give the folder that it is in, unpacked" if fnmatch(name, _RINGS) else ""
 
 
 class _Recordings:
@@ -84,12 +102,11 @@ class _Recordings:
         self._count = 0
 
     def offer(self, source: Source) -> None:
-        if "/._" in source.name:
-            return
         try:
             limits.check_count(source.name, source.size, limits.MAX_RECORDING_BYTES, "bytes")
             with closing(source.open()) as stream:
-                recording = nbflight_file.read_stream(io.BytesIO(stream.read(source.size)), source.name)
+                data = stream.read(source.size or limits.MAX_DOCUMENT_BYTES)
+            recording = nbflight_file.read_stream(io.BytesIO(data), source.name)
         except (FlightError, *sources.READ_ERRORS) as error:
             self.problems.append(str(error))
             return

@@ -14,7 +14,7 @@ from nbflight.errors import FlightError
 from nbflight.formats import limits
 from nbflight.formats.pytorch_dump import Dump
 from nbflight.formats.pytorch_workers import Answer, Workers
-from nbflight.formats.sources import ARCHIVE_SUFFIXES, READ_ERRORS, Source
+from nbflight.formats.sources import READ_ERRORS, Source
 
 _HEAD_BYTES = 4096
 _SPARSEST = 64  # Where no dump states the world's size: ranks for each dump that is there.
@@ -56,7 +56,6 @@ class _File:
 class Dumps:
     usable: dict[int, Dump] = field(default_factory=dict)
     damaged: dict[int, str] = field(default_factory=dict)  # A sentence for each.
-    packed: str = ""  # An archive that was seen and not opened.
 
     @property
     def least_world(self) -> int:
@@ -69,15 +68,9 @@ class Finder:
     def __init__(self, workers: Workers) -> None:
         self._workers = workers
         self._files: list[_File] = []
-        self._packed = ""
 
     def offer(self, source: Source) -> None:
         is_likely = source.is_named or bool(_DUMP_NAME.search(_stem(source.name)))
-        if basename(source.name).startswith("._"):  # macOS puts one beside each file in an archive.
-            return
-        if source.name.lower().endswith(ARCHIVE_SUFFIXES) and not source.is_named:
-            self._packed = source.name
-            return
         try:
             answer = self._read(source, is_likely)
         except READ_ERRORS as error:
@@ -115,7 +108,7 @@ class Finder:
     def dumps(self) -> Dumps:
         good = self._good()
         rank_of = _numbering(good)
-        dumps = Dumps(packed=self._packed)
+        dumps = Dumps()
         for file in good:
             dump, rank = file.dump, rank_of(file)
             assert rank is not None
@@ -152,6 +145,7 @@ def _numbering(files: list[_File]) -> Callable[[_File], int | None]:
         lambda file: _number(r"(\d+)", file.stem),
         lambda file: None if re.search(r"\d", file.stem) else _number(r"(\d+)$", dirname(file.name)),
         lambda file: _number(r".*rank\D?(\d+)", file.name),
+        lambda file: _number(r"(\d+)\D+\d+\D*$", file.stem),
     ]
     possible = [read for read in readings if None not in map(read, files)]
     if not possible:
@@ -182,9 +176,10 @@ def _number(pattern: str, text: str) -> int | None:
 def _one_of(rank: int, one: Dump, other: Dump) -> Dump:
     """A rank may have dumped twice, or in both forms. Then the fuller dump is kept."""
     if not one.is_same_run(other):
-        raise two_jobs(f"{one.name} and {other.name} are both rank {rank}")
+        advice = "Give the files of one job, each named by its global rank"
+        raise two_jobs(f"{one.name} and {other.name} are both rank {rank}", advice)
     return max(one, other, key=Dump.fullness)
 
 
-def two_jobs(evidence: str) -> FlightError:
-    return FlightError(f"these dumps are of two different jobs: {evidence}. Give the files of one job")
+def two_jobs(evidence: str, advice: str = "Give the files of one job") -> FlightError:
+    return FlightError(f"these dumps are of two different jobs: {evidence}. {advice}")

@@ -244,8 +244,8 @@ def _about(document: dict[str, Any]) -> dict[str, Any]:
 
 def _answer(data: bytes) -> tuple[str, Any]:
     """``dump`` and its columns, ``other`` for some other document, or ``refused`` or ``damaged`` and why."""
+    is_json = data[:4096].lstrip(b"\xef\xbb\xbf\xff\xfe\0 \t\r\n")[:1] in (b"{", b"[")
     try:
-        is_json = data[:4096].lstrip(b"\xef\xbb\xbf\xff\xfe\0 \t\r\n")[:1] in (b"{", b"[")
         document = json.loads(data) if is_json else _unpickle(data)
         dump = _Parser(len(data)).parse(document)
     except RefusedError as error:
@@ -255,6 +255,8 @@ def _answer(data: bytes) -> tuple[str, Any]:
     except MemoryError:
         return "refused", TOO_MUCH
     except Exception as error:  # Unpickling bad bytes can raise nearly anything.
+        if not (is_json or data.startswith(pickle.PROTO)):
+            return "damaged", f"it is neither JSON nor a pickle, and begins {repr(data[:24])[1:]}"
         return "damaged", str(error)[:100] or type(error).__name__
     return ("dump", dump) if dump else ("other", "")
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from nbflight.diagnosis.meetings import places_in_runs
 from nbflight.diagnosis.wording import duration, rank_list, sentence
+from nbflight.errors import FlightError
 from nbflight.formats import limits
 from nbflight.formats import pytorch_parser as parser
 from nbflight.formats.pytorch_dump import Dump, Kind, split_name
@@ -52,6 +53,11 @@ def _world_size(found: Dumps) -> int:
     least, last = max(
         ((max(rank + 1, dump.least_world), dump) for rank, dump in dumps.items()), key=lambda pair: pair[0]
     )
+    if last.world_size and last.world_size < least:
+        raise FlightError(
+            f"{last.name} is of a job with {last.world_size} ranks, so it cannot be rank {least - 1}: "
+            "name each dump by its global rank, from 0"
+        )
     if stated and min(stated) < least:
         larger = f"{last.name} of one with {'' if least in stated else 'at least '}{least}"
         raise two_jobs(f"{stated[min(stated)].name} is of one with {min(stated)} ranks, and {larger}")

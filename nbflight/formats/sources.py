@@ -92,7 +92,8 @@ def _stream_members(path: Path, open_stream: Callable[[], Any]) -> Iterator[Sour
         stream.seek(0)
         metered: Any = _Metered(stream, path)
         if not is_tar:
-            yield Source(str(path.with_suffix("")), 0, lambda: metered, is_named=True)
+            name = str(path.with_suffix(""))
+            yield Source(name, 0, lambda: metered, name.lower().endswith(SUFFIX), is_named=True)
             return
         with tarfile.open(fileobj=metered, mode="r|", bufsize=1 << 16) as archive:
             claimed = 0

@@ -1,3 +1,4 @@
+import gzip
 import json
 import zipfile
 from pathlib import Path
@@ -74,6 +75,11 @@ def test_a_file_of_version_1_opens_whole():
     assert verdict(recording.diagnose()) == [("raised", [1])]
     kinds = recording.groups[0], recording.signatures[0], recording.marks[0]
     assert tuple(map(type, kinds)) == (Group, Signature, Mark)
+
+
+def test_a_file_that_was_compressed_again(tmp_path):
+    (tmp_path / "hang.nbflight.gz").write_bytes(gzip.compress(SAMPLE.read_bytes()))
+    assert_equal(nbflight.load(tmp_path), nbflight.load(SAMPLE))
 
 
 def test_random_recordings_come_back_equal(tmp_path):

@@ -72,6 +72,7 @@ def test_json_whose_numbers_a_tool_has_turned_into_floats(tmp_path):
         "rank_{}/flight.bin",
         "rank_{}/attempt_0/dump_1.pkl",
         "rank_{0}_pid2071{0}",
+        "job123_{}_of_4.pkl",
         "résumé {}",
     ],
 )
@@ -173,6 +174,23 @@ def test_input_that_holds_no_dump(tmp_path, capsys):
     (tmp_path / "broken.zip").write_bytes(b"PK\3\4 and no more")
     assert "cannot read" in refusal(capsys, tmp_path / "broken.zip")
     assert "name it like" in refusal(capsys, save(tmp_path / "job", {0: skipped()[0]}, "flight.pkl"))
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [
+        ("dumps.tar.zst", "unpack it"),
+        ("3fa9c2d1/rank-0-71.ring", "give the folder that it is in"),
+        ("rank_0", "neither JSON nor a pickle, and begins 'version https://git-lfs'"),
+    ],
+)
+def test_a_file_that_is_not_read_has_its_cause_named(name, cause, tmp_path, capsys):
+    assert cause in refusal(capsys, save(tmp_path, {0: b"version https://git-lfs"}, name, bytes))
+
+
+def test_dumps_that_are_numbered_from_one(tmp_path, capsys):
+    save(tmp_path, {rank + 1: document for rank, document in skipped().items()})
+    assert "cannot be rank 4: name each dump by its global rank" in refusal(capsys, tmp_path)
 
 
 def test_a_global_is_refused_and_nothing_is_run(tmp_path, capsys):
