@@ -142,6 +142,15 @@ def test_a_write_to_a_suspended_ranks_pipe_dumps_and_the_pipe_goes_with_the_job(
     assert not pipe.exists()
 
 
+def test_pytorchs_pipe_is_taken_over_and_its_prefix_is_used(puppets):
+    variables = {"TORCH_NCCL_DEBUG_INFO_PIPE_FILE": "p", "TORCH_FR_DUMP_TEMP_FILE": "out/rank_"}
+    (rank,) = puppets("key", [0], 1, environment=variables)
+    assert rank.ask("__import__('os').environ.get('TORCH_NCCL_DEBUG_INFO_PIPE_FILE')") is None
+    wait_for(Path("p0.pipe").is_fifo, "the pipe")
+    Path("p0.pipe").write_text("1\n")
+    wait_for(lambda: list(Path().glob("out/rank_*-001-pipe.nbflight")), "the dump")
+
+
 def test_removing_a_job_spares_the_pipe_that_a_later_one_serves(start_job):
     earlier, later = start_job(1, pipe="p"), start_job(1, pipe="p")
     wait_for(lambda: earlier.folder.read(PIPES) and later.folder.read(PIPES), "the pipes")

@@ -100,6 +100,19 @@ def test_after_sigkill_of_everything_the_rings_tell_and_can_be_cleaned(owned_job
     assert list(root.iterdir()) == []
 
 
+def test_after_sigkill_of_all_of_a_scripts_ranks_their_last_operations_are_kept(puppets, root):
+    ranks = puppets("key", range(2), 2)
+    for rank in ranks:
+        rank.start("all_reduce(times=500); issue(); __import__('os').kill(__import__('os').getpid(), 9)")
+    assert [rank.process.wait() for rank in ranks] == [-signal.SIGKILL] * 2
+    wait_for(lambda: not monitors(root), "the monitor to end")
+
+    assert main(["dump", "-o", "left.nbflight"]) == 0
+    recording = nbflight.load("left.nbflight")
+    assert recording.operations["seq"].tolist() == [*range(1, 502)] * 2
+    assert recording.diagnose().findings[0].kind == "dead"
+
+
 def test_what_crashes_leave_is_bounded(start_job, root):
     job = start_job(0)
     for number in range(jobs.KEPT_CRASHES + 3):
