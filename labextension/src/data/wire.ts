@@ -9,7 +9,6 @@ export const ABORTED = 4;
 export const LOST = 5;
 export const STATE_NAMES = ["scheduled", "started", "completed", "failed", "aborted", "end unknown"];
 export const TIMED = 1;
-export const DETACHED = 2;
 
 export interface Frame {
   file: string;

@@ -43,7 +43,7 @@ function caption({ store, choices, moment, now }: Scene, connection: ConnectionS
   return [
     name,
     count(store.lanes.length, "rank"),
-    attempt > 0 && `attempt ${attempt + 1}`,
+    attempt > 0 && `attempt ${attempt}`,
     store.live ? connection : when,
     choices.at === null && reason,
     !store.live &&
