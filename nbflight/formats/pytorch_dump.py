@@ -112,9 +112,8 @@ class Dump:
     def world_size(self) -> int | None:
         """Where the dump states it. Gloo lists one nameless group, which may be a subgroup."""
         is_only_world = all(kind.group and kind.group[0] == "0" for kind in self.kinds)
-        ranks = self.config.get("" if "" in self.config and is_only_world and self.kinds else "0", ("", ()))[
-            1
-        ]
+        name = "" if "" in self.config and is_only_world and self.kinds else "0"
+        _, ranks = self.config.get(name, ("", ()))
         return len(ranks) if ranks and len(ranks) == self.least_world else None
 
     def is_same_run(self, other: Dump) -> bool:

@@ -23,7 +23,6 @@ from nbflight.recording.states import RankState
 
 KEPT_FAULT_DUMPS = 20  # A job that is suspected at every checkpoint must not fill the disk.
 _MAX_SAMPLED = 4
-_SUFFIX = ".nbflight"
 
 
 class Dumps:
@@ -138,7 +137,7 @@ class Dumps:
         while True:
             with self._watch.changed:
                 self._number += 1
-                name = f"{folder.id}-{self._number:03}-{label}{_SUFFIX}"
+                name = f"{folder.id}-{self._number:03}-{label}{nbflight_file.SUFFIX}"
             path = directory / name if directory else folder.dump_path(name)
             if not path.exists():
                 return path

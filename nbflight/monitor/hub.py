@@ -136,10 +136,8 @@ class Hub:
                     origin = watch.remotes.setdefault(header.folder, Origin(header.host))
                     origin.offset_ns, batches[origin] = header.offset_ns, batch
             watch.take(batches)
-            shared, messages = (
-                {"session": self._session, "wishes": asdict(watch.wishes)},
-                list(watch.journal.messages),
-            )
+            shared = {"session": self._session, "wishes": asdict(watch.wishes)}
+            messages = list(watch.journal.messages)
         for sender, header, _, received_ns in arrived:
             news = {"messages": [message for message in messages if message["n"] > header.heard]}
             times = {"asked_ns": header.asked_ns, "received_ns": received_ns, "sent_ns": time.time_ns()}

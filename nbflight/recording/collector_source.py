@@ -57,9 +57,8 @@ class Source:
     # It was ended because of something else, by its launcher or by nbflight, so its end is no fault
     # and it keeps the state that it had.
     torn_down: bool = False
-    shown: tuple[RankState, str, Stack] | None = (
-        None  # The state last put among the changes by the collector.
-    )
+    # The state last put among the changes by the collector.
+    shown: tuple[RankState, str, Stack] | None = None
 
     def __post_init__(self) -> None:
         self.rank = int(self.about["rank"])
@@ -69,10 +68,8 @@ class Source:
 
     def set_status(self, status: dict[str, Any]) -> None:
         self.status = status
-        self.own_state, self.own_stack = (
-            RankState(status.get("state") or "running"),
-            to_stack(status.get("stack")),
-        )
+        self.own_state = RankState(status.get("state") or "running")
+        self.own_stack = to_stack(status.get("stack"))
 
     @property
     def outside_state(self) -> RankState | None:

@@ -67,12 +67,6 @@ def to_value(entry: dict[str, Any]) -> Any:
     return kind(**{name: _frozen(value) for name, value in entry.items() if name in kind._fields})
 
 
-def _route(signature: Signature, rank: int) -> tuple[int, int, int]:
-    if signature.op == "send":
-        return rank, signature.peer, signature.tag
-    return (signature.peer, rank, signature.tag) if signature.op == "recv" else (NONE, NONE, 0)
-
-
 class Progress:
     """The highest seq that each rank has issued and completed on each channel."""
 
@@ -137,4 +131,4 @@ def _summarise(rows: Table, signatures: list[Signature]) -> Iterable[tuple[int, 
     issued = np.maximum.reduceat(seqs, starts).tolist()
     completed = np.maximum.reduceat(np.where(rows["state"][order] == OpState.COMPLETED, seqs, NONE), starts)
     for (rank, group, number), *counts in zip(keys[starts].tolist(), issued, completed.tolist(), strict=True):
-        yield rank, (group, *_route(signatures[number], rank)), counts[0], counts[1]
+        yield rank, (group, *signatures[number].route(rank)), counts[0], counts[1]

@@ -87,6 +87,11 @@ class Signature(NamedTuple):
     output_splits: tuple[int, ...] = ()
     members: tuple[int, ...] = ()  # Of new_group: the ranks asked for.
 
+    def route(self, rank: int) -> tuple[int, int, int]:
+        """The sender, receiver and tag under which ``rank`` counts this call in the progress table."""
+        ends = {"send": (rank, self.peer, self.tag), "recv": (self.peer, rank, self.tag)}
+        return ends.get(self.op, (NONE, NONE, 0))
+
 
 class Group(NamedTuple):
     """One incarnation of a process group. Making it again, or an abort, gives another with the same name."""

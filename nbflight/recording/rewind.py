@@ -96,9 +96,7 @@ def _progress_rows(recording: Recording) -> Table:
     rows = {channel: row for row, channel in enumerate(recording.progress[list(_CHANNEL)].tolist())}
     found = []
     for rank, group, index in zip(*(part.tolist() for part in np.unravel_index(unique, shape)), strict=True):
-        call = recording.signatures[index]
-        ends = {"send": (rank, call.peer, call.tag), "recv": (call.peer, rank, call.tag)}
-        found.append(rows.get((rank, group, *ends.get(call.op, (NONE, NONE, 0))), NONE))
+        found.append(rows.get((rank, group, *recording.signatures[index].route(rank)), NONE))
     return np.array(found, np.int64)[inverse]
 
 
