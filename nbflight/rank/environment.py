@@ -11,6 +11,7 @@ ERROR_HANDLING_OFF = {
     "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
     "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0",
 }
+_STATIC_LAUNCHER = "TORCHINDUCTOR_USE_STATIC_CUDA_LAUNCHER"
 
 
 def sharing_environment(rank: int) -> dict[str, str]:
@@ -24,6 +25,9 @@ def rank_environment(backend: str, rank: int, shared: bool) -> dict[str, str]:
     # PyTorch's own recorder would note every operation a second time, at a cost like nbflight's.
     wanted = {"TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE"} & set(os.environ)
     local |= {} if wanted else {"TORCH_FR_BUFFER_SIZE": "0"}
+    # Inductor's own launcher keeps the GIL while the launch queue is full, so that no abort could begin.
+    # Triton's lets it go.
+    local |= {_STATIC_LAUNCHER: os.environ.get(_STATIC_LAUNCHER, "0")}
     return local | (sharing_environment(rank) if backend == "nccl" and shared else {})
 
 

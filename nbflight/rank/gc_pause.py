@@ -1,7 +1,7 @@
 """Keeps Python's garbage collector from freezing a rank whose main thread is stuck in the CUDA driver.
 
-A collection runs in whichever thread happens to allocate. Freeing a CUDA event or tensor there can wait
-for the driver with the GIL held, and then nothing in the process could carry out an abort.
+A collection runs in whichever thread happens to allocate. Freeing a CUDA event there, as an old DDP model
+has, waits for the driver with the GIL held, and then nothing in the process could carry out an abort.
 """
 
 from __future__ import annotations

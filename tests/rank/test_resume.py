@@ -140,8 +140,9 @@ def test_schedulers_and_scalers_that_differ_are_named_and_repaired(ranks):
         "torch.ones(9, device=device).erfinv().cumsum(0).sort()",
         "torch.ones(9, device=device).cpu()",
         "torch.empty(1 << 28, device=device); torch.cuda.empty_cache()",
+        "torch.save(model.state_dict(), f'{rank}.pt')",
     ],
-    ids=["full_queue", "pageable_copy", "kernel_loading", "copy_back", "freeing"],
+    ids=["full_queue", "pageable_copy", "kernel_loading", "copy_back", "freeing", "saving"],
 )
 def test_a_rank_that_is_blocked_inside_the_driver_is_rescued(ranks, backend, blocker):
     if backend != "nccl":

@@ -109,3 +109,27 @@ def test_accumulating_and_clipping_resume_with_the_same_losses(ranks, kind):
     ranks.run(f"%%ranks\nlosses += train({kind!r}, model, optimizer, range(3, 6))")
     for losses, expected in ranks.rank_values("(losses, expected)"):
         assert losses == expected
+
+
+@pytest.mark.parametrize("kind", ["ddp_hook", "fsdp_hybrid", "compiled"])
+def test_ranks_that_have_run_ahead_until_the_launch_queue_is_full_are_freed(ranks, backend, kind):
+    if backend != "nccl":
+        pytest.skip("only a GPU has a launch queue")
+    ranks.run(
+        f"""
+        %%ranks
+        model, optimizer = build({kind!r})
+        train({kind!r}, model, optimizer, range(12))
+        x = torch.ones(9, device=device)
+        fused = torch.compile(lambda x: x.sin() + 1, disable={kind != "compiled"})
+        fused(x), fused(x)
+        def state():
+            return [getattr(p, "_local_tensor", p).tolist() for p in model.parameters()]
+        before = state()
+        """
+    )
+    more = (
+        "[fused(x) for _ in range(9999)]" if kind == "compiled" else "train('', model, optimizer, range(999))"
+    )
+    hang_and_abort(ranks, f"%%ranks\nif rank != 1: train('', model, optimizer, range(1)); {more}")
+    assert ranks.rank_values("state() == before") == [True] * 4

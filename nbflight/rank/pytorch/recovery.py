@@ -14,6 +14,7 @@ from nbflight.rank.pytorch.inventory import Inventory, parameters_of
 from nbflight.rank.pytorch.optimizer_steps import OptimizerSteps
 from nbflight.rank.pytorch.private import c10d, models
 from nbflight.rank.pytorch.rescue import Rescue, Snapshot
+from nbflight.rank.pytorch.saving import wait_before_saving
 from nbflight.rank.recorder import warn
 from nbflight.rank.session import Session
 
@@ -27,6 +28,7 @@ class Recovery:
         self._failure = ""
         self._hook: Any = None
         self._inventory: Inventory | None = None
+        wait_before_saving()
 
     def close(self) -> None:
         self.steps.close()
