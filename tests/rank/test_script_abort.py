@@ -1,7 +1,5 @@
 """Abort in a program that is not one of a notebook's ranks."""
 
-from importlib.metadata import version
-
 import pytest
 
 from tests.support.hangs import wait_for_finding
@@ -18,8 +16,6 @@ def abort_the_sleeper(job):
 
 
 def test_a_script_that_catches_the_abort_goes_on(tmp_path, backend):
-    if backend == "gloo" and version("torch").startswith("2.11."):
-        pytest.skip("a known limit, in docs/abort.md: Gloo's error leaves backward() ahead of Aborted")
     code = """
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1, bias=False).to(device))
 optimizer = torch.optim.SGD(model.parameters(), lr=1)

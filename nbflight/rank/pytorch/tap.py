@@ -43,6 +43,7 @@ def install(with_short_cuts: bool = True) -> None:
     wait_tensor = c10d.Operator("_c10d_functional", "wait_tensor")
     wait_tensor.intercept(_libraries[1], _wait_tensor(wait_tensor))
     _patches.wrap(c10d.Work, "wait", _wait)
+    _patches.wrap(torch.autograd, c10d.RUN_BACKWARD, _run_backward)
     wrappers: dict[str, Callable[[Any], Any]] = {
         c10d.START_BATCH: _start_batch,
         c10d.END_BATCH: _end_batch,
@@ -145,6 +146,20 @@ def _wait_tensor(operator: c10d.Operator) -> Callable[..., Any]:
         return world.works.wait(work, operator.pass_on, keys, (tensor,))
 
     return wait_tensor
+
+
+def _run_backward(original: Any) -> Any:
+    """DDP waits in C++, where an abort shows as Gloo's own error. That must not get out ahead of Aborted."""
+
+    def run_backward(*arguments: Any, **options: Any) -> Any:
+        try:
+            return original(*arguments, **options)
+        except RuntimeError:
+            if world is not None:
+                world.session.aborter.admit()
+            raise
+
+    return untraced(run_backward, callees_too=False)
 
 
 def _batching_lane(group: Any, device: Any) -> NcclLane | None:

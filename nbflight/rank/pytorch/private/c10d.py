@@ -22,6 +22,7 @@ RENDEZVOUS = "rendezvous"
 MAKE_GROUP = "_new_process_group_helper"
 NEW_GROUP = "_new_group_with_tag"
 SET_WORLD = "_update_default_pg"
+RUN_BACKWARD = "_engine_run_backward"  # Likewise, in torch.autograd.
 
 START_BATCH, END_BATCH = "_start_coalescing", "_end_coalescing"
 # Methods of a ProcessGroup that go to its backends without passing the dispatcher.
@@ -48,11 +49,12 @@ _dispatch_modes, _function_modes = _C._len_torch_dispatch_stack, _C._is_torch_fu
 _profiling, _registering = _C._autograd._profiler_enabled, _bindings._allow_inflight_collective_as_graph_input
 
 
-def untraced(function: _Function) -> _Function:
+def untraced(function: _Function, callees_too: bool = True) -> _Function:
     """Keep torch.compile out of it and of all that it calls: tracing the tap would add graph breaks."""
     frames = _C._dynamo.eval_frame
     skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    strategy = frames._FrameExecStrategy(skip, skip if callees_too else frames._FrameAction.DEFAULT)
+    frames.set_code_exec_strategy(function.__code__, strategy)
     return function
 
 
