@@ -1,5 +1,17 @@
+import { BAR_LENGTH, BEGIN, END, IS_BROKEN, IS_QUEUED, LOOK, READY } from "./bar";
 import type { Meeting, Meetings } from "./meetings";
-import { COLUMN_NAMES, COLUMNS, COMPLETED, type Columns, makeColumns, SCHEDULED, STARTED, TIMED } from "./wire";
+import {
+  ABORTED,
+  COLUMN_NAMES,
+  COLUMNS,
+  COMPLETED,
+  type Columns,
+  FAILED,
+  makeColumns,
+  SCHEDULED,
+  STARTED,
+  TIMED,
+} from "./wire";
 
 export const MAX_TRACKS = 5;
 
@@ -8,16 +20,27 @@ export class Lane {
   length = 0;
   columns = allocate(0);
   meetings: Meeting[] = [];
-  /** Where each bar lies. An open operation ends at Infinity. */
-  begin = new Float64Array(0);
-  end = new Float64Array(0);
-  /** When the last of its peers arrived, which ends the waiting and begins the transfer. */
-  ready = new Float64Array(0);
+  /** All that drawing a bar takes, side by side: each further array slows that loop down. */
+  bars = new Float64Array(0);
   track = new Uint8Array(0);
   tracks = 1;
   lastEnd = 0;
   /** Equal for ranks that call from the same places. */
   habits = 0;
+
+  begin(row: number): number {
+    return this.bars[row * BAR_LENGTH + BEGIN];
+  }
+
+  /** When the last of its peers arrived, which ends the waiting and begins the transfer. */
+  ready(row: number): number {
+    return this.bars[row * BAR_LENGTH + READY];
+  }
+
+  /** An open operation ends at Infinity. */
+  end(row: number): number {
+    return this.bars[row * BAR_LENGTH + END];
+  }
 
   /** The row of an operation, or -1. */
   find(id: number): number {
@@ -60,9 +83,9 @@ export class Lane {
     this.length = limit;
   }
 
-  /** Give each bar the first track that is free when it begins. */
-  arrange(): void {
-    const { issued, started, ended, state, stack } = this.columns;
+  /** Give each bar its look, and the first track that is free when it begins. `families` is by signature. */
+  arrange(families: number[]): void {
+    const { issued, started, ended, state, stack, signature } = this.columns;
     const busyUntil = new Float64Array(MAX_TRACKS).fill(-Infinity);
     this.tracks = 1;
     for (let row = 0; row < this.length; row++) {
@@ -72,8 +95,11 @@ export class Lane {
       while (track < MAX_TRACKS - 1 && busyUntil[track] > begin) track++;
       busyUntil[track] = Math.max(busyUntil[track], end);
       this.tracks = Math.max(this.tracks, track + 1);
-      this.begin[row] = begin;
-      this.end[row] = end;
+      const broken = state[row] === FAILED || state[row] === ABORTED;
+      const at = row * BAR_LENGTH;
+      this.bars[at + BEGIN] = begin;
+      this.bars[at + END] = end;
+      this.bars[at + LOOK] = families[signature[row]] | (broken ? IS_BROKEN : 0) | (this.isQueued(row) ? IS_QUEUED : 0);
       this.track[row] = track;
     }
     this.lastEnd = Math.max(...busyUntil);
@@ -86,7 +112,7 @@ export class Lane {
     const { state } = this.columns;
     for (let row = 0; row < this.length; row++) {
       const { arrived, expected, lastArrival } = this.meetings[row];
-      this.ready[row] = arrived >= expected || state[row] === COMPLETED ? lastArrival : Infinity;
+      this.bars[row * BAR_LENGTH + READY] = arrived >= expected || state[row] === COMPLETED ? lastArrival : Infinity;
     }
   }
 
@@ -105,14 +131,12 @@ export class Lane {
   }
 
   private reserve(length: number): void {
-    if (length <= this.begin.length) return;
+    if (length <= this.track.length) return;
     const capacity = Math.ceil(length * 1.25);
     const old = this.columns;
     this.columns = allocate(capacity);
     for (const name of COLUMN_NAMES) this.columns[name].set(old[name]);
-    this.begin = new Float64Array(capacity);
-    this.end = new Float64Array(capacity);
-    this.ready = new Float64Array(capacity);
+    this.bars = new Float64Array(capacity * BAR_LENGTH);
     this.track = new Uint8Array(capacity);
   }
 }

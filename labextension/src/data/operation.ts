@@ -27,10 +27,10 @@ export interface Operation {
 export function operationAt(store: Store, rank: number, row: number, now: number): Operation {
   const lane = store.lanes[rank];
   const { columns } = lane;
-  const open = lane.end[row] > now;
-  const begin = Math.min(lane.begin[row], now);
-  const end = Math.min(lane.end[row], now);
-  const ready = Math.min(Math.max(lane.ready[row], begin), end);
+  const open = lane.end(row) > now;
+  const begin = Math.min(lane.begin(row), now);
+  const end = Math.min(lane.end(row), now);
+  const ready = Math.min(Math.max(lane.ready(row), begin), end);
   const begun = columns.started[row] <= now || !(columns.flags[row] & TIMED);
   const known = open ? !(store.timeless && now >= store.now) : !Number.isNaN(columns.ended[row]);
   return {
@@ -49,7 +49,7 @@ export function operationAt(store: Store, rank: number, row: number, now: number
     begin,
     end,
     waited: known ? ready - begin : NaN,
-    transfer: known && lane.ready[row] <= now ? end - ready : NaN,
+    transfer: known && lane.ready(row) <= now ? end - ready : NaN,
     gpu: open ? NaN : columns.gpu[row] || NaN,
   };
 }

@@ -1,3 +1,4 @@
+import { familyOf } from "./families";
 import { Lane } from "./lane";
 import { Meetings } from "./meetings";
 import {
@@ -29,6 +30,8 @@ export class Store {
   now = 0;
   /** The number of operations in the recording, of which the lanes may hold only the latest. */
   total = 0;
+  /** For each entry that is a signature, its family. */
+  private readonly families: number[] = [];
   private open: Update["cursor"]["open"] = [];
 
   constructor(first: Update) {
@@ -41,7 +44,10 @@ export class Store {
 
   apply(update: Update): void {
     Object.assign(this.sections, update.sections);
-    for (const entry of update.entries) this.entries.push(entry);
+    for (const entry of update.entries) {
+      this.entries.push(entry);
+      this.families.push("op" in entry ? familyOf(entry.op) : NONE);
+    }
     this.heartbeats = new Float32Array(unpack(update.heartbeats));
     // PyTorch's dumps do not say when they were taken, and an open operation needs some width.
     this.now = this.timeless ? update.now + Math.max(1, update.now / 8) : update.now;
@@ -50,7 +56,7 @@ export class Store {
     this.closeForgotten(update.cursor.open, changed);
     for (const lane of changed) {
       lane.trim(update.limit, this.meetings);
-      lane.arrange();
+      lane.arrange(this.families);
     }
     if (changed.size) for (const lane of this.lanes) lane.noteArrivals();
   }

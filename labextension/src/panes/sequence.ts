@@ -1,5 +1,6 @@
 /** One group's operations lined up by number, ranks against operations, to be read like a diff. */
 
+import { FAMILIES, familyOf } from "../data/families";
 import { oddOnes } from "../data/likeness";
 import type { Meeting } from "../data/meetings";
 import { type Absence, lookUp, membersOf, type Operation, partOf } from "../data/operation";
@@ -7,7 +8,6 @@ import { groupBy } from "../data/standing";
 import { ABORTED, FAILED } from "../data/wire";
 import { button, type Child, h } from "../view/dom";
 import { FOLD_ABOVE, passes, ranksOf, type Scene } from "../view/scene";
-import { FAMILIES, familyOf } from "../view/theme";
 import { argumentsOf, count, numbered, ROLE_SIGNS, rankList } from "../view/words";
 import { stateOf } from "./details";
 

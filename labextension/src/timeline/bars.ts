@@ -1,18 +1,12 @@
 /** The bars, written straight into pixels: a `fillRect` for each is far too slow for a large job. */
 
+import { BAR_LENGTH, BEGIN, END, FAMILY_BITS, IS_BROKEN, IS_QUEUED, LOOK, READY } from "../data/bar";
+import { FAMILIES } from "../data/families";
 import { MAX_TRACKS } from "../data/lane";
-import { ABORTED, FAILED, SCHEDULED } from "../data/wire";
-import { FAMILIES, type Theme } from "../view/theme";
+import type { Theme } from "../view/theme";
+import { BLAMED, BROKEN, FIRST_FAMILY, PAPER, QUEUED, STRIPE, WAITING } from "./inks";
 import type { Layout, Row } from "./layout";
 
-// A pixel's ink is its colour's number plus its style.
-const PAPER = 0;
-const STRIPE = 1;
-const BLAMED = 2;
-const BROKEN = 3;
-const FIRST_FAMILY = 4;
-const WAITING = 16;
-const QUEUED = 32;
 const HATCH_PERIOD = 6;
 
 /** The second half of the palette has the colours of the hatching's strokes. */
@@ -78,31 +72,28 @@ export class Bars {
 /** Write a row's bars into one line of `out` for each track, as `colours[ink]`. This is the hot loop. */
 function trace(row: Row, layout: Layout, ratio: number, out: Int32Array, width: number, colours: Int32Array): void {
   const { lane, tracks } = row;
-  const { families } = layout;
-  const { begin, ready, end, track, length } = lane;
-  const { group, signature, state } = lane.columns;
+  const { bars, track, length } = lane;
   const { now, choices } = layout.scene;
-  const anyGroup = choices.group === null;
+  const filtered = choices.group !== null || choices.op !== null;
   const scale = layout.scale * ratio;
   const left = Math.round(layout.gutter * ratio) | 0;
   const zero = left - layout.start * scale;
   const right = zero + Math.min(now, layout.end) * scale;
   const thinnest = row.padding ? Math.round(2 * ratio) | 0 : 1;
-  for (let index = 0; index < length; index++) {
-    const family = families[signature[index]];
-    const began = zero + begin[index] * scale;
-    const ended = zero + end[index] * scale;
-    if (ended < left || began > right || family < 0 || !(anyGroup || families[group[index]] >= 0)) continue;
-    const outcome = state[index];
-    const ink = (outcome === FAILED || outcome === ABORTED) && end[index] <= now ? BROKEN : FIRST_FAMILY + family;
+  for (let index = 0, at = 0; index < length; index++, at += BAR_LENGTH) {
+    const began = zero + bars[at + BEGIN] * scale;
+    const ended = zero + bars[at + END] * scale;
+    if (ended < left || began > right || (filtered && !layout.shows(lane, index))) continue;
+    const look = bars[at + LOOK] | 0;
+    const ink = look & IS_BROKEN && bars[at + END] <= now ? BROKEN : FIRST_FAMILY + (look & FAMILY_BITS);
     const line = tracks === 1 ? 0 : Math.min(track[index], tracks - 1) * width;
     let x = began > left ? began | 0 : left;
-    let to = Math.min(ended, right) | 0;
+    let to = ended < right ? ended | 0 : right | 0;
     if (to - x > thinnest) {
       if (to - x > 4 * thinnest) to--; // A gap tells it from the next.
-      const gathered = zero + ready[index] * scale;
-      const split = gathered < to ? (gathered > x ? gathered | 0 : x) : to;
-      const pale = colours[ink + (outcome === SCHEDULED && lane.isQueued(index) ? QUEUED : WAITING)];
+      const ready = zero + bars[at + READY] * scale;
+      const split = ready < to ? (ready > x ? ready | 0 : x) : to;
+      const pale = colours[ink + (look & IS_QUEUED ? QUEUED : WAITING)];
       for (; x < split; x++) out[line + x] = pale;
     } else {
       to = Math.min(x + thinnest, width);

@@ -1,7 +1,6 @@
 import type { Lane } from "../data/lane";
 import type { Role } from "../data/standing";
 import type { Scene } from "../view/scene";
-import { familyOf } from "../view/theme";
 import { ranges } from "../view/words";
 import type { Viewport } from "./viewport";
 
@@ -34,8 +33,6 @@ export class Layout {
   readonly end: number;
   /** Pixels a millisecond. */
   readonly scale: number;
-  /** For each group and signature: -1 if it is filtered out, and otherwise a signature's family. */
-  readonly families: Int8Array;
 
   constructor(
     readonly scene: Scene,
@@ -48,7 +45,6 @@ export class Layout {
     this.start = viewport.start;
     this.end = viewport.end;
     this.scale = (width - this.gutter) / viewport.span;
-    this.families = families(scene);
   }
 
   x(time: number): number {
@@ -60,16 +56,18 @@ export class Layout {
   }
 
   shows({ columns }: Lane, index: number): boolean {
-    const passes = this.families[columns.group[index]] >= 0 && this.families[columns.signature[index]] >= 0;
-    return passes && !(columns.issued[index] > this.scene.now);
+    const { store, choices, now } = this.scene;
+    if (choices.group !== null && choices.group !== columns.group[index]) return false;
+    if (choices.op !== null && choices.op !== store.signature(columns.signature[index]).op) return false;
+    return !(columns.issued[index] > now);
   }
 
   /** A bar's rectangle, clipped to the timeline. */
   box(row: Row, index: number): [x: number, y: number, width: number, height: number] {
     const { lane } = row;
     const { now } = this.scene;
-    const left = Math.max(this.x(Math.min(lane.begin[index], now)), this.gutter - 4);
-    const right = Math.min(this.x(Math.min(lane.end[index], now)), this.width + 4);
+    const left = Math.max(this.x(Math.min(lane.begin(index), now)), this.gutter - 4);
+    const right = Math.min(this.x(Math.min(lane.end(index), now)), this.width + 4);
     const height = (row.height - 2 * row.padding) / row.tracks;
     const top = row.top + row.padding + Math.min(lane.track[index], row.tracks - 1) * height;
     return [left, top, Math.max(right - left, 2), height - (row.padding ? 1 : 0)];
@@ -108,12 +106,4 @@ export class Layout {
 function foldLabel(ranks: number[]): string {
   const listed = ranges(ranks, 2);
   return listed.includes("…") ? `${ranks[0]} and ${ranks.length - 1} alike` : listed;
-}
-
-function families({ store, choices }: Scene): Int8Array {
-  const byOp = new Map([...store.ops].map((op) => [op, (choices.op ?? op) === op ? familyOf(op) : -1]));
-  return Int8Array.from(store.entries, (entry, index) => {
-    if ("op" in entry) return byOp.get(entry.op) ?? -1;
-    return (choices.group ?? index) === index ? 0 : -1;
-  });
 }

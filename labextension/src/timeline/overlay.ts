@@ -31,7 +31,7 @@ function nameBars(context: Context, layout: Layout, row: Row): void {
   const shortest = NARROWEST_NAMED / layout.scale;
   const namedUntil: number[] = [];
   for (let index = 0; index < lane.length; index++) {
-    const visible = Math.min(lane.end[index], now, layout.end) - Math.max(lane.begin[index], layout.start);
+    const visible = Math.min(lane.end(index), now, layout.end) - Math.max(lane.begin(index), layout.start);
     if (visible < shortest || !layout.shows(lane, index)) continue;
     const [left, y, width, height] = layout.box(row, index);
     const x = Math.max(left, layout.gutter) + 5;
@@ -43,7 +43,7 @@ function nameBars(context: Context, layout: Layout, row: Row): void {
     if (!text) continue;
     // Keep the name wholly on the hatched part or wholly on the solid one.
     const length = context.measureText(text).width;
-    const split = Math.max(layout.x(lane.ready[index]), x - 5);
+    const split = Math.max(layout.x(lane.ready(index)), x - 5);
     const solid = split < x + length && split + length + 8 < left + width;
     context.fillStyle = solid ? "#fff" : theme.ink;
     context.fillText(text, solid ? split + 5 : x, y + height / 2 + 0.5);

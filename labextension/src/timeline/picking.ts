@@ -13,7 +13,7 @@ export function pick(layout: Layout, x: number, y: number): Operation | null {
   const [earliest, latest] = [layout.time(x - REACH - 2), layout.time(x + REACH)];
   let [best, nearest] = [-1, Infinity];
   for (let index = 0; index < lane.length; index++) {
-    if (lane.end[index] < earliest || lane.begin[index] > latest || !layout.shows(lane, index)) continue;
+    if (lane.end(index) < earliest || lane.begin(index) > latest || !layout.shows(lane, index)) continue;
     const [left, top, width, height] = layout.box(row, index);
     const across = Math.max(left - x, x - left - width, 0);
     const distance = across + Math.max(top - y, y - top - height, 0);
@@ -44,7 +44,7 @@ export function across(layout: Layout, direction: 1 | -1): Operation | null {
     const { lane } = layout.rows[at];
     let [best, nearest] = [-1, Infinity];
     for (let index = 0; index < lane.length; index++) {
-      const distance = lane.meetings[index] === selected.meeting ? -1 : Math.abs(lane.begin[index] - selected.begin);
+      const distance = lane.meetings[index] === selected.meeting ? -1 : Math.abs(lane.begin(index) - selected.begin);
       if (distance < nearest && layout.shows(lane, index)) [best, nearest] = [index, distance];
     }
     if (best >= 0) return operation(layout, layout.rows[at], best);

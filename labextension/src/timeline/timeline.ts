@@ -1,8 +1,8 @@
+import { FAMILIES, familyOf } from "../data/families";
 import { type Operation, userFrame } from "../data/operation";
 import { stateOf } from "../panes/details";
 import { button, type Child, h, patch } from "../view/dom";
 import type { Scene } from "../view/scene";
-import { FAMILIES, familyOf } from "../view/theme";
 import { argumentsOf, duration, numbered } from "../view/words";
 import { markStory, paintAxis, visibleMarks } from "./axis";
 import { Bars } from "./bars";

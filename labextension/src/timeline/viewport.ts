@@ -81,11 +81,12 @@ export class Viewport {
 function activity({ lanes, live, now }: Store): [start: number, end: number] {
   const used = lanes.filter((lane) => lane.length);
   if (!used.length) return [0, now];
-  const latest = used.reduce((time, lane) => Math.max(time, lane.begin[lane.length - 1]), 0);
+  const latest = used.reduce((time, lane) => Math.max(time, lane.begin(lane.length - 1)), 0);
   let [start, end] = [latest, latest];
   for (const lane of used) {
-    const row = live ? lane.begin.findIndex((time) => time >= latest - RECENT_MS) : 0;
-    if (row >= 0 && row < lane.length) start = Math.min(start, lane.begin[row]);
+    let row = 0;
+    while (live && row < lane.length && lane.begin(row) < latest - RECENT_MS) row++;
+    if (row < lane.length) start = Math.min(start, lane.begin(row));
     end = Math.max(end, lane.lastEnd);
   }
   return [start, live ? Math.min(end, now) : now];
