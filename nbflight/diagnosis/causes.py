@@ -10,7 +10,7 @@ from nbflight.diagnosis.mismatch import Mismatch, find_mismatches
 from nbflight.diagnosis.missing import find_missing
 from nbflight.diagnosis.own_state import find_own_states, report_states
 from nbflight.diagnosis.silent import find_unanswered, find_unrecorded
-from nbflight.diagnosis.stalled import find_stall, without_repeats
+from nbflight.diagnosis.stalled import find_stall, may_yet_connect, without_repeats
 from nbflight.recording.states import OpState, RankState
 
 _UNEXPLAINED_NS = 1_000_000_000
@@ -41,7 +41,7 @@ def _stalls(graph: Graph, explained: set[int]) -> tuple[list[tuple[Block, Findin
             stall = find_stall(graph, block)
             if stall is None:
                 in_the_dark.append(block)
-            elif not _is_fallout(block, explained):
+            elif not (_is_fallout(block, explained) or may_yet_connect(graph, block)):
                 stalls.append((block, stall))
     return stalls, in_the_dark
 

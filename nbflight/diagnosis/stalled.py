@@ -8,9 +8,10 @@ from nbflight.diagnosis.graph import Block, Graph
 from nbflight.diagnosis.meetings import Meeting
 from nbflight.diagnosis.telling import at, finding_about, operation, other_waits, wait_verb, whereabouts
 from nbflight.diagnosis.wording import duration, rank_list, ranks_do
-from nbflight.recording.model import NONE
+from nbflight.recording.model import NONE, SETUP
 from nbflight.recording.states import OpState
 
+_CONNECTING_PATIENCE = 12  # In stall times. Healthy ranks often need more than one to connect.
 _NOT_BEGUN = (
     "Something earlier on that rank's GPU stream has not ended: an endless or very slow kernel, or a "
     "faulty GPU. Run with CUDA_LAUNCH_BLOCKING=1 to find the kernel, and check nvidia-smi and dmesg."
@@ -19,6 +20,10 @@ _NOT_ENDED = "Suspect that rank's network link or GPU: check its log, dmesg and,
 _ALIKE = (
     "The calls agree, so suspect the network, a device, or a kernel that never ends. "
     "NCCL_DEBUG=INFO shows transport errors."
+)
+_UNCONNECTED = (
+    "The ranks are still connecting. Check that they can reach each other: MASTER_ADDR, firewalls, and "
+    "NCCL_SOCKET_IFNAME or GLOO_SOCKET_IFNAME. NCCL_DEBUG=INFO shows how far NCCL has come."
 )
 _UNLISTED = "These dumps do not list the group's members: check first whether one of them left no dump."
 _UNTIMED = " With TORCH_NCCL_ENABLE_TIMING=1, the next dump shows which rank never started it."
@@ -61,8 +66,25 @@ def find_stall(graph: Graph, block: Block) -> Finding | None:
     if not culprits and graph.conditions.is_timeless:
         is_untimed = any(call.state == OpState.SCHEDULED and not call.not_begun for call in block.calls)
         advice += _UNSTORED + _UNTIMED * is_untimed
-    finding.advice = advice
+    finding.advice = _UNCONNECTED if _is_connecting(graph, meeting) else advice
     return finding
+
+
+def may_yet_connect(graph: Graph, block: Block) -> bool:
+    conditions = graph.conditions
+    return (
+        _is_connecting(graph, block.meeting)
+        and block.age_ns < _CONNECTING_PATIENCE * conditions.stall_ns
+        and not block.timed_out
+        and conditions.gone.isdisjoint(block.meeting.members)
+    )
+
+
+def _is_connecting(graph: Graph, meeting: Meeting) -> bool:
+    """It makes a group, or is a group's first operation, before which NCCL makes its communicator."""
+    if meeting.group.backend == "nccl" and meeting.seq == 1 and not graph.conditions.is_timeless:
+        return all(call.state == OpState.SCHEDULED for call in meeting.calls.values())
+    return meeting.group.backend == SETUP
 
 
 def _not_begun(block: Block) -> list[int]:

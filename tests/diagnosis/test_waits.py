@@ -181,6 +181,23 @@ def test_setup_calls_are_operations_too():
     assert scene.verdict(NOW + 9)[0] == ("mismatch", [2])
 
 
+@pytest.mark.parametrize("finished", [[], [0, 1, 3]])
+def test_ranks_get_a_minute_to_connect(finished):
+    scene = Scene()
+    call = {"op": "init_process_group", "group": scene.group(scene.all, backend=SETUP), "at": NOW - 10}
+    scene.done(finished, **call).open(scene.but(*finished), **call).open(finished, at=NOW - 9)
+    assert scene.verdict() == []
+    finding = scene.finding(NOW + 60)
+    assert (finding.kind, finding.culprits) == ("stalled", [2] if finished else [])
+    assert "still connecting" in finding.advice
+
+
+def test_nccl_connects_only_in_a_groups_first_operation():
+    first = Scene(backend="nccl").queued(range(4))
+    assert (first.verdict(), first.verdict(NOW + 60)) == ([], [("stalled", [])])
+    assert Scene(backend="nccl").done(range(4)).queued(range(4)).verdict() == [("stalled", [])]
+
+
 def test_a_rank_that_was_never_heard_from_is_not_called_dead():
     scene = Scene(2)
     scene.open([0], "init_process_group", group=scene.group([0, 1], backend=SETUP))
