@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import linecache
 import reprlib
 import sys
@@ -96,11 +97,33 @@ def summarise_locals(frames: list[FrameType]) -> dict[str, str]:
     frame = next(theirs, None)
     if frame is None:
         return {}
-    code, values = frame.f_code, frame.f_locals
-    # At the top level the locals are all globals: keep to those that this code mentions.
-    names = [name for name in (*code.co_varnames, *code.co_names) if name in values]
-    summaries = ((name, _summarise(values[name])) for name in names)
+    values = frame.f_locals
+    # At the top level the locals are all the globals, and most have nothing to do with this line.
+    others = () if values is frame.f_globals else values
+    names = dict.fromkeys([*_names_around(frame), *others])
+    summaries = ((name, _summarise(values[name])) for name in names if name in values)
     return dict([(name[:MAX_TEXT], text[:MAX_TEXT]) for name, text in summaries if text][:MAX_LOCALS])
+
+
+def _names_around(frame: FrameType) -> list[str]:
+    """Those in the frame's statement, and then in the heads of the blocks around it, from the inside out."""
+    try:
+        tree = ast.parse("".join(linecache.getlines(frame.f_code.co_filename)))
+    except Exception:  # The file may have been edited since it was run.
+        return []
+    line = frame.f_lineno or 0
+    statements = [
+        node
+        for node in ast.walk(tree)
+        if isinstance(node, ast.stmt) and node.lineno <= line <= (node.end_lineno or 0)
+    ]
+    heads = [
+        part
+        for statement in reversed(statements)
+        for part in ast.iter_child_nodes(statement)
+        if isinstance(part, ast.expr | ast.withitem)
+    ]
+    return [node.id for head in heads for node in ast.walk(head) if isinstance(node, ast.Name)]
 
 
 def _summarise(value: Any) -> str:
@@ -114,4 +137,5 @@ def _summarise(value: Any) -> str:
     ):
         # Never its values: reading them would wait for a GPU that may be stuck.
         return f"{kind.__name__} {list(value.shape)} {str(value.dtype).removeprefix('torch.')}"
-    return "" if kind.__name__ in ("module", "function", "type") else kind.__name__
+    is_code = issubclass(kind, type) or kind.__name__ in ("module", "function", "builtin_function_or_method")
+    return "" if is_code else kind.__name__
