@@ -15,6 +15,7 @@ from nbflight.diagnosis.meetings import Call, Meeting, Meetings
 from nbflight.diagnosis.telling import (
     MAX_LINES,
     at,
+    callers,
     finding_about,
     operation,
     other_waits,
@@ -158,6 +159,7 @@ def _of_terms(graph: Graph, meeting: Meeting, sides: list[list[Call]]) -> Mismat
     finding = finding_about(
         meetings, meeting, [call for side in sides for call in side], "mismatch", culprits, summary
     )
+    finding.details = callers(meetings, (call for side in shown for call in side))
     if len(told) > len(shown):
         finding.details.append(f"In all, they call it in {len(told)} different ways.")
     if sides[0][0].rank in culprits:

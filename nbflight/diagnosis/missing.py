@@ -14,6 +14,7 @@ from nbflight.diagnosis.meetings import Call, Meetings
 from nbflight.diagnosis.telling import (
     at,
     by_place,
+    callers,
     finding_about,
     locations,
     on_group,
@@ -165,7 +166,7 @@ def missing_from(graph: Graph, block: Block, culprits: list[int], summary: str) 
     finding = finding_about(graph.meetings, block.meeting, block.calls, "missing", culprits, summary)
     finding.since_ns = block.since_ns
     finding.waiting = sorted({*graph.waiting_for([*culprits, *block.ranks]), *block.ranks} - set(culprits))
-    finding.details = other_waits(graph, finding, [block])
+    finding.details = callers(graph.meetings, block.calls) + other_waits(graph, finding, [block])
     if block.is_guess and culprits:
         finding.details.append(
             f"Nothing says which of {rank_list(culprits)} should take part: it may be just one."

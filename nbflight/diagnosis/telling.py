@@ -67,6 +67,22 @@ def at(meetings: Meetings, calls: Iterable[Call]) -> str:
     return f" at {' and '.join(names[:2])}{' and elsewhere' * (len(names) > 2)}" if names else ""
 
 
+def callers(meetings: Meetings, calls: Iterable[Call]) -> list[str]:
+    """A collective is often in a small function, and the mistake in the line that called that."""
+    by_stack: dict[int, list[Call]] = defaultdict(list)
+    by_path: dict[Stack, list[int]] = defaultdict(list)
+    for call in calls:
+        by_stack[call.stack].append(call)
+    for alike in by_stack.values():
+        own = tuple(filter(is_user_frame, meetings.stack(alike[0])))[:2]
+        if len(own) == 2:
+            by_path[own] += [call.rank for call in alike]
+    return [
+        sentence(f"{rank_list(ranks)} came to {place(inner)} from {place_with_source(outer)}")
+        for (inner, outer), ranks in list(by_path.items())[:MAX_LINES]
+    ]
+
+
 def locations(places: Iterable[tuple[Frame, list[int]]]) -> list[Location]:
     return [Location(sorted(set(ranks)), *frame) for frame, ranks in places]
 

@@ -5,7 +5,7 @@ from random import Random
 from nbflight.diagnosis.report import describe, desync_report
 from nbflight.diagnosis.wording import rank_list, user_frame
 from nbflight.recording.model import Frame
-from tests.diagnosis.scene import Scene, stack_at
+from tests.diagnosis.scene import Scene, stack_at, tensor
 
 
 def stepping(delay_of, steps=20):
@@ -53,6 +53,16 @@ def test_different_lines_are_a_hint_and_explain_a_later_hang():
     assert diagnosis.status == "healthy"
     assert "ranks 0, 1, 3 from train.py:10; rank 2 from train.py:12" in diagnosis.notes[0]
     assert "all_reduce #1 from different lines" in scene.open([0, 1, 3]).finding().details[-1]
+
+
+def test_a_collective_in_a_function_is_told_with_the_line_that_called_that():
+    scene = Scene().open([0], stack=stack_at(3) + stack_at(40))
+    assert "Rank 0 came to train.py:3 from train.py:40: `source of line 40`." in scene.finding().details
+    scene.open([1, 2, 3], stack=stack_at(3) + stack_at(50), **tensor(2))
+    assert scene.finding().details == [
+        "Rank 0 came to train.py:3 from train.py:40: `source of line 40`.",
+        "Ranks 1-3 came to train.py:3 from train.py:50: `source of line 50`.",
+    ]
 
 
 def test_hints_and_stragglers_are_of_the_latest_cell_that_issued_anything():
