@@ -42,6 +42,7 @@ _ADVICE = {
     "splits": "What one rank sends to another must be what that one expects. Exchange the counts first, "
     "with an all_to_all of their own, and build the output splits from them.",
 }
+_ONE_TOO_MANY = "If that call is under a branch such as `if rank == 0:`, make it on all ranks."
 
 
 @dataclass
@@ -164,9 +165,7 @@ def _of_terms(graph: Graph, meeting: Meeting, sides: list[list[Call]]) -> Mismat
         finding.details.append(f"In all, they call it in {len(told)} different ways.")
     if sides[0][0].rank in culprits:
         finding.details.append("No side has a majority, so any of them may be the wrong one.")
-    in_order = term in ("operation", "size")
-    hints = [purpose_of(meetings, side[0]).advice for side in told if in_order]
-    finding.advice = next(filter(None, hints), _ADVICE[term])
+    finding.advice = _advice(meetings, told, term)
     is_open = len(sides[0]) <= len(sides[1]) + len(meeting.absent) and bool(meeting.absent)
     if is_open:
         finding.details.append(
@@ -174,6 +173,15 @@ def _of_terms(graph: Graph, meeting: Meeting, sides: list[list[Call]]) -> Mismat
         )
     age = graph.conditions.now - sorted(min(call.issued_ns for call in side) for side in sides)[1]
     return Mismatch(meeting, finding, not is_open or graph.conditions.is_timeless or age >= _PATIENCE_NS)
+
+
+def _advice(meetings: Meetings, sides: list[list[Call]], term: str) -> str:
+    """The culprits come first among the sides."""
+    if term not in ("operation", "size"):
+        return _ADVICE[term]
+    own, *others = (purpose_of(meetings, side[0]).advice for side in sides)
+    theirs = next(filter(None, others), "")
+    return own or (f"{_ONE_TOO_MANY} {theirs}" if theirs else _ADVICE[term])
 
 
 def _contrast(meetings: Meetings, sides: list[list[Call]], term: str) -> str:

@@ -11,6 +11,7 @@ from nbflight.diagnosis.conditions import SKEW_NS
 from nbflight.diagnosis.findings import Finding
 from nbflight.diagnosis.graph import Block, Graph
 from nbflight.diagnosis.meetings import Call, Meetings
+from nbflight.diagnosis.purpose import is_loading
 from nbflight.diagnosis.telling import (
     at,
     by_place,
@@ -39,6 +40,10 @@ _ADVICE_BY_OP = {
     "init_process_group": "Check that every rank is started, with the same address, port and world size, "
     "and that nothing holds it up before init_process_group.",
 }
+_LOADING = (
+    "It is waiting for its DataLoader. Look in the dataset for a read that hangs: num_workers=0 shows the "
+    "line, and the loader's `timeout` makes it an error."
+)
 
 
 def find_missing(graph: Graph, explained: Collection[int]) -> list[tuple[Block, Finding]]:
@@ -129,6 +134,8 @@ def _finding(graph: Graph, block: Block, culprits: list[int], proven: bool) -> F
     busy = [rank for rank in ranks if rank.state not in (RankState.IDLE, RankState.EXITED)]
     finding.locations += locations(by_place((rank.rank, rank.stack) for rank in busy))
     finding.details[:0] = whereabouts(busy) or _last_seen(graph.meetings, culprits)
+    if busy and all(is_loading(rank.stack) for rank in busy):
+        finding.advice = _LOADING
     if not is_final:
         finding.advice = (
             f"If it is only slow (saving, loading, compiling), this clears by itself. {finding.advice}"

@@ -19,8 +19,8 @@ _SAME_MODULES = (
     "Look for a branch or an early exit that depends on the rank or on its data."
 )
 _SAME_STEPS = (
-    "Every rank must take the same number of steps and use the same parameters. If loaders differ in "
-    "length, use drop_last=True or `with model.join():`. If a branch skips parameters, pass "
+    "Every rank must take the same steps: look for a `continue` or `break` that only some take. If loaders "
+    "differ in length, use DistributedSampler or `with model.join():`. If a branch skips parameters, pass "
     "find_unused_parameters=True."
 )
 _STATE_DICT = Purpose(
@@ -37,7 +37,7 @@ _DDP_FORWARD = Purpose(
 
 
 def purpose(op: str, stack: Stack) -> Purpose:
-    inner = list(takewhile(lambda frame: not is_user_frame(frame), stack))
+    inner = _inside_call(stack)
     files = "\n".join(frame.file for frame in inner)
     functions = [frame.function for frame in inner]
     in_backward = any("backward" in name or "autograd" in name for name in functions)
@@ -57,6 +57,10 @@ def purpose(op: str, stack: Stack) -> Purpose:
     return Purpose(f"inside {objects[0]}") if objects else Purpose("in backward" if in_backward else "")
 
 
+def _inside_call(stack: Stack) -> Stack:
+    return tuple(takewhile(lambda frame: not is_user_frame(frame), stack))
+
+
 def _fsdp_phrase(op: str, in_backward: bool) -> str:
     if op.startswith("all_gather"):
         return f"FSDP's parameter all_gather in {'backward' if in_backward else 'forward'}"
@@ -65,3 +69,11 @@ def _fsdp_phrase(op: str, in_backward: bool) -> str:
 
 def is_shadow(stack: Stack) -> bool:
     return any(frame.function == "__exit__" and frame.file.endswith("algorithms/join.py") for frame in stack)
+
+
+def is_loading(stack: Stack) -> bool:
+    """Whether it waits for a batch from a DataLoader's workers."""
+    return any(
+        frame.function == "_get_data" and frame.file.endswith("data/dataloader.py")
+        for frame in _inside_call(stack)
+    )
