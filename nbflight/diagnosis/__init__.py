@@ -7,7 +7,7 @@ from nbflight.diagnosis.findings import Diagnosis, Wait
 from nbflight.diagnosis.graph import Block, Graph
 from nbflight.diagnosis.lines import different_lines
 from nbflight.diagnosis.meetings import Meetings
-from nbflight.diagnosis.notes import blind_spots
+from nbflight.diagnosis.notes import blind_spots, failed_exits
 from nbflight.diagnosis.stragglers import find_stragglers
 from nbflight.recording.model import Recording
 
@@ -19,7 +19,12 @@ def diagnose(recording: Recording) -> Diagnosis:
     graph = Graph(meetings)
     faults = sorted(find_causes(graph), key=lambda finding: (finding.since_ns, finding.culprits))
     status = "fault" if faults else "inconclusive" if _is_too_little(graph) else "healthy"
-    notes = [*recording.job.notes, *blind_spots(graph), *different_lines(meetings, faults)]
+    notes = [
+        *recording.job.notes,
+        *blind_spots(graph),
+        *failed_exits(graph),
+        *different_lines(meetings, faults),
+    ]
     waits = [_wait(meetings, block) for block in graph.blocks]
     return Diagnosis(status, recording.world_size, faults + find_stragglers(meetings), waits, notes)
 

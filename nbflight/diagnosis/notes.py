@@ -1,6 +1,8 @@
-"""What could not be seen."""
+"""What could not be seen, and failures that no rule calls a fault."""
 
 from __future__ import annotations
+
+from collections import defaultdict
 
 from nbflight.diagnosis.graph import Graph
 from nbflight.diagnosis.wording import rank_list, ranks_do, sentence
@@ -28,3 +30,12 @@ def blind_spots(graph: Graph) -> list[str]:
             )
         )
     return notes
+
+
+def failed_exits(graph: Graph) -> list[str]:
+    """``sys.exit(1)`` is an orderly end, but a bare "healthy" would hide that the job failed."""
+    alike = defaultdict(list)
+    for rank in graph.recording.ranks:
+        if rank.state == RankState.EXITED and rank.detail.startswith("exited with status"):
+            alike[rank.detail].append(rank.rank)
+    return [sentence(f"{rank_list(ranks)} {detail}") for detail, ranks in alike.items()]

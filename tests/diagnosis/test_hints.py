@@ -85,6 +85,13 @@ def test_hints_and_stragglers_are_of_the_latest_cell_that_issued_anything():
     assert "different lines" not in describe(after)
 
 
+def test_an_exit_with_a_failing_status_is_noted():
+    diagnosis = (
+        Scene(3).state([0], "exited").state([1, 2], "exited", detail="exited with status 2").diagnose()
+    )
+    assert (diagnosis.status, diagnosis.notes) == ("healthy", ["Ranks 1, 2 exited with status 2."])
+
+
 def test_the_shadows_of_ddp_join_give_no_hint():
     shadow = stack_at(3, ("distributed/algorithms/join.py", "__exit__"))
     assert Scene().done([0, 1, 3]).done([2], stack=shadow).diagnose().notes == []
