@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import nest_asyncio2
+import psutil
 import zmq
 from jupyter_client.blocking.client import BlockingKernelClient
 from jupyter_client.kernelspec import KernelSpec
@@ -28,6 +29,7 @@ _BATCH = 200  # Messages read at a time, so that one rank's flood holds up nothi
 _LOST_IDLE_S = 2.0
 _CONSOLE_BYTES = 1 << 20
 _KILL_PATIENCE_S = 10.0
+_LOADER_WORKER = "pt_data_worker"  # What PyTorch names these processes.
 # The rank imports from where the notebook does, and not first from its working directory.
 _BOOT = (
     "import sys; del sys.path[0]; import json, os; "
@@ -179,19 +181,20 @@ class Kernel:
         return left_out + data.decode(errors="replace")
 
     def interrupt(self) -> None:
-        self._signal(signal.SIGINT)
+        if self.returncode is None:
+            _interrupt(self._process.pid, group=self._process.pid)
 
     def ask_to_exit(self) -> None:
         self._session.send(self._control, "shutdown_request", {"restart": False})
 
     def mourn(self) -> None:
         """Its process has ended, so end what it has left, such as a loader's workers."""
-        self._signal(signal.SIGKILL)
+        self._kill()
         self.mourned = True
 
     def close(self) -> None:
         """Kill it, with whatever it has started."""
-        self._signal(signal.SIGKILL)
+        self._kill()
         deadline = time.monotonic() + _KILL_PATIENCE_S
         while self.returncode is None and time.monotonic() < deadline:
             time.sleep(0.01)
@@ -202,7 +205,18 @@ class Kernel:
         self._manager.context.destroy(linger=0)
         self._console.close()
 
-    def _signal(self, number: int) -> None:
+    def _kill(self) -> None:
         if not self.mourned:  # Long after its end, its process id may be another's.
             with suppress(ProcessLookupError):
-                os.killpg(self._process.pid, number)
+                os.killpg(self._process.pid, signal.SIGKILL)
+
+
+def _interrupt(pid: int, group: int) -> None:
+    """As Ctrl-C does, but sparing a DataLoader's workers: a loader whose persistent ones end is useless."""
+    with suppress(psutil.Error, ProcessLookupError):
+        process = psutil.Process(pid)
+        if os.getpgid(pid) == group and process.name() != _LOADER_WORKER:
+            children = process.children()
+            process.send_signal(signal.SIGINT)
+            for child in children:
+                _interrupt(child.pid, group)

@@ -55,6 +55,19 @@ def test_an_interrupt_alone_ends_ranks_that_are_in_step(ranks):
     assert epoch(ranks) == before
 
 
+def test_an_interrupt_reaches_a_subprocess_and_spares_a_loaders_workers(ranks):
+    cell = ranks.begin("""
+        %%ranks 0
+        import os
+        loader = torch.utils.data.DataLoader(range(3), num_workers=1, persistent_workers=True)
+        list(loader)
+        os.system("echo asleep; exec sleep 600")
+    """).wait_for_text("asleep")
+    ranks.interrupt()
+    cell.wait()
+    ranks.run("%%ranks 0\nassert len(list(loader)) == 3\ndel loader")
+
+
 def test_interrupts_abort_ranks_that_stay_blocked_and_more_do_no_harm(ranks):
     before = epoch(ranks)
     cell = ranks.begin(SKIP).wait_for_text("never called")
