@@ -25,7 +25,7 @@ _ERROR_HOLD_S = 1.0  # Ranks that fail within this time of each other share one 
 
 class CellRun:
     def __init__(self, watch: Watch, ranks: list[int], cell: Cell, shell: Any) -> None:
-        self._watch, self._job, self._cell = watch, watch.job, cell
+        self._watch, self._job, self._cell, self._shell = watch, watch.job, cell, shell
         self._kernels = [watch.job.kernels[rank] for rank in ranks]
         self._left_out = [each for each in watch.job.kernels.values() if each.free and each.rank not in ranks]
         self._attended = bool(getattr(getattr(shell, "kernel", None), "_allow_stdin", True))
@@ -158,6 +158,10 @@ class CellRun:
         outcomes = self._outcomes
         dead = [kernel.rank for kernel in self._kernels if kernel.returncode is not None]
         advice = [recovery.offer(self._watch, dead)] if dead else []
+        advice += [
+            f"`{name}` is defined in the notebook, not on the ranks. `%flight push {name}` copies it to them."
+            for name in sorted(outcomes.undefined_names() & self._shell.user_ns.keys())
+        ]
         if tangled:
             advice.append("The ranks are now out of step. Run `%flight abort` before their next collective.")
         error = KeyboardInterrupt() if outcomes.only_interrupted else RankError(outcomes.summary())

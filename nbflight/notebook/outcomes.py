@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -34,6 +35,10 @@ class Outcomes:
         return not self._deaths() and all(
             error["ename"] == "KeyboardInterrupt" for error in self._errors().values()
         )
+
+    def undefined_names(self) -> set[str]:
+        messages = [error["evalue"] for error in self._errors().values() if error["ename"] == "NameError"]
+        return set(re.findall(r"name '(\w+)' is not defined", "\n".join(messages)))
 
     def summary(self) -> str:
         errors = {

@@ -10,6 +10,12 @@ def test_values_go_to_every_rank_and_come_back_by_rank(ranks):
     assert ranks.value("scaled") == 0.2
 
 
+def test_a_name_that_only_the_notebook_has_comes_with_the_command_to_push_it(ranks):
+    ranks.run("only_here = 1")
+    assert "`%flight push only_here`" in ranks.fail("%%ranks\nonly_here").error
+    assert "%flight push" not in ranks.fail("%%ranks\nnowhere").error
+
+
 def test_a_big_value_arrives_whole(ranks):
     ranks.run("import os, zlib\nbig = os.urandom(40_000_000)\n%flight push big")
     assert ranks.rank_values("__import__('zlib').crc32(big)") == [ranks.value("zlib.crc32(big)")] * 3
