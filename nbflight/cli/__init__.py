@@ -15,12 +15,17 @@ UNUSABLE_INPUT = 2
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
-        prog="nbflight", description="Find the rank and the line behind a hang in distributed PyTorch."
+        prog="nbflight",
+        description="Find the rank and the line behind a hang in distributed PyTorch.",
+        epilog="`nbflight COMMAND --help` says more. In a notebook, begin with `%load_ext nbflight`.",
     )
     parser.add_argument("--version", action="version", version=f"nbflight {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for module in (demo, run, analyze, export, jobs):
         module.add_commands(commands)
+    if not (sys.argv[1:] if argv is None else argv):
+        parser.print_help(sys.stderr)
+        parser.exit(UNUSABLE_INPUT)
     arguments = parser.parse_args(argv)
     try:
         return int(arguments.handler(arguments))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import sys
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -37,12 +38,15 @@ def add_commands(commands: Any) -> None:
 
 
 def _export(arguments: argparse.Namespace) -> int:
+    from nbflight.diagnosis.wording import harmless
     from nbflight.formats.loading import load
 
     out = arguments.out
     if any(Path(path).resolve() == out.resolve() for path in arguments.paths):
         raise FlightError(f"{out} is also the input: give another path after -o")
     recording = load(*arguments.paths)
+    for note in recording.job.notes:  # Such as which of a folder's recordings this is.
+        print(f"Note: {harmless(note)}", file=sys.stderr)
     if arguments.redact:
         from nbflight.formats.redaction import redact
 

@@ -23,7 +23,9 @@ class Screen:
         for job in reversed(list(self._jobs.values())):
             if job.running:
                 return job
-        raise FlightError("no job is running here; use `%flight start`, or `%flight attach` for another's")
+        raise FlightError(
+            "no job is running here; `%flight start` starts one, and `%flight attach` finds one"
+        )
 
     def turn_to(self, job: JobFolder) -> None:
         self._jobs.pop(job.id, None)

@@ -79,7 +79,13 @@ def _parser() -> _Parser:
 
 def _add_start(start: _Parser) -> None:
     add = start.add_argument
-    add("-n", dest="count", type=_rank_count, help="how many ranks (default: one for each GPU, or else 2)")
+    add(
+        "-n",
+        dest="count",
+        metavar="N",
+        type=_rank_count,
+        help="how many ranks (default: one for each GPU, or else 2)",
+    )
     add("--backend", choices=("auto", "nccl", "gloo"), default="auto", help="auto is NCCL if there is a GPU")
     add("--gpus", metavar="LIST", help="which of the visible GPUs to use, such as 0,1 (default: all)")
     add("--stall-after", type=seconds, metavar="S", help="suspect a hang after S seconds (default: 5)")
@@ -102,7 +108,10 @@ def _add_looking(command: Any) -> None:
         "attach", "Show a job that is already running.", "status, why, dump and abort then go to it."
     )
     attach.add_argument(
-        "job", nargs="?", metavar="JOB", help="the start of its id; needless if only one runs"
+        "job",
+        nargs="?",
+        metavar="JOB",
+        help="the start of an id from `nbflight jobs` (default: the only job)",
     )
 
 
@@ -115,7 +124,9 @@ def _add_rescuing(command: Any) -> None:
     )
     restart.add_argument("words", nargs="+", metavar="RANK", help="a rank, or a list such as 0,2-3")
     repair = command("repair", "Copy one rank's DDP models and their optimizers to all the others.")
-    repair.add_argument("--from", dest="source", metavar="RANK", default="0", help="default: 0")
+    repair.add_argument(
+        "--from", dest="source", metavar="RANK", default="0", help="whose to copy (default: 0)"
+    )
 
 
 def _add_moving(command: Any) -> None:
@@ -124,11 +135,11 @@ def _add_moving(command: Any) -> None:
         "Copy variables from the notebook to every rank.",
         "A function then uses the rank's globals, and brings along those that the rank lacks.",
     )
-    push.add_argument("words", nargs="+", metavar="NAME")
+    push.add_argument("words", nargs="+", metavar="NAME", help="a variable, function, class or module")
     pull = command(
         "pull",
         "Copy variables from the ranks to the notebook.",
         "Each becomes a list with one value for each rank. Tensors arrive on the CPU.",
     )
-    pull.add_argument("words", nargs="+", metavar="NAME")
+    pull.add_argument("words", nargs="+", metavar="NAME", help="a variable that the ranks have")
     pull.add_argument("--from", dest="source", metavar="RANK", help="take this rank's value, and not a list")
