@@ -10,8 +10,10 @@ import os
 import signal
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from importlib import import_module
+from traceback import walk_tb
 from types import TracebackType
 from typing import Any
 
@@ -39,6 +41,8 @@ def main() -> None:
     )
     # Out[] would keep every tensor that a cell ended with, and its GPU memory.
     app.initialize([*sys.argv[1:], "--HistoryManager.enabled=False", "--InteractiveShell.cache_size=0"])
+    # IPython's hook would have a fork send its traceback over the rank's sockets.
+    os.register_at_fork(after_in_child=lambda: setattr(sys, "excepthook", sys.__excepthook__))
     app.start()
 
 
@@ -158,6 +162,7 @@ class RankShell(ZMQInteractiveShell):
     def showtraceback(self, *arguments: Any, **options: Any) -> None:
         _, error, traceback = sys.exc_info()
         _drop_own_frames(traceback)
+        _release_connections(traceback)
         if not isinstance(error, Aborted):  # The notebook reports an abort, once.
             super().showtraceback(*arguments, **options)
 
@@ -169,6 +174,15 @@ def _drop_own_frames(traceback: TracebackType | None) -> None:
             traceback.tb_next = inner.tb_next
         else:
             traceback = inner
+
+
+def _release_connections(traceback: TracebackType | None) -> None:
+    """A traceback is kept for %debug. If it held a half-used connection, a loader's worker would wait on
+    that for ever, and the next epoch on the worker."""
+    for frame, _ in walk_tb(traceback):
+        if frame.f_globals.get("__name__", "").startswith("multiprocessing."):
+            with suppress(RuntimeError):  # It is still running.
+                frame.clear()
 
 
 class RankKernel(IPythonKernel):

@@ -68,6 +68,20 @@ def test_an_interrupt_reaches_a_subprocess_and_spares_a_loaders_workers(ranks):
     ranks.run("%%ranks 0\nassert len(list(loader)) == 3\ndel loader")
 
 
+def test_an_interrupt_closes_a_connection_that_it_cut_short(ranks):
+    cell = ranks.begin("""
+        %%ranks 0
+        import threading
+        from multiprocessing.connection import Client, Listener
+        listener, accepted = Listener(), []
+        threading.Thread(target=lambda: print("accepted", accepted.append(listener.accept()))).start()
+        Client(listener.address, authkey=b"no challenge comes")
+    """).wait_for_text("accepted")
+    ranks.interrupt()
+    assert cell.wait().error_name == "KeyboardInterrupt"
+    ranks.run("%%ranks 0\nassert accepted[0].poll(30), 'its other end is still open'\nlistener.close()")
+
+
 def test_interrupts_abort_ranks_that_stay_blocked_and_more_do_no_harm(ranks):
     before = epoch(ranks)
     cell = ranks.begin(SKIP).wait_for_text("never called")
