@@ -99,8 +99,11 @@ def _helpers(reports: list[Report]) -> Iterator[str]:
 
 
 def _written(reports: list[Report]) -> Iterator[str]:
+    replicated = {name for report in reports for name in report.get("replicas", {})}
     for names, ranks in _having(reports, "written").items():
         yield f"Do not trust {_names(names)} on {rank_list(ranks)}: an aborted operation was writing there."
+        if models := sorted(replicated.intersection(names)):
+            yield f"`%flight repair --from RANK` copies {_names(models)} from a rank that is whole."
     if ranks := _having(reports, "queued").get(True, []):
         yield f"Whatever else {rank_list(ranks)} computed on the GPU behind the hang may hold wrong values."
 

@@ -87,31 +87,30 @@ def _describe_one(code: CodeType, line: int) -> list[Any]:
     return [_cell_names.get(file, file)[-MAX_TEXT:], line, code.co_name[:MAX_TEXT], source]
 
 
-def summarise_locals(frames: list[FrameType]) -> dict[str, str]:
+def summarise_locals(places: list[tuple[FrameType, int]]) -> dict[str, str]:
     """The variables of the innermost frame that is the user's. None of the user's code is run for it."""
     theirs = (
-        frame
-        for frame in frames
+        (frame, line)
+        for frame, line in places
         if not is_own(frame.f_code) and "/lib/python" not in frame.f_code.co_filename
     )
-    frame = next(theirs, None)
+    frame, line = next(theirs, (None, 0))
     if frame is None:
         return {}
     values = frame.f_locals
     # At the top level the locals are all the globals, and most have nothing to do with this line.
     others = () if values is frame.f_globals else values
-    names = dict.fromkeys([*_names_around(frame), *others])
+    names = dict.fromkeys([*_names_around(frame.f_code.co_filename, line or 0), *others])
     summaries = ((name, _summarise(values[name])) for name in names if name in values)
     return dict([(name[:MAX_TEXT], text[:MAX_TEXT]) for name, text in summaries if text][:MAX_LOCALS])
 
 
-def _names_around(frame: FrameType) -> list[str]:
-    """Those in the frame's statement, and then in the heads of the blocks around it, from the inside out."""
+def _names_around(file: str, line: int) -> list[str]:
+    """Those in the line's statement, and then in the heads of the blocks around it, from the inside out."""
     try:
-        tree = ast.parse("".join(linecache.getlines(frame.f_code.co_filename)))
+        tree = ast.parse("".join(linecache.getlines(file)))
     except Exception:  # The file may have been edited since it was run.
         return []
-    line = frame.f_lineno or 0
     statements = [
         node
         for node in ast.walk(tree)

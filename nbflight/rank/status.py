@@ -53,9 +53,11 @@ class Status:
         places = list(traceback.walk_tb(error.__traceback__))[::-1]
         lines = "".join(traceback.format_exception_only(error)).strip().splitlines()
         detail = lines[-1] if isinstance(error, SyntaxError) else lines[0]
+        if any(line.startswith("Original Traceback") for line in lines):  # From a DataLoader's worker.
+            detail += f" {lines[-1]}"
         # The module's name would hide what it is from the diagnosis and from the reader alike.
         detail = detail.removeprefix(f"{type(error).__module__}.")[:500]
-        summary = stacks.summarise_locals([frame for frame, _ in places])
+        summary = stacks.summarise_locals(places)
         self.enter(RankState.RAISED, detail=detail, stack=stacks.describe(places), locals=summary)
 
     def sample(self, **fields: Any) -> None:

@@ -30,7 +30,7 @@ def locals_of(source, folder):
     (folder / "train.py").write_text(source)
     with pytest.raises((ValueError, ZeroDivisionError)) as caught:
         exec(compile(source, folder / "train.py", "exec"), {})
-    return list(summarise_locals([frame for frame, _ in traceback.walk_tb(caught.tb)][::-1]).items())
+    return list(summarise_locals(list(traceback.walk_tb(caught.tb))[::-1]).items())
 
 
 def test_the_top_level_shows_only_its_statement_and_the_loops_around_it(tmp_path):

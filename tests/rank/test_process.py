@@ -155,3 +155,14 @@ time.sleep(1); dist.all_reduce(x); time.sleep(600)
         wait_for(lambda: "error" in [dump["label"] for dump in monitor.status()["dumps"]], "its dump", 50)
         assert any("NCCL error" in message["text"] for message in monitor.status()["messages"])
         assert wait_for_finding(monitor, "dead")["culprits"] == [1]
+
+
+def test_an_error_in_a_loaders_worker_is_told_with_its_cause(tmp_path):
+    code = """
+if rank: dist.barrier()
+next(iter(torch.utils.data.DataLoader(["absent.png"], num_workers=1, collate_fn=lambda names: open(*names))))
+"""
+    with Scripts(tmp_path, START + code, 2) as job:
+        job.wait()
+        (dump, *_) = wait_for(lambda: sorted(tmp_path.glob("nbflight-dumps/*.nbflight")), "a dump")
+        assert "absent.png" in nbflight.load(dump).ranks[0].detail
