@@ -113,7 +113,7 @@ class Host:
             if use := self._gpus.of(rank.about().get("gpu", "")):
                 rank.health = replace(rank.health, gpu_use=use[0], gpu_memory_total=use[1])
             if time.monotonic() > self._kill_at:
-                rank.liveness.signal(signal.SIGKILL)
+                rank.liveness.signal(signal.SIGKILL, self.folder.kind == "run")
         self._pending.piped = sorted({*self._pending.piped, *self._pipes.written()})
 
     def read(self) -> Batch:
@@ -201,8 +201,8 @@ class Host:
                 (self.folder.path / ENDING).touch()
             self._kill_at = time.monotonic() + grace_s
             for rank in self.ranks.values():
-                rank.liveness.signal(signal.SIGTERM)
-                rank.liveness.signal(signal.SIGCONT)
+                for number in (signal.SIGTERM, signal.SIGCONT):
+                    rank.liveness.signal(number, self.folder.kind == "run")
 
     @property
     def gone(self) -> bool:

@@ -62,10 +62,12 @@ class Liveness:
     def gone(self) -> bool:
         return self._health.condition == GONE
 
-    def signal(self, number: int) -> None:
+    def signal(self, number: int, with_group: bool) -> None:
+        """``with_group``: also the process group that it leads, which holds its loaders' workers."""
         if processes.is_alive(self.pid, self._started):
             with suppress(OSError):
-                os.kill(self.pid, number)
+                leads = with_group and os.getpgid(self.pid) == self.pid
+                (os.killpg if leads else os.kill)(self.pid, number)
 
     def check(self, heartbeat_ns: int, now_ns: int, suspect: bool, traced: bool) -> Health:
         """A fresh heartbeat answers without a look at /proc, unless the process is ``suspect``.

@@ -133,7 +133,8 @@ def _open_session(address: str, rank: int, world_size: int) -> Session | None:
     folder = jobs.join_job(address, name, Settings.from_environment(), origin_pid=_kernel_pid)
     had_groups = "torch" in _setups and sys.modules["torch"].distributed.is_initialized()
     opened: Session = import_module("nbflight.rank.session").Session(folder, rank, world_size, had_groups)
-    opened.takes_over = opened.has_cells = _kernel_pid == os.getpid()
+    opened.has_cells = _kernel_pid == os.getpid()
+    opened.takes_over = opened.has_cells or (folder.settings.on_timeout == "abort" and not had_groups)
     if _cell is not None:
         opened.begin_cell(*_cell)
     return opened

@@ -90,6 +90,23 @@ def test_a_death_is_the_cause_and_attempts_are_kept_apart(launch, backend):
     }
 
 
+def test_ending_a_job_ends_a_loaders_stuck_worker(launch, root):
+    code = """
+import os, pathlib, time, torch
+def stuck(_):
+    pathlib.Path(f"worker-{os.getpid()}").touch()
+    time.sleep(1000)
+next(iter(torch.utils.data.DataLoader([0], num_workers=1, collate_fn=stuck, multiprocessing_context="fork")))
+"""
+    Path("loading.py").write_text(code)
+    run = launch(*RUN, *one_host(1), "loading.py")
+    (mark,) = wait_for(lambda: list(Path().glob("worker-*")), "the worker")
+    job_in(root).client.abort()
+
+    assert run.wait() != 0
+    wait_for(lambda: not is_running(int(mark.name.partition("-")[2])), "the worker to end")
+
+
 def test_a_killed_wrapper_leaves_its_recording_and_no_process(launch, root):
     Path("idle.py").write_text("import time; time.sleep(1000)")
     run = launch(*RUN, "--out", "out", *one_host(), "idle.py")

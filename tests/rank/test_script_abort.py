@@ -39,6 +39,26 @@ dist.destroy_process_group()
             assert "moved by 2.0" in job.output(rank)
 
 
+def test_the_abort_policy_frees_a_script_at_its_groups_timeout(tmp_path, backend):
+    code = """
+from datetime import timedelta
+group, x = dist.new_group(timeout=timedelta(seconds=10)), torch.ones(1, device=device)
+dist.all_reduce(x, group=group); x.item()
+try:
+    if rank: time.sleep(600)
+    dist.all_reduce(x, group=group); x.item()
+except nbflight.Aborted as error:
+    print("caught:", error)
+dist.all_reduce(x.fill_(1), group=group)
+print("sum", x.item())
+"""
+    with Scripts(tmp_path, START + code, 2, BACKEND=backend, NBFLIGHT_ON_TIMEOUT="abort") as job:
+        assert job.wait() == [0, 0]
+        for rank in range(2):
+            assert "its group's timeout" in job.output(rank).partition("caught:")[2]
+            assert "sum 2.0" in job.output(rank)
+
+
 def test_compiled_code_and_evaluation_go_through_a_scripts_abort(tmp_path):
     code = """
 class Sleepy(torch.nn.Linear):

@@ -40,12 +40,13 @@ function caption({ store, choices, moment, now }: Scene, connection: ConnectionS
   const { name, attempt, reason } = store.sections.job;
   const taken = store.timeless ? "PyTorch dumps" : new Date(store.origin + store.now).toLocaleString();
   const when = choices.at === null ? taken : `as of ${instant(moment.at ?? now, 1)}`;
+  const why = moment.diagnosis.findings.reduce((text, { summary }) => text.replace(summary, ""), reason).trim();
   return [
     name,
     count(store.lanes.length, "rank"),
     attempt > 0 && `attempt ${attempt}`,
     store.live ? connection : when,
-    choices.at === null && reason,
+    choices.at === null && why,
     !store.live &&
       store.held < store.total &&
       `the latest ${count(store.held, "operation")} of ${store.total.toLocaleString("en")}`,
