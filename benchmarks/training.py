@@ -1,12 +1,14 @@
 """A GPT-2-sized training step on one GPU, with and without the recorder.
 
-    python -m benchmarks.training [--wrap ddp fsdp] [--mode eager compiled] [--batch 32]
+    python -m benchmarks.training [--wrap ddp fsdp] [--mode eager compiled] [--batch 64] [--settle 0]
 
 One process switches the recorder on and off between turns, since two processes differ by more than it
 costs. Another, never recorded, gives the losses and graph breaks to compare with. Each is a world of one
 rank, since ranks that share a GPU measure its time slices. FSDP2 skips its collectives in such a world, so
 its group is told that it has two ranks and each collective is made on one half: the recorder sees as many
 calls as in a real job.
+
+A step that is bound by the CPU needs --settle: each switch starts or ends a monitor, which disturbs it.
 """
 
 import argparse
@@ -14,6 +16,7 @@ import itertools
 import multiprocessing
 import os
 import statistics
+import time
 from concurrent.futures import ProcessPoolExecutor
 
 LAYERS, WIDTH, HEADS, VOCABULARY, LENGTH = 12, 768, 12, 50304, 1024
@@ -110,8 +113,11 @@ class Trainer:
         self.torch.use_deterministic_algorithms(False)
         return losses
 
-    def seconds(self):
+    def seconds(self, settle):
         """Of a step, from the GPU's clock, after one that lets the CPU run ahead if it can."""
+        began = time.monotonic()
+        while time.monotonic() - began < settle:
+            self.step()
         start, end = (self.torch.cuda.Event(enable_timing=True) for _ in range(2))
         self.step()
         start.record()
@@ -122,7 +128,7 @@ class Trainer:
         return start.elapsed_time(end) / 1000 / STEPS
 
 
-def run(recorded, wrap, mode, batch, gpu_lock):
+def run(recorded, wrap, mode, batch, settle, gpu_lock):
     os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
     import torch
     import torch.distributed as dist
@@ -140,9 +146,9 @@ def run(recorded, wrap, mode, batch, gpu_lock):
         trainer.step()
         result["collectives"] = dist.group.WORLD._get_sequence_number_for_group() - issued
         for _ in range(TURNS + 1 if recorded else 0):
-            with_recorder = trainer.seconds()
+            with_recorder = trainer.seconds(settle)
             autostart.disarm()
-            turns.append((trainer.seconds(), with_recorder))
+            turns.append((trainer.seconds(settle), with_recorder))
             autostart.record()
             trainer.step()  # The first call from each line reads its source.
         del trainer
@@ -166,13 +172,17 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--wrap", nargs="+", default=["ddp", "fsdp"], choices=["ddp", "fsdp"])
     parser.add_argument("--mode", nargs="+", default=["eager", "compiled"], choices=["eager", "compiled"])
-    parser.add_argument("--batch", type=int, default=32)
+    parser.add_argument("--batch", type=int, default=64)
+    parser.add_argument("--settle", type=float, default=0, help="seconds of steps before each turn")
     options = parser.parse_args()
     cases, context = list(itertools.product(options.wrap, options.mode)), multiprocessing.get_context("spawn")
     with context.Manager() as manager, ProcessPoolExecutor(2 * len(cases), context) as pool:
         gpu_lock = manager.Lock()
         runs = {
-            case: [pool.submit(run, recorded, *case, options.batch, gpu_lock) for recorded in (False, True)]
+            case: [
+                pool.submit(run, recorded, *case, options.batch, options.settle, gpu_lock)
+                for recorded in (False, True)
+            ]
             for case in cases
         }
         for case, pair in runs.items():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import ctypes
 import json
 import os
 import signal
@@ -182,7 +183,10 @@ class Kernel:
 
     def interrupt(self) -> None:
         if self.returncode is None:
-            _interrupt(self._process.pid, group=self._process.pid)
+            pid = self._process.pid
+            _interrupt_children(pid, group=pid)
+            # To its main thread. Sent to the process, another thread can take it, and a sleep then goes on.
+            ctypes.CDLL(None).tgkill(pid, pid, signal.SIGINT)
 
     def ask_to_exit(self) -> None:
         self._session.send(self._control, "shutdown_request", {"restart": False})
@@ -211,12 +215,11 @@ class Kernel:
                 os.killpg(self._process.pid, signal.SIGKILL)
 
 
-def _interrupt(pid: int, group: int) -> None:
+def _interrupt_children(pid: int, group: int) -> None:
     """As Ctrl-C does, but sparing a DataLoader's workers: a loader whose persistent ones end is useless."""
-    with suppress(psutil.Error, ProcessLookupError):
-        process = psutil.Process(pid)
-        if os.getpgid(pid) == group and process.name() != _LOADER_WORKER:
-            children = process.children()
-            process.send_signal(signal.SIGINT)
-            for child in children:
-                _interrupt(child.pid, group)
+    with suppress(psutil.Error):
+        for child in psutil.Process(pid).children():
+            with suppress(psutil.Error, ProcessLookupError):
+                if os.getpgid(child.pid) == group and child.name() != _LOADER_WORKER:
+                    _interrupt_children(child.pid, group)
+                    child.send_signal(signal.SIGINT)

@@ -36,7 +36,9 @@ def _driver() -> ctypes.CDLL:
 
 def _call(name: str, *arguments: object) -> None:
     if code := getattr(_driver(), name)(*arguments):
-        sys.exit(f"error {code} in {name}")
+        error = ctypes.c_char_p(b"an unknown CUDA error")
+        _driver().cuGetErrorName(code, byref(error))
+        sys.exit(f"{(error.value or b'').decode()} in {name}")
 
 
 @cache

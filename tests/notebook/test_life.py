@@ -137,7 +137,8 @@ def test_start_names_the_rank_that_fails_and_leaves_nothing(tmp_path, backend):
 
 def test_a_timeout_ends_the_cell_by_the_policy_and_stop_leaves_nothing(tmp_path, backend):
     with Notebook(tmp_path, NBFLIGHT_ON_TIMEOUT="abort") as notebook:
-        notebook.start_ranks(2, backend, "--timeout 8")
+        timeout = 8 if backend == "gloo" else 25  # Longer than making the group takes.
+        notebook.start_ranks(2, backend, f"--timeout {timeout}")
         assert notebook.value("'torch' in __import__('sys').modules") is False
         cell = notebook.fail("%%ranks\nif rank: dist.barrier()")
         assert cell.error_name == "Aborted"
