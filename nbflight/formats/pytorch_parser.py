@@ -145,9 +145,9 @@ class _Parser:
         """A site is a kind and a stack. Programs loop, so it is most often the one that came next before."""
         following: dict[int, tuple[Any, int]] = {}
         site_of, site = [], -1
-        # Which of the fields there are depends on the dump's version and form, not on the entry.
-        ends = {"profiling_name", "pg_id"}.union(*entries[:1], *entries[-1:])
-        present = {name: default for name, default in _SITE.items() if name in ends}
+        # Rows are quickest to pick when every entry has the fields, and versions differ in which they have.
+        seen = {"profiling_name", "pg_id"}.union(*entries)
+        present = {name: default for name, default in _SITE.items() if name in seen}
         for fields in _rows(entries, present):
             guess = following.get(site)
             if guess is None or guess[0] != fields:
