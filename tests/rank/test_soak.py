@@ -31,9 +31,15 @@ def work():
 CHECK = "%%ranks\nx = torch.ones(1, device=device)\ndist.all_reduce(x)\nassert x.item() == 3"
 
 
-def usage(pids):
-    processes = [psutil.Process(pid) for pid in pids]
-    return [(each.num_threads(), each.num_fds(), each.memory_info().rss) for each in processes]
+def usage(pid):
+    process = psutil.Process(pid)
+    listeners = sum(each.status == psutil.CONN_LISTEN for each in process.net_connections("tcp"))
+    return {
+        "threads": process.num_threads(),
+        "listeners": listeners,
+        "other descriptors": process.num_fds() - listeners,
+        "megabytes": process.memory_info().rss >> 20,
+    }
 
 
 @pytest.mark.timeout(900)
@@ -42,21 +48,25 @@ def test_no_rank_is_left_stuck_and_nothing_grows(ranks, backend, length):
     rounds = 8 if length == "short" else 100 if backend == "gloo" else 30
     chance, monitor, pids = random.Random(rounds), ranks.monitor(), ranks.rank_pids()
     ranks.run(SETUP)
+    while_connecting = 0
     for round_ in range(rounds):
         cell = ranks.begin("%%ranks\nwork()")
         if chance.random() < 0.8:
             cell.wait_for_text("working")
             time.sleep(chance.random() * 0.1)  # The moment to abort at, not a wait for anything.
         else:
+            while_connecting += 1
             wait_for(lambda: any(rank["state"] == "running" for rank in monitor.status()["ranks"]))
         assert monitor.abort()["stuck"] == [], f"round {round_}"
         assert cell.wait(60).error_name == "Aborted", f"round {round_}: {cell.text}\n{cell.error}"
         assert "could not" not in cell.error, f"round {round_}: {cell.error}"
         ranks.run(CHECK)
         if round_ == 2:
-            early = usage(pids)
-    print(f"threads, descriptors and memory after 3 aborts: {early}; after {rounds}: {usage(pids)}")
-    for before, after in zip(early, usage(pids), strict=True):
-        assert after[0] <= before[0] + 3
-        assert after[1] <= before[1] + 6
-        assert after[2] <= before[2] + 100 * 2**20
+            early = list(map(usage, pids))
+    late = list(map(usage, pids))
+    print(f"after 3 aborts: {early}; after {rounds}: {late}")
+    # NCCL's socket transport closes a channel's listener only once the peer has connected to it.
+    allowed = {"threads": 3, "other descriptors": 6, "megabytes": 100}
+    allowed["listeners"] = 4 * while_connecting if backend == "nccl" else 0
+    for before, after in zip(early, late, strict=True):
+        assert [name for name, more in allowed.items() if after[name] > before[name] + more] == []
