@@ -39,6 +39,30 @@ dist.destroy_process_group()
             assert "moved by 2.0" in job.output(rank)
 
 
+def test_a_rebuilt_group_is_destroyed_while_gloos_thread_still_needs_the_gil(tmp_path):
+    code = """
+import threading
+try:
+    print("asleep")
+    time.sleep(600)
+except nbflight.Aborted:
+    called = threading.Event()
+def linger(_):
+    if threading.current_thread() is not threading.main_thread():
+        called.set()
+        time.sleep(1)
+while not called.is_set():
+    future = dist.all_reduce(torch.ones(1 << 22), async_op=True).get_future()
+    future.add_done_callback(linger)
+    called.wait(1)
+dist.destroy_process_group()
+"""
+    with Scripts(tmp_path, START + code) as job:
+        wait_for(lambda: "asleep" in job.output())
+        job.monitor().abort()
+        assert job.wait() == [0]
+
+
 def test_the_abort_policy_frees_a_script_at_its_groups_timeout(tmp_path, backend):
     code = """
 from datetime import timedelta

@@ -79,7 +79,9 @@ class WatchedGroup:
         # The lanes refer back to this object, and PyTorch expects a destroyed group to go at once.
         for lane in self.lanes.values():
             lane.end()
-        self.lanes, self.group, self.target, self.boxed_target = {}, None, None, None
+        # The box first. As the last reference it would join Gloo's threads with the GIL, which they may need.
+        self.boxed_target = None
+        self.lanes, self.group, self.target = {}, None, None
 
 
 def target_of(group: dist.ProcessGroup) -> Any:
