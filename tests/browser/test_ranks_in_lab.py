@@ -130,6 +130,7 @@ def test_stale_data_and_a_lost_connection_are_said(notebook, job):
     expect(notices).not_to_contain_text("Connection lost")
 
 
+@pytest.mark.full
 def test_notebook_7_reaches_the_job_too(notebook, page, server, job):
     other = Notebook(
         page, server, "seven", {"attach": f"%load_ext nbflight\n%flight attach {job.id}"}, app="notebook"

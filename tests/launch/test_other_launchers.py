@@ -33,6 +33,7 @@ def test_mp_spawn(launch, backend, root, when):
 
 
 @needs("ipyparallel")
+@pytest.mark.full
 def test_ipyparallel_hangs_is_aborted_and_goes_on(launch, backend, root, tmp_path):
     variables = {"JOB_BACKEND": backend, "NBFLIGHT_STALL_AFTER": 1, "IPYTHONDIR": tmp_path}
     run = launch(sys.executable, HERE / "parallel.py", free_port(), **variables)
@@ -46,6 +47,7 @@ def test_ipyparallel_hangs_is_aborted_and_goes_on(launch, backend, root, tmp_pat
 
 
 @needs("transformers")
+@pytest.mark.full
 def test_a_hugging_face_trainer_stays_healthy_with_the_same_loss(launch):
     torchrun = sys.executable, "-m", "torch.distributed.run"
     offline = {"HF_HUB_OFFLINE": 1, "HF_HUB_DISABLE_TELEMETRY": 1}

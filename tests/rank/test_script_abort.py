@@ -83,6 +83,7 @@ print("sum", x.item())
             assert "sum 2.0" in job.output(rank)
 
 
+@pytest.mark.full
 def test_compiled_code_and_evaluation_go_through_a_scripts_abort(tmp_path):
     code = """
 class Sleepy(torch.nn.Linear):
@@ -108,6 +109,7 @@ except nbflight.Aborted:
         assert "failed" not in job.output()
 
 
+@pytest.mark.full
 def test_a_rank_that_is_slow_to_come_free_is_not_called_stuck(tmp_path, backend):
     """Its GPU has seconds of work queued behind the hang, or it takes seconds to put its state back."""
     code = """
