@@ -1,4 +1,4 @@
-"""The view's time to redraw, beside one ``fillRect`` an operation, and its memory over a long job.
+"""The view's time to redraw, beside one ``fillRect`` an operation, and its cost over a long job.
 
 python -m benchmarks.redraw
 """
@@ -15,7 +15,7 @@ from nbflight.diagnosis.findings import Diagnosis
 from nbflight.formats import html
 from nbflight.recording.rewind import time_span
 from nbflight.view import BUNDLES
-from nbflight.view.feed import Feed
+from nbflight.view.feed import MAX_OPERATIONS, Feed
 from tests.support.browser import chromium, new_page
 from tests.support.synthetic import synthetic_recording
 
@@ -86,7 +86,17 @@ class LongJob:
         self._steps |= {"id": stretch, "seq": counts[rows["group"]]}
         self._feed = Feed(lambda: (self.recording, Diagnosis("healthy", ranks)), live=True)
 
-    def serve(self, route):
+    def open_in(self, page):
+        """Returns the page's debugger."""
+        page.route("**/*", self._serve)  # Every request is answered here: none leaves the browser.
+        page.goto("http://nbflight.invalid/")
+        return page.context.new_cdp_session(page)
+
+    def wait_until(self, page, operations):
+        while self.done < operations:
+            page.wait_for_timeout(50)
+
+    def _serve(self, route):
         url = route.request.url
         if url.endswith("/view"):
             route.fulfill(body=json.dumps(self._feed.answer(route.request.post_data_json)))
@@ -105,15 +115,29 @@ class LongJob:
         )
 
 
+def updates(browser, ranks, stretch):
+    """All that the page does for one poll of a job whose window is full: read, arrange and draw."""
+    job = LongJob(ranks, stretch)
+    with new_page(browser) as page:
+        debugger = job.open_in(page)
+        debugger.send("Performance.enable", {"timeDomain": "threadTicks"})
+        marks = []
+        for operations in (2 * MAX_OPERATIONS, 6 * MAX_OPERATIONS):
+            job.wait_until(page, operations)
+            metrics = {
+                each["name"]: each["value"] for each in debugger.send("Performance.getMetrics")["metrics"]
+            }
+            marks.append((metrics["TaskDuration"], job.done / len(job.recording.operations)))
+    seconds, polls = np.diff(marks, axis=0)[0]
+    print(f"{ranks:,} live ranks, {stretch} new operations each: {seconds / polls * 1000:.0f} ms an update")
+
+
 def memory(browser):
     job = LongJob(ranks=8, stretch=2000)
     with new_page(browser) as page:
-        page.route("**/*", job.serve)  # Every request is answered here: none leaves the browser.
-        page.goto("http://nbflight.invalid/")
-        debugger = page.context.new_cdp_session(page)
+        debugger = job.open_in(page)
         for operations in range(250_000, 1_000_001, 250_000):
-            while job.done < operations:
-                page.wait_for_timeout(50)
+            job.wait_until(page, operations)
             debugger.send("HeapProfiler.collectGarbage")
             usage = debugger.send("Runtime.getHeapUsage")
             size = (usage["usedSize"] + usage["backingStorageSize"]) / 2**20
@@ -126,4 +150,5 @@ if __name__ == "__main__":
         redraw(chrome, 8, 2000)
         redraw(chrome, 1024, 200)
         redraw(chrome, 1024, 200, unfold=True)
+        updates(chrome, 1024, 50)
         memory(chrome)

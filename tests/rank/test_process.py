@@ -2,6 +2,7 @@
 
 import os
 import signal
+import socket
 import time
 
 import pytest
@@ -123,6 +124,19 @@ dist.all_reduce(torch.ones(1), async_op=True).wait(timedelta(seconds=1.5))
 """
     with Scripts(tmp_path, START + code, 2, NBFLIGHT_STALL_AFTER="600") as job:
         assert wait_for_finding(job.monitor(), "missing")["culprits"] == [1]
+
+
+def test_ranks_that_cannot_reach_their_store_are_still_connecting(tmp_path):
+    code = START.replace('f"file://{os.getcwd()}/store"', '"env://"')
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        variables = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(deaf.getsockname()[1])}
+        variables |= {"TORCHELASTIC_USE_AGENT_STORE": "True"}  # So that rank 0 does not serve it.
+        with Scripts(tmp_path, code, 2, NBFLIGHT_STALL_AFTER="0.25", **variables) as job:
+            finding = wait_for_finding(job.monitor(), "stalled")
+    assert finding["culprits"] == []
+    assert "init_process_group" in finding["summary"]
+    assert "still connecting" in finding["advice"]
 
 
 def test_a_group_that_gets_a_destroyed_ones_name_counts_on(tmp_path):
