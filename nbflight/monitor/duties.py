@@ -119,7 +119,7 @@ class Duties:
         collector, rows = self._watch.collector, self._watch.collector.window.open
         if not len(rows):
             return None
-        groups = collector.tables["group"].values
+        groups = collector.groups.values
         numbers, which = np.unique(rows["group"], return_inverse=True)
         current = [groups[number] for number in numbers.tolist()]
         by_group = np.array([group.timeout_s * (group.epoch >= self._watch.epoch) for group in current])
@@ -146,7 +146,7 @@ class Duties:
     def _can_time_out(self, row: Table) -> bool:
         collector, flags = self._watch.collector, OpFlag(int(row["flags"]))
         source = collector.by_rank[int(row["rank"])]
-        on_gloo = collector.tables["group"].values[row["group"]].backend == "gloo"
+        on_gloo = collector.groups.values[row["group"]].backend == "gloo"
         # Gloo's clock starts at the wait, and an operation whose end cannot be seen may be over.
         unsure = OpFlag.DETACHED in flags and (on_gloo or OpFlag.END_IS_BOUND in flags)
         return not unsure and self._is_watched(source) and source.state is not RankState.STOPPED

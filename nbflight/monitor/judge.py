@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import time
 
+import numpy as np
+
 from nbflight.diagnosis import diagnose
 from nbflight.diagnosis.findings import Diagnosis, Finding
 from nbflight.recording.collector import Collector
@@ -79,12 +81,12 @@ class Judge:
 
     def _pin_mismatches(self, diagnosis: Diagnosis, rows: Table) -> None:
         """A mismatch that completed silently stays a fault after its operations have left the window."""
+        groups = np.array(self.collector.groups.first_variant, np.int32)
         for finding in diagnosis.findings:
             for rank, id_ in finding.evidence[:1] if finding.kind == "mismatch" else ():
                 for row in rows[(rows["rank"] == rank) & (rows["id"] == id_)]:
-                    self.collector.window.pin(
-                        rows[(rows["group"] == row["group"]) & (rows["seq"] == row["seq"])]
-                    )
+                    in_group = groups[rows["group"]] == groups[row["group"]]
+                    self.collector.window.pin(rows[in_group & (rows["seq"] == row["seq"])])
 
     def forget(self) -> None:
         """An abort has put an end to what went wrong before it."""

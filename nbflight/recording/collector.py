@@ -13,7 +13,7 @@ import numpy as np
 from nbflight.recording import ring
 from nbflight.recording.collector_source import GONE, Health, Source
 from nbflight.recording.collector_story import Story
-from nbflight.recording.collector_tables import Interned, Progress, only_used, to_stack, to_value
+from nbflight.recording.collector_tables import Groups, Interned, Progress, only_used, to_stack, to_value
 from nbflight.recording.collector_window import Window
 from nbflight.recording.model import NONE, OPERATION, SETUP, Change, Job, Mark, Rank, Recording, Table
 from nbflight.recording.ring_reader import RingUpdate
@@ -37,8 +37,13 @@ class Collector:
         self.window = Window(world_size, window)
         self.version = 0  # Rises with every change but a heartbeat.
         self.spans_hosts = False
-        self.tables: dict[str, Interned[Any]] = {name: Interned() for name in _DEFINED}
-        self._progress = Progress()
+        self.groups = Groups()
+        self.tables: dict[str, Interned[Any]] = {
+            "group": self.groups,
+            "signature": Interned(),
+            "stack": Interned(),
+        }
+        self._progress = Progress(self.groups)
 
     def add_ring(self, key: str, about: dict[str, Any], epoch: int = 0) -> None:
         """A ring of a rank that has one already replaces it."""
@@ -169,26 +174,29 @@ class Collector:
 
     def recording(self, now_ns: int, tail: int | None = None) -> Recording:
         """A copy of all that is held, or of about the last ``tail`` operations of each rank."""
-        rows = self.window.tail(tail)
-        values = {name: list(table.values) for name, table in self.tables.items()}
-        for name in ("signature", "stack") if tail else ():
+        rows, progress = self.window.tail(tail), self._progress.table()
+        groups, new_numbers = self.groups.merged(rows)
+        for table in (rows, progress):
+            table["group"] = new_numbers[table["group"]]
+        values = {name: list(self.tables[name].values) for name in ("signature", "stack")}
+        for name in values if tail else ():
             values[name], new_numbers = only_used(values[name], rows[name])
             rows[name] = new_numbers[rows[name]]
         return Recording(
             replace(self.job, taken_ns=now_ns, notes=list(self.job.notes)),
             self.ranks(),
-            values["group"],
+            groups,
             values["signature"],
             values["stack"],
             rows,
-            self._progress.table(),
+            progress,
             self.story.changes(),
             self.story.marks(),
         )
 
     def ranks(self) -> list[Rank]:
         # Once the world stands, a rank with no ring exists, out of sight: it must not seem to be missing.
-        groups = self.tables["group"].values
+        groups = self.groups.values
         unseen = self.spans_hosts or (self.launched and any(group.backend != SETUP for group in groups))
         state, detail = (RankState.UNREACHABLE, "never heard from") if unseen else (RankState.UNKNOWN, "")
         return [

@@ -41,6 +41,48 @@ class Interned(Generic[Value]):
         return new_numbers
 
 
+class Groups(Interned[Group]):
+    """Ranks may give one group different timeouts and descriptions, and may change its timeout.
+
+    Each variant has a number, so that an operation keeps the timeout that it was issued with.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.first_variant: list[int] = []  # For each number.
+        self._firsts: dict[Group, int] = {}
+
+    def number(self, value: Group) -> int:
+        number = super().number(value)
+        if number == len(self.first_variant):
+            identity = value._replace(timeout_s=0, description="")
+            self.first_variant.append(self._firsts.setdefault(identity, number))
+        return number
+
+    def keep(self, used: Table) -> Table:
+        new_numbers = super().keep(used)
+        self.first_variant, self._firsts = [], {}
+        for value in self.values:
+            self.number(value)
+        return new_numbers
+
+    def merged(self, rows: Table) -> tuple[list[Group], Table]:
+        """One group for all its variants, and each number's new one.
+
+        It has the shortest timeout of these operations that did not complete, or else its newest.
+        """
+        if len(self._firsts) == len(self.values):
+            return list(self.values), np.arange(len(self.values))
+        unfinished = np.unique(rows["group"][rows["state"] != OpState.COMPLETED]).tolist()
+        unfinished.sort(key=lambda number: -self.values[number].timeout_s)
+        values = list(self.values)
+        for number in [*range(len(values)), *unfinished]:
+            first = self.first_variant[number]
+            values[first] = values[first]._replace(timeout_s=self.values[number].timeout_s)
+        values, new_numbers = only_used(values, np.array(self.first_variant))
+        return values, new_numbers[self.first_variant]
+
+
 def only_used(values: list[Value], used: Table) -> tuple[list[Value], Table]:
     """The values whose numbers are used, and each old number's new one. NONE stays NONE."""
     wanted = np.zeros(len(values) + 1, bool)
@@ -70,20 +112,24 @@ def to_value(entry: dict[str, Any]) -> Any:
 class Progress:
     """The highest seq that each rank has issued and completed on each channel."""
 
-    def __init__(self) -> None:
+    def __init__(self, groups: Groups) -> None:
+        self._groups = groups
         self._counts: dict[tuple[int, Channel], list[int]] = {}
         self._limit = 4 * _SLACK
 
     def advance(self, rank: int, channel: Channel, issued: int, completed: int = NONE) -> None:
-        counts = self._counts.setdefault((rank, channel), [issued, completed])
+        counts = self._counts.setdefault((rank, self._merged(channel)), [issued, completed])
         counts[:] = max(counts[0], issued), max(counts[1], completed)
+
+    def _merged(self, channel: Channel) -> Channel:
+        return self._groups.first_variant[channel[0]], *channel[1:]
 
     def add(self, rows: Table, signatures: list[Signature]) -> None:
         rejected = rows["flags"] & int(OpFlag.REJECTED) != 0
         if rejected.any():
             # It may have been counted while it was open. Its seq goes to the rank's next operation.
             for rank, channel, seq, _ in _summarise(rows[rejected], signatures):
-                counts = self._counts.get((rank, channel))
+                counts = self._counts.get((rank, self._merged(channel)))
                 if counts and counts[0] == seq > counts[1]:
                     counts[0] = seq - 1
             rows = rows[~rejected]
@@ -105,7 +151,7 @@ class Progress:
         A channel goes for all ranks or none, or one end would seem to lag.
         """
         if self.crowded:
-            used = {channel for _, channel, _, _ in _summarise(rows, signatures)}
+            used = {self._merged(channel) for _, channel, _, _ in _summarise(rows, signatures)}
             self._counts = {key: counts for key, counts in self._counts.items() if key[1] in used}
             self._limit = max(2 * len(self._counts), 4 * _SLACK)
 

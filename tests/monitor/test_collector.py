@@ -18,7 +18,10 @@ SECOND = 1_000_000_000
 
 
 class Writer:
-    """Writes operations whose shape is their seq, so that a row with another's definitions shows."""
+    """Writes operations whose shape is their seq, so that a row with another's definitions shows.
+
+    They are all on one group, whose timeout keeps changing and whose description differs by rank.
+    """
 
     def __init__(self, folder, rank, world_size=2, capacity=64, pid=1, attempt=0):
         self.about = {"rank": rank, "world_size": world_size, "pid": pid, "started": pid, "attempt": attempt}
@@ -27,7 +30,8 @@ class Writer:
 
     def issue(self, op="all_reduce", state=OpState.COMPLETED, **fields):
         self.seq += 1
-        group = self.ring.log({"type": "group", "name": "0", "ranks": [0, 1], "backend": "gloo"})
+        variant = {"timeout_s": 1000 + self.seq // 3, "description": f"of rank {self.about['rank']}"}
+        group = self.ring.log({"type": "group", "name": "0", "ranks": [0, 1], "backend": "gloo", **variant})
         call = self.ring.log({"type": "signature", "op": op, "input_shapes": [[self.seq]], **fields})
         stack = self.ring.log({"type": "stack", "frames": [["a.py", self.seq, "f", ""]]})
         id_ = self.ring.append(group, call, stack, self.seq, NONE, SECOND + self.seq, 0)
@@ -44,6 +48,8 @@ class Writer:
 def assert_consistent(recording):
     rows = recording.operations
     assert rows[["rank", "id"]].tolist() == sorted(set(rows[["rank", "id"]].tolist()))
+    assert len(recording.groups) <= 1
+    assert not rows["group"].any()
     for row in rows:
         assert recording.signatures[row["signature"]].input_shapes == ((row["seq"],),)
         assert recording.stacks[row["stack"]][0].line == row["seq"]
@@ -112,6 +118,17 @@ def test_an_overrun_is_a_gap_and_no_fault(tmp_path):
     recording = collector.recording(100 * SECOND)
     assert [(mark.kind, mark.rank, mark.number) for mark in recording.marks] == [("gap", 1, 136)]
     assert recording.diagnose().status == "healthy"
+
+
+def test_a_group_has_the_timeout_of_its_open_operation_or_else_its_newest(tmp_path):
+    writer, collector = Writer(tmp_path, 0), Collector(Job(), 2, 64)
+    first = writer.issue(state=OpState.STARTED)
+    [writer.issue() for _ in range(8)]
+    writer.feed(collector)
+    assert collector.recording(1).groups[0].timeout_s == 1000
+    writer.ring.update(first, OpState.COMPLETED, 0, 0)
+    writer.feed(collector)
+    assert collector.recording(1).groups[0].timeout_s == 1003
 
 
 def test_a_rejected_operation_does_not_count_as_issued(tmp_path):
