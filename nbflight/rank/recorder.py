@@ -141,6 +141,17 @@ class Recorder:
         """Where the group is defined in the log."""
         return self._define(counted, lambda: {"type": "group", **counted.group._asdict()})
 
+    def set_timeout(self, counted: Counted, timeout_s: float) -> None:
+        """For the group's operations from now on."""
+        if timeout_s == counted.group.timeout_s:
+            return
+        with self.ring.lock:
+            counted.group, defined = counted.group._replace(timeout_s=timeout_s), self.ring.defined
+            for key in [
+                key for key in defined if key is counted or (isinstance(key, tuple) and counted in key[:1])
+            ]:
+                del defined[key]
+
     def start(self, operation: Operation, started_ns: int) -> None:
         with self.ring.lock:
             if operation.state == SCHEDULED:

@@ -6,6 +6,7 @@ its operations to a fresh group that stands behind it.
 
 from __future__ import annotations
 
+from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
 import torch.distributed as dist
@@ -56,6 +57,8 @@ class WatchedGroup:
         """Blocks until every member has called it, in a way that another abort can end."""
         meetings = self.world.meetings
         timeout = c10d.timeout_of(c10d.unwrapped(next(iter(self.lanes.values())).backend))
+        # A short timeout is meant for ranks that are in step. These may still be putting their state back.
+        timeout = max(timeout, timedelta(seconds=self.world.session.settings.rescue_wait))
         meetings.meet(f"rebuild/{self.name}", self.ranks, timeout, everyone=True)
         with self.world.making_groups():
             fresh = c10d.group_like(

@@ -31,12 +31,14 @@ class Lane:
         self.begin_epoch()
 
     def begin_epoch(self) -> None:
-        group, timeout = self.group, c10d.timeout_of(c10d.unwrapped(self.backend)).total_seconds()
-        self.counted = self.session.count(
-            Group(group.name, group.description, group.ranks, self.name, timeout)
-        )
+        group = self.group
+        self.counted = self.session.count(Group(group.name, group.description, group.ranks, self.name))
+        self.note_timeout()
         self.counted.seqs = self.world.past_counts.pop(self._key(), self.counted.seqs)
         self._connected: set[Channel] = set()
+
+    def note_timeout(self) -> None:
+        self.recorder.set_timeout(self.counted, c10d.timeout_of(c10d.unwrapped(self.backend)).total_seconds())
 
     def end(self) -> None:
         self.session.stop_counting(self.counted)

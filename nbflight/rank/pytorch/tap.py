@@ -53,13 +53,15 @@ def install(with_short_cuts: bool = True) -> None:
     for name, wrapper in wrappers.items():
         if hasattr(c10d.ProcessGroup, name):
             _patches.wrap(c10d.ProcessGroup, name, wrapper)
+    for owner, name in c10d.TIMEOUT_SETTERS:
+        _patches.wrap(owner, name, _set_timeout)
 
 
 def uninstall() -> None:
     while _libraries:
         c10d.remove_kernels(_libraries.pop())
-    _patches.undo()
     _forwarding.undo()
+    _patches.undo()
 
 
 def forward_undispatched() -> None:
@@ -186,6 +188,16 @@ def _end_batch(original: Any) -> Any:
         return finish() if lane is None else lane.end_batch(finish)
 
     return untraced(end)
+
+
+def _set_timeout(original: Any) -> Any:
+    def set_timeout(*arguments: Any, **options: Any) -> None:
+        original(*arguments, **options)
+        for group in list(watched.values()):
+            for lane in group.lanes.values():
+                lane.session.guarded(lane.note_timeout)
+
+    return set_timeout
 
 
 def _shut_down(original: Any) -> Any:

@@ -35,6 +35,13 @@ REDUCE_SCATTER = ("_reduce_scatter_base", "reduce_scatter_single")
 
 ProcessGroup: Any = _bindings.ProcessGroup
 Work: Any = _bindings.Work
+TIMEOUT_SETTERS = [
+    (owner, name)
+    for kind in ("ProcessGroup", "Backend", "ProcessGroupGloo", "ProcessGroupNCCL")
+    if (owner := getattr(_bindings, kind, None))
+    for name in ("set_timeout", "_set_default_timeout")
+    if name in vars(owner)
+]
 OPTIONS = {_bindings.AllreduceOptions, _bindings.AllgatherOptions, _bindings.ReduceScatterOptions}
 # A ReduceOp's hash is its number, and much the quickest way to it.
 REDUCE_OPS = {int(op): name.lower() for name, op in _bindings.ReduceOp.RedOpType.__members__.items()}

@@ -1,0 +1,129 @@
+"""The watchdog's duties and the black box, while real ranks are stuck in a real collective."""
+
+import os
+import signal
+from contextlib import contextmanager
+
+import pytest
+
+import nbflight
+from nbflight.monitor.probes import find_py_spy
+from tests.monitor.support import monitors
+from tests.support.hangs import wait_for_finding
+from tests.support.kernel import Notebook
+from tests.support.waiting import wait_for
+
+SETUP = """
+%%ranks
+from datetime import timedelta
+x = torch.ones(8, device=device)
+def group_with(timeout):
+    group = dist.new_group(group_desc=f"named by rank {rank}", timeout=timedelta(seconds=600 + rank))
+    dist.all_reduce(x, group=group); x.cpu()
+    group.set_timeout(timedelta(seconds=timeout))
+    return group
+"""
+# On NCCL the copy blocks the rank inside the driver.
+HANG = "%%ranks\nif rank != 1: dist.all_reduce(x, group={}); x.cpu()"
+
+
+@pytest.fixture(scope="module")
+def shared_notebook(backend, tmp_path_factory):
+    settings = {"NBFLIGHT_PIPE": "p", "NBFLIGHT_DESYNC_REPORT": "1", "NBFLIGHT_DUMP_DEADLINE": "30"}
+    with Notebook(tmp_path_factory.mktemp("watchdog"), **settings) as notebook:
+        notebook.start_ranks(3, backend, "--stall-after 1")
+        notebook.run(SETUP)
+        yield notebook
+
+
+def dumps(notebook, label):
+    return [dump["path"] for dump in notebook.monitor().status()["dumps"] if dump["label"] == label]
+
+
+@contextmanager
+def hanging(notebook, code):
+    cell = notebook.begin(code)
+    wait_for_finding(notebook.monitor(), "missing")
+    yield cell
+    assert notebook.monitor().abort()["stuck"] == []
+    assert cell.wait().error_name == "Aborted"
+
+
+def test_an_operation_keeps_the_timeout_that_it_was_issued_with(ranks):
+    before = dumps(ranks, "timeout")
+    ranks.run("%%ranks\ngroup = group_with(3)")
+    code = """
+        %%ranks
+        dist.distributed_c10d._set_pg_timeout(timedelta(seconds=900 + rank), group)
+        if rank != 1:
+            work = dist.all_reduce(x, group=group, async_op=True)
+            group.set_timeout(timedelta(seconds=3))
+            work.wait(); x.cpu()
+    """
+    with hanging(ranks, code):
+        wait_for(lambda: (ranks.monitor().status()["ranks"][0]["waiting_s"] or 0) > 4, "a long wait")
+        (finding,) = ranks.monitor().status()["diagnosis"]["findings"]
+        assert (finding["culprits"], finding["waiting"]) == ([1], [0, 2])
+        assert dumps(ranks, "timeout") == before
+    ranks.run("%%ranks\ndist.destroy_process_group(group)")
+
+
+def test_a_timeout_gives_one_dump_of_all_ranks_and_a_desync_report(ranks, backend):
+    ranks.run("%%ranks\ngroup = group_with(3)")
+    cell = ranks.begin(HANG.format("group"))
+
+    (path,) = wait_for(lambda: dumps(ranks, "timeout") + dumps(ranks, "error"), "the dump")
+
+    recording = nbflight.load(path)
+    assert [rank.recorded for rank in recording.ranks] == [True] * 3
+    assert recording.diagnose().findings[0].culprits == [1]
+    cell.wait_for_text("entered")
+    if backend == "nccl":  # Only a Gloo group is broken by its timeout, and has to be rebuilt.
+        assert "has passed its group's timeout of 3 s" in cell.text
+        assert not cell.done
+        ranks.monitor().abort()
+    assert cell.wait().error_name == "Aborted"
+    ranks.run("%%ranks\ngroup.set_timeout(timedelta(seconds=600))\ndist.all_reduce(x, group=group)")
+
+
+def test_a_stuck_ranks_pipe_gives_a_dump_with_native_stacks_and_its_writer_gets_it(ranks):
+    (ranks.folder / "copies").mkdir()
+    code = """
+        %%ranks
+        import nbflight, shutil, time
+        if rank == 0: nbflight.register_dump_writer(lambda path: shutil.copy(path, "copies"))
+        if rank == 1: time.sleep(600)
+        dist.all_reduce(x); x.cpu()
+    """
+    with hanging(ranks, code):
+        (ranks.folder / "p2.pipe").write_text("1\n")
+        (path,) = wait_for(lambda: dumps(ranks, "pipe"), "the dump")
+        wait_for(lambda: list(ranks.folder.glob("copies/*-pipe.nbflight")), "the writer's copy")
+    recording = nbflight.load(path)
+    assert recording.diagnose().findings[0].culprits == [1]
+    if find_py_spy():
+        assert recording.ranks[1].native_stack or "No native stack of rank" in " ".join(recording.job.notes)
+
+
+def test_a_monitor_that_is_killed_during_the_hang_comes_back_and_aborts(ranks):
+    with hanging(ranks, HANG.format(None)):
+        (killed,) = monitors(ranks.jobs()[-1])
+        killed.kill()
+        wait_for(lambda: set(monitors(ranks.jobs()[-1])) - {killed}, "another monitor")
+        assert wait_for_finding(ranks.monitor(), "missing")["culprits"] == [1]
+
+
+def test_after_sigkill_of_everything_the_rings_hold_the_last_operation(notebook, backend):
+    notebook.start_ranks(2, backend)
+    code = "x = torch.ones(8, device=device)\nfor _ in range(50 - rank): dist.all_reduce(x)\nx.cpu()"
+    notebook.begin(f"%%ranks\n{code}")
+    wait_for_finding(notebook.monitor(), "missing")
+    job = notebook.jobs()[-1]
+    pids = [notebook.pid, *notebook.rank_pids(), *(monitor.pid for monitor in monitors(job))]
+    for number in (signal.SIGSTOP, signal.SIGKILL):
+        for pid in pids[::-1]:
+            os.kill(pid, number)
+    wait_for(lambda: not job.running, "the job to count as crashed")
+
+    finding = nbflight.load(job.path).diagnose().findings[0]
+    assert (finding.kind, finding.culprits, finding.seq) == ("missing", [1], 51)  # The start made the first.
