@@ -68,6 +68,6 @@ def test_no_rank_is_left_stuck_and_nothing_grows(ranks, backend, length):
     # The last abort's groups may not have been let go yet, and each has a thread, a listener and connections.
     allowed = {"threads": 3, "listeners": 2, "other descriptors": 6, "megabytes": 100}
     if backend == "nccl":  # Its socket transport closes a channel's listener only once the peer connects.
-        allowed["listeners"] += 4 * while_connecting
+        allowed["listeners"] += 2 * while_connecting
     for before, after in zip(early, late, strict=True):
         assert [name for name, more in allowed.items() if after[name] > before[name] + more] == []

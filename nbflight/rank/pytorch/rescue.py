@@ -26,6 +26,7 @@ _ATTEMPTS = 5
 _STEP_S = 0.05  # For an optimizer's step that began during the copy to end, and so be seen.
 _BASE_WAIT_S = 20
 _SLOWEST_BYTES_PER_S = 100e6
+_NO_ROOM = "that needs about 0.6 GB of free GPU memory, outside PyTorch's cache"
 
 
 class Snapshot:
@@ -76,7 +77,8 @@ class Snapshot:
                 for gpu, address, copy in self._pieces():
                     self._reader.copy(gpu, address, copy.data)
         except (CudaError, OSError) as error:
-            raise RuntimeError(f"CUDA is blocked, and reading from outside failed: {error}") from None
+            cause = _NO_ROOM if "OUT_OF_MEMORY" in str(error) else error
+            raise RuntimeError(f"CUDA is blocked, and reading from outside failed: {cause}") from None
 
 
 class Rescue(threading.Thread):
