@@ -37,6 +37,7 @@ _ADVICE_BY_OP = {
     "send": "Every send needs a recv on the other rank, with the same group and tag.",
     "recv": "Every recv needs a send on the other rank, with the same group and tag.",
     "new_group": "Every rank must call new_group for every group, also where it is not a member.",
+    "split_group": "Every rank of the parent group must call split_group, or make the device mesh.",
     "init_process_group": "Check that every rank is started, with the same address, port and world size, "
     "and that nothing holds it up before init_process_group.",
 }

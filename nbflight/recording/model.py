@@ -18,7 +18,7 @@ from nbflight.recording.states import RankState
 Table = NDArray[Any]
 Shape = tuple[int, ...]
 NONE = -1  # In a column: no such rank, stack or batch.
-SETUP = "setup"  # The backend of the stand-in groups that hold init_process_group and new_group calls.
+SETUP = "setup"  # The backend of the stand-in groups that hold the calls which make groups.
 
 # One row for each operation, sorted by rank and then id.
 OPERATION = np.dtype(

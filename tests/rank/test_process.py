@@ -139,6 +139,27 @@ def test_ranks_that_cannot_reach_their_store_are_still_connecting(tmp_path):
     assert "still connecting" in finding["advice"]
 
 
+def test_a_second_world_with_ranks_of_its_own_is_left_alone(tmp_path):
+    code = """
+from datetime import timedelta
+from torch.distributed.distributed_c10d import _new_process_group_helper, _world, rendezvous
+if rank:
+    store, *_ = next(rendezvous(f"file://{os.getcwd()}/other", 2 - rank, 2))
+    other, _ = _new_process_group_helper(
+        2, 2 - rank, [], "gloo", store, group_name="other", timeout=timedelta(minutes=5)
+    )
+    _world.pg_group_ranks[other] = {0: 0, 1: 1}
+    dist.all_reduce(torch.ones(1), group=other)
+    dist.barrier()
+time.sleep(600)
+"""
+    with Scripts(tmp_path, START + code, 3, NBFLIGHT_STALL_AFTER="0.5") as job:
+        wait_for(lambda: wait_for_finding(job.monitor(), "missing")["waiting"] == [1, 2], "the barrier")
+        recording = nbflight.load(job.monitor().dump())
+    assert [finding.culprits for finding in recording.diagnose().findings] == [[0]]
+    assert {group.name for group in recording.groups} == {"init_process_group", "0"}
+
+
 def test_a_group_that_gets_a_destroyed_ones_name_counts_on(tmp_path):
     code = """
 for size in (1, 2):

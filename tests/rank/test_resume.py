@@ -281,9 +281,10 @@ def test_the_wrong_result_of_a_freed_call_is_never_seen(ranks):
         "dist.recv(torch.ones(1, device=device), 0)",
         "dist.batch_isend_irecv([dist.P2POp(dist.irecv, torch.ones(1, device=device), 0)])[0].wait()",
         "dist.new_group()",
+        "dist.group.WORLD.split_group([0, 1, 2])",
         "dist.all_gather_object([None] * 3, rank)",
     ],
-    ids=["recv", "batch", "new_group", "objects"],
+    ids=["recv", "batch", "new_group", "split", "objects"],
 )
 def test_ranks_are_freed_wherever_they_wait(ranks, stuck):
     hang_and_abort(ranks, f"%%ranks\nif rank: {stuck}")

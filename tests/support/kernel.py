@@ -12,6 +12,7 @@ import ast
 import os
 import re
 import sys
+import tempfile
 import textwrap
 from pathlib import Path
 from queue import Empty
@@ -120,7 +121,9 @@ class Notebook:
         environment.pop("PYTEST_CURRENT_TEST", None)  # With it, ipykernel captures no descriptors.
         paths = [variables.get("PYTHONPATH"), os.environ.get("PYTHONPATH"), str(REPOSITORY)]
         environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
-        self.manager = _Manager()
+        # Files, since a free port can be taken by another test before the kernel has bound it.
+        self._sockets = tempfile.TemporaryDirectory(prefix="nbk")
+        self.manager = _Manager(transport="ipc", ip=f"{self._sockets.name}/k")
         self.manager.start_kernel(cwd=self.folder, env=environment)
         self.pid = self.manager.provisioner.pid
         self.client = self.manager.client()
@@ -139,6 +142,7 @@ class Notebook:
         jobs = self.jobs()
         self.client.stop_channels()
         self.manager.shutdown_kernel(now=True)
+        self._sockets.cleanup()
         for job in jobs:
             Client(job).stop()
 

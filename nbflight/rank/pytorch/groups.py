@@ -29,12 +29,13 @@ class WatchedGroup:
         self.world = world
         self.group = self.target = group
         self.boxed_target: Any = None  # Set once a fresh group stands behind the user's.
-        self.name: str = group.group_name
+        self.name: str = world.agreed_names.pop(group.group_name, group.group_name)
         self.description: str = "" if group.group_desc == "undefined" else group.group_desc
         self.ranks = ranks
         self.aborted = False
         self.broken = ""  # Why it cannot be used.
         self.dropped = False
+        self.splits = 0  # In this epoch.
         self.lanes: dict[str, Lane] = {}  # By device type. Backends other than these two are left alone.
         by_name: dict[str, Lane] = {}
         for device_type in ("cpu", "cuda"):
@@ -44,7 +45,7 @@ class WatchedGroup:
                 self.lanes[device_type] = by_name[name] = by_name.get(name) or _LANES[name](self, backend)
 
     def mark_aborted(self) -> None:
-        self.aborted, self.broken = True, ""
+        self.aborted, self.broken, self.splits = True, "", 0
         for lane in set(self.lanes.values()):
             self.world.session.stop_counting(lane.counted)
             lane.begin_epoch()
@@ -53,17 +54,19 @@ class WatchedGroup:
         lane = self.lanes.get("cuda")
         return c10d.unwrapped(lane.backend) if isinstance(lane, NcclLane) and not self.aborted else None
 
+    def timeout(self) -> timedelta:
+        return c10d.timeout_of(c10d.unwrapped(next(iter(self.lanes.values())).backend))
+
     def rebuild(self) -> None:
         """Blocks until every member has called it, in a way that another abort can end."""
         meetings = self.world.meetings
-        timeout = c10d.timeout_of(c10d.unwrapped(next(iter(self.lanes.values())).backend))
         # A short timeout is meant for ranks that are in step. These may still be putting their state back.
-        timeout = max(timeout, timedelta(seconds=self.world.session.settings.rescue_wait))
+        timeout = max(self.timeout(), timedelta(seconds=self.world.session.settings.rescue_wait))
         meetings.meet(f"rebuild/{self.name}", self.ranks, timeout, everyone=True)
+        # Groups that were split alike off different parents have the same name.
+        store = self.world.abortable(meetings.store_for(f"{self.name}/{self.ranks[0]}"))
         with self.world.making_groups():
-            fresh = c10d.group_like(
-                self.group, self.world.abortable(meetings.store_for(self.name)), self.ranks
-            )
+            fresh = c10d.group_like(self.group, store, self.ranks)
         self.target, self.boxed_target = fresh, fresh.boxed()
         for device_type, lane in self.lanes.items():
             lane.backend = c10d.backend_of(fresh, device_type)

@@ -13,14 +13,13 @@ from urllib.parse import parse_qs, urlsplit
 import torch.distributed as dist
 
 from nbflight.rank.patches import Patches
-from nbflight.rank.pytorch import groups, tap
+from nbflight.rank.pytorch import groups, subgroups, tap
 from nbflight.rank.pytorch.private import c10d
 from nbflight.rank.pytorch.store import Meetings
 from nbflight.rank.pytorch.world import World
 from nbflight.rank.recorder import FAILED, Operation, warn_once
 from nbflight.rank.session import Opener
 from nbflight.rank.status import THREAD_PREFIX
-from nbflight.recording.model import NONE
 
 
 class Setup:
@@ -63,7 +62,9 @@ class Setup:
 
     def _begin_init(self, address: str, rank: int, world_size: int, timeout: Any) -> None:
         if world := self._open_world(address, rank, world_size):
-            self._initialising = _issue(world, "init_process_group", tuple(range(world_size)), (), timeout)
+            self._initialising = world.issue_setup(
+                "init_process_group", tuple(range(world_size)), (), timeout
+            )
 
     @contextmanager
     def _ending_init_on_error(self) -> Iterator[None]:
@@ -81,7 +82,8 @@ class Setup:
     def _rendezvous(self, original: Any) -> Any:
         def rendezvous(url: str, rank: int = -1, world_size: int = -1, **options: Any) -> Iterator[Any]:
             with suppress(KeyError, ValueError):  # PyTorch says what is missing.
-                self._begin_init(*_identity(url, rank, world_size), options.get("timeout"))
+                if not dist.is_initialized():
+                    self._begin_init(*_identity(url, rank, world_size), options.get("timeout"))
             with self._ending_init_on_error():
                 return iter([next(original(url, rank, world_size, **options))])
 
@@ -91,31 +93,35 @@ class Setup:
         def make_group(
             size: int, rank: int, ranks: list[int], backend: Any, store: Any, *rest: Any, **options: Any
         ) -> Any:
+            def make(store: Any = store) -> Any:
+                return original(size, rank, ranks, backend, store, *rest, **options)
+
             is_world = not ranks and not dist.is_initialized() and backend not in ("fake", "mpi")
             if is_world and self._initialising is None:
                 self._begin_init(_address_of(store), rank, size, options.get("timeout"))
-            world = tap.world
+            world, name = tap.world, rest[0] if rest else options.get("group_name", "")
             if world is None or world.session.closed.is_set():
-                return original(size, rank, ranks, backend, store, *rest, **options)
+                return make()
+            if not (ranks or is_world):
+                world.foreign.add(name)
+                return make()
             with self._ending_init_on_error(), world.making_groups():
-                if is_world:
-                    world.meetings = Meetings(world.session, store)
-                    world.meetings.announce()
-                    _link_hosts(world, store)
-                    store = world.abortable(store)
-                elif _splits_nccl(backend) and rest[0].isdigit():
-                    everyone = range(world.session.world_size)
-                    world.meetings.meet(f"split/{rest[0]}", everyone, options["timeout"])
-                return original(size, rank, ranks, backend, store, *rest, **options)
+                if not is_world:
+                    with subgroups.joining(world, name, ranks, backend, options.get("timeout")):
+                        return make()
+                world.meetings = Meetings(world.session, store)
+                world.meetings.announce()
+                _link_hosts(world, store)
+                made = make(world.abortable(store))
+            self._end_init()
+            return made
 
         return make_group
 
     def _set_world(self, original: Any) -> Any:
         def set_world(group: Any) -> None:
             original(group)
-            if group is not None:
-                self._end_init()
-            elif tap.world is not None:
+            if group is None and tap.world is not None:
                 tap.world.destroy()
                 forget_world()
 
@@ -128,22 +134,8 @@ class Setup:
             world = tap.world
             if world is None or not dist.is_initialized():
                 return original(*arguments, **options)
-            world.session.aborter.admit()
-            operation = _issue_new_group(world, parameters.bind(*arguments, **options).arguments)
-            try:
-                first = world.watch(dist.group.WORLD)
-                if first is not None and first.aborted and first.group.bound_device_id is not None:
-                    first.rebuild()  # The new group is split off the world's communicator.
-                group = original(*arguments, **options)
-            except Exception as error:
-                if operation is not None and isinstance(error, ValueError):
-                    world.session.recorder.reject(operation)
-                elif operation is not None:
-                    world.session.recorder.finish(operation, FAILED)
-                raise
-            if operation is not None:
-                world.session.recorder.finish(operation)
-            return group
+            given = parameters.bind(*arguments, **options).arguments
+            return subgroups.new_group(world, given, lambda: original(*arguments, **options))
 
         return new_group
 
@@ -163,37 +155,6 @@ def _forget_in_child() -> None:
 
 _parents_groups: list[Any] = []
 os.register_at_fork(after_in_child=_forget_in_child)
-
-
-def _issue(
-    world: World, op: str, ranks: tuple[int, ...], members: tuple[int, ...], timeout: Any
-) -> Operation | None:
-    recorder = world.session.recorder
-    if not recorder.on:
-        return None
-    try:
-        counted = world.setup_group(op, ranks, timeout.total_seconds() if timeout and not members else 0.0)
-        operation = recorder.issue(counted, (op, (), (), (), (), "", NONE, NONE, 0, (), (), members))
-        recorder.start(operation, operation.issued_ns)
-    except Exception as error:
-        recorder.switch_off(error)
-        return None
-    return operation
-
-
-def _issue_new_group(world: World, arguments: dict[str, Any]) -> Operation | None:
-    everyone, asked = tuple(range(world.session.world_size)), arguments.get("ranks")
-    members = (
-        everyone if asked is None else tuple(sorted(map(int, asked))) if hasattr(asked, "__len__") else ()
-    )
-    if not arguments.get("use_local_synchronization"):
-        return _issue(world, "new_group", everyone, members, None)
-    return _issue(world, "new_group", members, members, None) if world.session.rank in members else None
-
-
-def _splits_nccl(backend: Any) -> bool:
-    """A world that is bound to a device makes its NCCL subgroups at once, and needs every rank for it."""
-    return "nccl" in backend and getattr(dist.group.WORLD, "bound_device_id", None) is not None
 
 
 def _identity(url: str, rank: int, world_size: int) -> tuple[str, int, int]:

@@ -77,13 +77,20 @@ class Meetings:
     def announce(self) -> None:
         self._store.set(f"recorded/{self._session.rank}", "")
 
-    def meet(self, purpose: str, ranks: Iterable[int], timeout: timedelta, everyone: bool = False) -> None:
+    def meet(
+        self, purpose: str, ranks: Iterable[int], timeout: timedelta, everyone: bool = False, word: str = ""
+    ) -> None:
         session = self._session
         prefix = f"met/{session.epoch}/{purpose}/"
-        self._store.set(f"{prefix}{session.rank}", "")
+        self._store.set(f"{prefix}{session.rank}", word)
         if session.takes_over or everyone:
             expected = [rank for rank in ranks if everyone or self._store.check([f"recorded/{rank}"])]
             wait_for_keys(session, self._store, [f"{prefix}{rank}" for rank in expected], timeout)
+
+    def word_of(self, purpose: str, rank: int) -> str:
+        """What that rank brought to the meeting, if it has come."""
+        key = f"met/{self._session.epoch}/{purpose}/{rank}"
+        return self._store.get(key).decode() if self._store.check([key]) else ""
 
     def store_for(self, group_name: str) -> Any:
         """An unused part of the store, for a group that is being rebuilt."""

@@ -14,7 +14,7 @@ import torch
 
 from nbflight.rank import stacks
 from nbflight.rank.patches import Patches
-from nbflight.rank.pytorch import short_cuts
+from nbflight.rank.pytorch import short_cuts, subgroups
 from nbflight.rank.pytorch.calls import OPERATORS, CallReader, is_uneven_list
 from nbflight.rank.pytorch.groups import target_of, watched
 from nbflight.rank.pytorch.nccl_lane import NcclLane
@@ -47,6 +47,7 @@ def install(with_short_cuts: bool = True) -> None:
     wrappers: dict[str, Callable[[Any], Any]] = {
         c10d.START_BATCH: _start_batch,
         c10d.END_BATCH: _end_batch,
+        "split_group": _split_group,
         **dict.fromkeys(("shutdown", "abort"), _shut_down),
     }
     wrappers |= short_cuts.WRAPPERS if with_short_cuts else {}
@@ -188,6 +189,19 @@ def _end_batch(original: Any) -> Any:
         return finish() if lane is None else lane.end_batch(finish)
 
     return untraced(end)
+
+
+def _split_group(original: Any) -> Any:
+    def split_group(group: Any, ranks: list[int], *arguments: Any, **options: Any) -> Any:
+        def make() -> Any:
+            return original(target_of(group), ranks, *arguments, **options)
+
+        known = None if world is None else world.watch(group)
+        if known is None or not known.lanes or known.world.session.closed.is_set():
+            return make()
+        return subgroups.split_group(known, ranks, options.get("group_name") or "", make)
+
+    return split_group
 
 
 def _set_timeout(original: Any) -> Any:

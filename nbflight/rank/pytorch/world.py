@@ -6,6 +6,7 @@ import os
 import threading
 import time
 from contextlib import AbstractContextManager
+from datetime import timedelta
 from functools import cached_property
 from types import FrameType
 from typing import Any
@@ -21,9 +22,9 @@ from nbflight.rank.pytorch.recovery import Recovery
 from nbflight.rank.pytorch.size_board import SizeBoard
 from nbflight.rank.pytorch.store import AbortableStore, Meetings
 from nbflight.rank.pytorch.works import Works
-from nbflight.rank.recorder import FAILED, Channel, Counted
+from nbflight.rank.recorder import FAILED, Channel, Counted, Operation
 from nbflight.rank.session import Library, Session
-from nbflight.recording.model import SETUP, Group
+from nbflight.recording.model import SETUP, Group, Signature
 
 _EXIT_WAIT_S = 1.0
 
@@ -40,6 +41,9 @@ class World(Library):
         self.recovery = Recovery(session, self.note_memory)
         self.batching = 0  # Open batches. NCCL cannot be left in the middle of one.
         self.past_counts: dict[tuple[Any, ...], dict[Channel, int]] = {}  # Of destroyed groups.
+        self.agreed_names: dict[str, str] = {}  # Of groups that are yet to be watched, by this rank's name.
+        # Names of second worlds, as made to send weights to an inference server. Their ranks are not ours.
+        self.foreign: set[str] = set()
         self.destroyed = threading.Event()
         self.threads: list[threading.Thread] = []  # They end when `destroyed` is set.
         self._stores: list[AbortableStore] = []  # C++ holds them without keeping their Python half alive.
@@ -53,7 +57,7 @@ class World(Library):
 
     def watch(self, group: Any) -> WatchedGroup | None:
         ranks = c10d.ranks_of(group)
-        if group not in groups.watched and ranks is not None:
+        if group not in groups.watched and ranks is not None and group.group_name not in self.foreign:
             groups.watched[group] = WatchedGroup(self, group, ranks)
         return groups.watched.get(group)
 
@@ -62,11 +66,23 @@ class World(Library):
             group for group in map(self.watch, c10d.groups()) if group and group.lanes and not group.dropped
         ]
 
-    def setup_group(self, op: str, ranks: tuple[int, ...], timeout_s: float) -> Counted:
-        """The stand-in group in which calls of ``init_process_group`` or ``new_group`` are counted."""
-        if (op, ranks) not in self._setups:
-            self._setups[op, ranks] = self.session.count(Group(op, "", ranks, SETUP, timeout_s))
-        return self._setups[op, ranks]
+    def issue_setup(
+        self, op: str, ranks: tuple[int, ...], members: tuple[int, ...] = (), timeout: timedelta | None = None
+    ) -> Operation | None:
+        """A call that makes a group is counted in a stand-in group of the ranks that must call it."""
+        recorder = self.session.recorder
+        if not recorder.on:
+            return None
+        try:
+            if (op, ranks) not in self._setups:
+                timeout_s = timeout.total_seconds() if timeout else 0.0
+                self._setups[op, ranks] = self.session.count(Group(op, "", ranks, SETUP, timeout_s))
+            operation = recorder.issue(self._setups[op, ranks], Signature(op, members=members))
+            recorder.start(operation, operation.issued_ns)
+        except Exception as error:
+            recorder.switch_off(error)
+            return None
+        return operation
 
     def abortable(self, store: Any) -> Any:
         # PyTorch's own watchdog threads use the store, and must not come to need the GIL for it.

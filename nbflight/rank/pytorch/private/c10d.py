@@ -21,12 +21,13 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 RENDEZVOUS = "rendezvous"
 MAKE_GROUP = "_new_process_group_helper"
 NEW_GROUP = "_new_group_with_tag"
+SPLIT_SOURCE = "_get_split_source"
 SET_WORLD = "_update_default_pg"
 RUN_BACKWARD = "_engine_run_backward"  # Likewise, in torch.autograd.
 
 START_BATCH, END_BATCH = "_start_coalescing", "_end_coalescing"
 # Methods of a ProcessGroup that go to its backends without passing the dispatcher.
-UNDISPATCHED = ("_get_backend", "split_group", "set_timeout", "_wait_for_pending_works")
+UNDISPATCHED = ("_get_backend", "set_timeout", "_wait_for_pending_works")
 # Methods that do no more than pass their arguments through the dispatcher to the backend's method
 # of the same name. PyTorch 2.13 renamed the last two of each.
 ALL_REDUCE = "allreduce"
