@@ -40,7 +40,8 @@ def purpose(op: str, stack: Stack) -> Purpose:
     inner = _inside_call(stack)
     files = "\n".join(frame.file for frame in inner)
     functions = [frame.function for frame in inner]
-    in_backward = any("backward" in name or "autograd" in name for name in functions)
+    # An operator that can be differentiated passes autograd_impl in its forward call.
+    in_backward = any("backward" in name or "autograd" in name for name in set(functions) - {"autograd_impl"})
     if "torch/distributed/" in files and any("state_dict" in name for name in functions):
         return _STATE_DICT
     if "/fsdp/" in files:

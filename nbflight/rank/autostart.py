@@ -128,6 +128,10 @@ def _open_session(address: str, rank: int, world_size: int) -> Session | None:
             continue  # This process drives several of the job's GPUs.
         if session.libraries or session.in_notebook:
             return None
+        if folder.kind == "run":  # Its peers would take a closed session for an exit.
+            if world_size == 1:
+                return None
+            session.recorder.mark("off", "it joined a world with other ranks")
         session.close()
     name = "kernel" if _kernel_pid else Path(sys.argv[0]).name
     folder = jobs.join_job(address, name, Settings.from_environment(), origin_pid=_kernel_pid)

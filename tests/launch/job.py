@@ -65,6 +65,9 @@ def work(fault, rank, device):
 
 if __name__ == "__main__":
     rank, world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    if sys.argv[1] == "healthy" and rank == 0:  # A world of its own, as for converting a checkpoint.
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        dist.destroy_process_group()
     # Each attempt has its own keys, since torchrun's store still holds those of the one before.
     store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
     store = dist.PrefixStore(os.environ["TORCHELASTIC_RESTART_COUNT"], store)

@@ -139,6 +139,35 @@ def test_ranks_that_cannot_reach_their_store_are_still_connecting(tmp_path):
     assert "still connecting" in finding["advice"]
 
 
+def test_a_call_that_gloo_rejects_leaves_no_size_behind(tmp_path):
+    code = """
+try: dist.all_gather_into_tensor(torch.ones(3), torch.ones(1))
+except RuntimeError: open(f"rejected{rank}", "w")
+while not os.path.exists(f"rejected{1 - rank}"): time.sleep(0.01)
+dist.all_gather_into_tensor(torch.ones(8), torch.ones(4))
+"""
+    with Scripts(tmp_path, START + code, 2) as job:
+        assert job.wait() == [0, 0]
+
+
+def test_a_thread_that_listens_for_a_message_does_not_hide_the_culprit(tmp_path):
+    code = """
+import threading
+control = dist.new_group()
+if rank: threading.Thread(target=dist.recv, args=(torch.ones(1), 0, control)).start()
+while not os.path.exists(f"stop{rank}"): dist.all_reduce(torch.ones(3)); time.sleep(0.02)
+time.sleep(600)
+"""
+    with Scripts(tmp_path, START + code, 3, NBFLIGHT_STALL_AFTER="1") as job:
+        monitor = job.monitor()
+        wait_for(
+            lambda: (monitor.status()["ranks"] or [{"operations": 0}])[0]["operations"] > 80, "a long run"
+        )
+        (tmp_path / "stop2").touch()
+        wait_for(lambda: wait_for_finding(monitor, "missing")["op"] == "all_reduce", "the hang")
+        assert [each["culprits"] for each in monitor.status()["diagnosis"]["findings"]] == [[2]]
+
+
 def test_a_second_world_with_ranks_of_its_own_is_left_alone(tmp_path):
     code = """
 from datetime import timedelta

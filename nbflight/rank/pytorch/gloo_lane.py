@@ -51,7 +51,9 @@ class GlooLane(Lane):
         elif (signature[2] and not written) or is_uneven_list(signature):
             # Sparse tensors rightly differ. On a list Gloo raises by itself, and the program may then pad.
             return ""
-        return self.world.size_board.conflict(self._identity, operation, signature, self.session.rank)
+        board = self.world.size_board
+        conflict = board.conflict(self._identity, operation, signature, self.session.rank)
+        return "" if conflict and board.was_rejected(self._identity, operation) else conflict
 
     def after(self, noted: Operation, work: Any, asynchronous: bool) -> None:
         if work is None:
@@ -66,4 +68,5 @@ class GlooLane(Lane):
             self.world.works.failed([noted], error)
         else:
             self.recorder.reject(noted)
+            self.session.guarded(lambda: self.world.size_board.reject(self._identity, noted))
         self.session.aborter.admit()

@@ -26,7 +26,7 @@ _EVEN = {
     "scatter": 1,
 }
 # Parts of keys. They are positive because -1 and -2 have the same hash.
-_WHOLE, _SENDS, _EXPECTS = 1, 2, 3
+_WHOLE, _SENDS, _EXPECTS, _REJECTED = 1, 2, 3, 4
 Key = tuple[int, ...]
 
 
@@ -48,6 +48,13 @@ class SizeBoard:
         at = code % _ENTRIES * 2
         size = self._words[at + 1] ^ code if self._words[at] == code else -1
         return size if 0 <= size < _MAX_BYTES else None
+
+    def reject(self, group: int, operation: Operation) -> None:
+        """Gloo did not take the call, so the sizes that are posted under its number prove nothing."""
+        self._post((group, operation.seq, *operation.channel, _REJECTED), 1)
+
+    def was_rejected(self, group: int, operation: Operation) -> bool:
+        return self._read((group, operation.seq, *operation.channel, _REJECTED)) is not None
 
     def conflict(self, group: int, operation: Operation, signature: tuple[Any, ...], rank: int) -> str:
         """Says so if a peer has begun this operation with another size. All ranks give one ``group``."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import threading
 import time
 from contextlib import suppress
 from functools import partial
@@ -15,12 +16,13 @@ from nbflight.rank.status import WAITED_FOR
 
 
 class Pending:
-    __slots__ = ("future", "launch", "operations", "unheld")
+    __slots__ = ("future", "is_listening", "launch", "operations", "unheld")
 
     def __init__(self, operations: list[Operation], launch: Operation | None) -> None:
         self.operations = operations
         self.launch = launch
         self.future: Any = None
+        self.is_listening = False  # A recv on Gloo, which a thread other than the main one waits for.
         self.unheld = 0  # Rounds for which nobody else has held its Work.
 
 
@@ -61,6 +63,8 @@ class Works:
         pending = self.by_work.get(work)
         if pending is None:
             return wait(*arguments, **options)
+        if pending.launch is None and pending.operations[0].channel[1] == self._session.rank:
+            pending.is_listening = threading.current_thread() is not threading.main_thread()
         last = pending.operations[-1].id + 1 == self._recorder.ring.head
         for operation in pending.operations:
             self._recorder.flag(operation, 0 if last or pending.launch is None else END_IS_BOUND, DETACHED)
@@ -118,6 +122,9 @@ class Works:
             if pending is None:
                 continue
             operation = pending.operations[0]
+            if pending.is_listening and operation.id + 1 < self._recorder.ring.head:
+                pending.is_listening = False
+                self._recorder.flag(operation, DETACHED)  # The rank goes on without it.
             if pending.future is not None and pending.future.done():
                 self._future_done(operation, pending.future)
             elif pending.launch is None and operation.channel[1] >= 0:
