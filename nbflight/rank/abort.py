@@ -19,7 +19,7 @@ import psutil
 from nbflight.errors import Aborted
 from nbflight.rank import stacks
 from nbflight.rank.cuda_driver import Event, Gpu, drop_fired
-from nbflight.rank.recorder import ABORTED, warn
+from nbflight.rank.recorder import ABORTED, COMPLETED, Operation, warn
 from nbflight.rank.status import THREAD_PREFIX
 from nbflight.recording.states import RankState
 
@@ -95,9 +95,10 @@ class Aborter:
             self._signal_main()
             for library in self._session.libraries:
                 self._step(library.rescue)
+            held = list(self._session.recorder.open.values())  # A peer that cuts first makes them fail.
             self._report(abort, "held")
             abort.cut_ordered.wait(settings.rescue_wait + 2 * settings.abort_wait)
-            self._cut(abort)
+            self._cut(abort, held)
         finally:
             self._session.tracker.is_cautious = False
             abort.was_cut.set()
@@ -130,12 +131,12 @@ class Aborter:
             ):
                 return
 
-    def _cut(self, abort: Abort) -> None:
+    def _cut(self, abort: Abort, held: list[Operation]) -> None:
         session = self._session
         abort.backlog = session.tracker.open_events()
-        for operation in list(session.recorder.open.values()):
-            abort.written += operation.written
+        for operation in {*held, *list(session.recorder.open.values())}:
             session.recorder.finish(operation, ABORTED)
+            abort.written += operation.written if operation.state != COMPLETED else ()
         session.begin_epoch(abort.epoch)
         together(partial(self._step, library.cut) for library in session.libraries)
 

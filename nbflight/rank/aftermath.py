@@ -45,7 +45,7 @@ def _losses(reports: list[Report]) -> Iterator[str]:
         )
     if ranks := _having(reports, "half_stepped").get(True, []):
         yield (
-            f"On {rank_list(ranks)}, the abort came at a collective inside an optimizer's step, so that step "
+            f"On {rank_list(ranks)}, the abort came inside an optimizer's step, so that step "
             "is half done. Load a checkpoint if that matters."
         )
     for models, ranks in _having(reports, "unmended").items():

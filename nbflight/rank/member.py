@@ -7,6 +7,7 @@ import os
 import time
 from collections import Counter
 from datetime import timedelta
+from itertools import filterfalse
 from typing import Any
 
 import torch
@@ -147,12 +148,12 @@ def counts() -> dict[str, Any]:
 def survey() -> dict[str, Any]:
     """What the ranks must agree on before they rebuild."""
     session, world = _session(), tap.world
-    replicated = world.recovery.inventory().replicas if world else []
+    unsettled = filterfalse(world.recovery.is_settled, world.recovery.inventory().replicas) if world else ()
     return {
         "rank": session.rank,
         "groups": [[group.name, list(group.ranks)] for group in (world.all_groups() if world else [])],
         "groups_made": c10d.group_count(),
-        "unsettled": [models.likeness(model) for model in replicated if not models.is_settled(model)],
+        "unsettled": list(map(models.likeness, unsettled)),
     }
 
 
@@ -172,6 +173,7 @@ def recover(surveys: list[dict[str, Any]]) -> dict[str, Any]:
         if not all([group.name, list(group.ranks)] in held[rank] for rank in group.ranks):
             dropped.append(f"{group.description or group.name} {list(group.ranks)}")
             group.drop()
+            models.forget_meshes()
         elif group.aborted:
             group.rebuild()
     inventory = world.recovery.inventory()

@@ -70,26 +70,34 @@ def test_a_split_group_is_one_though_its_ranks_name_it_differently_and_outlives_
     ranks.run("%%ranks\ndist.destroy_process_group(group)")
 
 
-def test_a_pipeline_and_a_checkpoint_go_on_after_one_rank_left_them_out(ranks):
+def test_ranks_that_destroy_a_group_behind_its_hang_are_freed(ranks):
     ranks.run(
-        """
-        %%ranks
-        import torch.distributed.checkpoint as dcp
-        from torch.distributed.pipelining import PipelineStage, Schedule1F1B
-        torch.manual_seed(rank)
-        part = torch.nn.Linear(4, 4).to(device)
-        schedule = Schedule1F1B(PipelineStage(part, rank, 3, device), 4, torch.nn.MSELoss())
-        def step():
-            batch, losses = torch.arange(32.0, device=device).view(8, 4), []
-            part.zero_grad()
-            schedule.step(*[batch][: rank == 0], **({"target": batch, "losses": losses} if rank == 2 else {}))
-            return [loss.item() for loss in losses], part.weight.grad.tolist()
-        def save():
-            dcp.save({f"part{rank}": part.state_dict()}, checkpoint_id="saved")
-        step(); save()
-        expected = step()
-        """
+        "%%ranks\ngroup, x = dist.new_group(), torch.ones(1, device=device)\ndist.all_reduce(x, group=group)"
     )
-    for action in ("step()", "save()"):
-        assert "ank 1" in hang_and_abort(ranks, f"%%ranks\nif rank != 1: {action}")
-        ranks.run("%%ranks\nsave()\nassert step() == expected")
+    code = "%%ranks\nif rank: dist.all_reduce(x, group=group); dist.destroy_process_group(group)"
+    assert "not rebuilt" not in hang_and_abort(ranks, code)
+    ranks.run("%%ranks\ndist.all_reduce(x.fill_(1), group=group)\nassert x.item() == 3")
+    ranks.run("%%ranks\ndist.all_reduce(x, group=group)\ndist.destroy_process_group(group)")
+
+
+def test_a_checkpoint_is_saved_after_one_rank_left_it_out(ranks):
+    save = "dcp.save({'x': torch.ones(4, device=device)}, checkpoint_id='saved')"
+    ranks.run("%%ranks\nimport torch.distributed.checkpoint as dcp")
+    assert "Rank 1 never called" in hang_and_abort(ranks, f"%%ranks\nif rank != 1: {save}")
+    ranks.run(f"%%ranks\n{save}")
+    assert (ranks.folder / "saved/.metadata").exists()
+
+
+def test_a_mesh_is_made_again_after_a_restart(ranks):
+    code = """
+        %%ranks
+        from torch.distributed.tensor import DeviceMesh, Shard, distribute_tensor
+        pair = dist.new_group([0, 1])
+        if rank < 2:
+            mesh = DeviceMesh.from_group(pair, device.type)
+            x = distribute_tensor(torch.arange(6.0), mesh, [Shard(0)])
+            assert (x * 2).full_tensor().sum() == 30
+    """
+    ranks.run(code)
+    ranks.run("%flight restart 1")
+    ranks.run(code)

@@ -6,6 +6,7 @@ its operations to a fresh group that stands behind it.
 
 from __future__ import annotations
 
+import time
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
@@ -71,6 +72,16 @@ class WatchedGroup:
         for device_type, lane in self.lanes.items():
             lane.backend = c10d.backend_of(fresh, device_type)
         self.aborted = False
+
+    def wait_for_gpu(self) -> None:
+        """NCCL would wait for the group's operations as it is destroyed, where no abort can free it."""
+        lane, session = self.lanes.get("cuda"), self.world.session
+        if isinstance(lane, NcclLane) and session.takes_over:
+            recorder = session.recorder
+            while recorder.on and any(each.counted is lane.counted for each in list(recorder.open.values())):
+                time.sleep(0.005)
+                session.guarded(session.tracker.poll)
+                session.aborter.admit()
 
     def drop(self) -> None:
         self.dropped = True

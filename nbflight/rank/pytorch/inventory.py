@@ -11,14 +11,14 @@ from torch.amp.grad_scaler import GradScaler
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.lr_scheduler import LRScheduler
 
-from nbflight.rank.pytorch.private import models
+from nbflight.rank.pytorch.private import c10d, models
 
 
 class Inventory:
     def __init__(self, namespace: dict[str, Any]) -> None:
         # By type and not isinstance, which would run the __class__ of every proxy in the process.
-        everything = gc.get_objects()
-        wanted = {kind for kind in set(map(type, everything)) if issubclass(kind, _KINDS)}
+        everything, schedules = gc.get_objects(), models.schedule_kinds()
+        wanted = {kind for kind in set(map(type, everything)) if issubclass(kind, (*_KINDS, *schedules))}
         found = [thing for thing in everything if type(thing) in wanted]
         self.modules = [thing for thing in found if isinstance(thing, torch.nn.Module)]
         self.optimizers = [
@@ -26,10 +26,13 @@ class Inventory:
         ]
         self.scalers = [thing for thing in found if isinstance(thing, GradScaler)]
         self.schedulers = [thing for thing in found if isinstance(thing, LRScheduler)]
+        self.pipelines = [thing for thing in found if isinstance(thing, schedules)]
         self.replicas = [
             model
             for model in self.modules
-            if isinstance(model, DistributedDataParallel) and "reducer" in vars(model)
+            if isinstance(model, DistributedDataParallel)
+            and "reducer" in vars(model)
+            and c10d.ranks_of(model.process_group) is not None  # Its group may have been destroyed.
         ]
         self.fsdp_states = [state for state in map(models.fsdp_state, self.modules) if state is not None]
         self.variables = {name: value for name, value in list(namespace.items()) if not name.startswith("_")}
@@ -50,8 +53,9 @@ class Inventory:
         """Parameters, buffers, optimizer state and loss scales."""
         tensors = [tensor for module in self.modules for tensor in models.own_tensors(module).values()]
         tensors += [shard for state in self.fsdp_states for shard in models.shards(state)]
-        tensors += [tensor for optimizer in self.optimizers for tensor in optimizer_tensors(optimizer)]
-        tensors += [tensor for each in self.optimizers for tensor in _tensors_in(each.param_groups)]
+        for optimizer in self.optimizers:
+            parameters = parameters_of(optimizer)
+            tensors += [*parameters, *state_of(optimizer, parameters), *_tensors_in(optimizer.param_groups)]
         tensors += [tensor for scaler in self.scalers for tensor in models.scaler_tensors(scaler)]
         return [tensor for tensor in map(models.local, tensors) if _has_storage(tensor)]
 
@@ -77,9 +81,8 @@ def parameters_of(optimizer: Any) -> list[torch.Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
-def optimizer_tensors(optimizer: Any) -> list[torch.Tensor]:
-    states = [optimizer.state.get(parameter, {}) for parameter in parameters_of(optimizer)]
-    return parameters_of(optimizer) + [tensor for state in states for tensor in _tensors_in(state)]
+def state_of(optimizer: Any, parameters: list[torch.Tensor]) -> list[torch.Tensor]:
+    return [tensor for each in parameters for tensor in _tensors_in(optimizer.state.get(each, {}))]
 
 
 def _tensors_in(value: Any, depth: int = 2) -> Iterator[torch.Tensor]:

@@ -67,6 +67,13 @@ class OptimizerSteps:
             inner.add(caller.f_code)
         return False
 
+    def is_half_done(self, frame: FrameType | None) -> bool:
+        """L-BFGS moves the parameters between the calls of its closure, which cannot be let run on."""
+        stepping = (
+            caller.f_locals.get("self") for caller in stacks.outwards(frame) if caller.f_code is _STEP
+        )
+        return self.is_stepping(frame) or any(isinstance(each, torch.optim.LBFGS) for each in stepping)
+
     def _pre(self, optimizer: Any, *_: Any) -> None:
         if not torch.compiler.is_compiling():
             self._before = id(optimizer), len(optimizer.state)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch.nn.modules.module import register_module_forward_pre_hook
@@ -28,6 +29,9 @@ class Recovery:
         self._failure = ""
         self._hook: Any = None
         self._inventory: Inventory | None = None
+        self._kept_buckets: WeakKeyDictionary[Any, int] = (
+            WeakKeyDictionary()
+        )  # With the time of the rank's state.
         wait_before_saving()
 
     def close(self) -> None:
@@ -62,7 +66,7 @@ class Recovery:
         elif self._failure:
             held = (inventory.name_of(thing) for thing in inventory.variables.values() if _holds_state(thing))
             report["lost"], report["at_risk"] = self._failure, sorted(set(filter(None, held)))
-        if self.steps.is_stepping(sys._getframe()):
+        if self.steps.is_half_done(sys._getframe()):
             report["half_stepped"] = True
         report["queued"] = self.steps.frozen
         self._snapshot, self._failure, self.steps.frozen, self.report = None, "", False, report
@@ -85,6 +89,13 @@ class Recovery:
             self._hook.remove()
             self._hook = None
 
+    def is_settled(self, model: Any) -> bool:
+        """A reset has DDP arrange its buckets once more, but nothing has changed until another cell runs."""
+        return (
+            models.is_settled(model)
+            or self._kept_buckets.get(model) == self._session.status.fields["since_ns"]
+        )
+
     def mend(self, unsettled: set[str] | None = None) -> dict[str, Any]:
         """Drop the step that was under way. Call it once the program has left that step.
 
@@ -94,10 +105,17 @@ class Recovery:
         report, self.report = self.report or {"rank": self._session.rank}, None
         inventory, report["unmended"] = self.inventory(), []
         self._inventory = None
-        resets: list[Any] = [
-            (model, models.reset_ddp, (unsettled is not None and models.likeness(model) not in unsettled,))
+        settled = [
+            model
             for model in inventory.replicas
+            if unsettled is not None and models.likeness(model) not in unsettled
         ]
+        self._kept_buckets = WeakKeyDictionary(
+            dict.fromkeys(settled, self._session.status.fields["since_ns"])
+        )
+        resets: list[Any] = [(model, models.reset_ddp, (model in settled,)) for model in inventory.replicas]
+        resets += [(model, models.check_hooks, ()) for model in inventory.replicas]
+        resets += [(schedule, models.reset_schedule, ()) for schedule in inventory.pipelines]
         resets += [(state, models.reset_fsdp, ()) for state in inventory.fsdp_states]
         resets += [(scaler, models.reset_scaler, (inventory.optimizers,)) for scaler in inventory.scalers]
         for thing, reset, arguments in resets:

@@ -9,7 +9,7 @@ from zlib import crc32
 import torch
 import torch.distributed as dist
 
-from nbflight.rank.pytorch.inventory import Inventory, optimizer_tensors, parameters_of
+from nbflight.rank.pytorch.inventory import Inventory, parameters_of, state_of
 from nbflight.rank.pytorch.private import models
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -19,8 +19,12 @@ def fingerprints(inventory: Inventory, steps_taken: Mapping[Any, int]) -> dict[s
     """For each named DDP model, a digest of it and its optimizers; for each sharded optimizer, its steps."""
     replicas = {}
     for name, model in inventory.named(inventory.replicas).items():
-        tensors = [*model.parameters()]
-        tensors += [tensor for each in _optimizers(inventory, model) for tensor in optimizer_tensors(each)]
+        shared: list[torch.Tensor] = [
+            each for each in models.replicated(model) if isinstance(each, torch.nn.Parameter)
+        ]
+        tensors = shared + [
+            tensor for each in _optimizers(inventory, model) for tensor in state_of(each, shared)
+        ]
         members = dist.get_process_group_ranks(model.process_group)
         replicas[name] = {"ranks": members, "digest": crc32(repr([_sum(each) for each in tensors]).encode())}
     sharded = (
@@ -79,8 +83,8 @@ def copy_from(source: int, inventory: Inventory) -> list[str]:
 
 
 def _copy(model: Any, optimizers: list[Any], source: int) -> None:
-    group = model.process_group
-    for tensor in (*model.parameters(), *model.buffers()):
+    group, shared = model.process_group, {id(each): each for each in models.replicated(model)}
+    for tensor in shared.values():
         dense = tensor.detach().contiguous()
         dist.broadcast(dense, source, group)
         tensor.detach().copy_(dense)
@@ -89,7 +93,9 @@ def _copy(model: Any, optimizers: list[Any], source: int) -> None:
         box = [_on_cpu(optimizer.state_dict()) if dist.get_rank() == source else None]
         dist.broadcast_object_list(box, source, group)
         if dist.get_rank() != source:
+            own = {each: optimizer.state[each] for each in parameters_of(optimizer) if id(each) not in shared}
             optimizer.load_state_dict(box[0])
+            optimizer.state.update(own)
 
 
 def _copy_helpers(helpers: dict[str, Any], source: int, group: Any) -> None:

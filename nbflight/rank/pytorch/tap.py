@@ -48,7 +48,8 @@ def install(with_short_cuts: bool = True) -> None:
         c10d.START_BATCH: _start_batch,
         c10d.END_BATCH: _end_batch,
         "split_group": _split_group,
-        **dict.fromkeys(("shutdown", "abort"), _shut_down),
+        "shutdown": partial(_shut_down, waits=True),
+        "abort": partial(_shut_down, waits=False),
     }
     wrappers |= short_cuts.WRAPPERS if with_short_cuts else {}
     for name, wrapper in wrappers.items():
@@ -214,11 +215,13 @@ def _set_timeout(original: Any) -> Any:
     return set_timeout
 
 
-def _shut_down(original: Any) -> Any:
+def _shut_down(original: Any, waits: bool) -> Any:
     def shut_down(group: Any) -> Any:
         known = watched.get(group)
         if known is None:
             return original(group)
+        if waits:
+            known.wait_for_gpu()
         try:
             return None if known.aborted else original(known.target)
         finally:

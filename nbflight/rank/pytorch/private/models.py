@@ -1,18 +1,24 @@
-"""What DDP, FSDP2 and the helpers of an optimizer keep in the course of a training step."""
+"""What DDP, FSDP2, pipelines and the helpers of an optimizer keep in the course of a training step."""
 
 from __future__ import annotations
 
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib import import_module
 from typing import Any
 
 import torch
 
 _FSDP = "torch.distributed.fsdp._fully_shard._fsdp_state"
+_SCHEDULES = "torch.distributed.pipelining.schedules"
 
 
 def local(tensor: torch.Tensor) -> torch.Tensor:
-    """This rank's part of a DTensor."""
-    return getattr(tensor, "_local_tensor", tensor)
+    """This rank's part of a DTensor, or what a functional collective writes to."""
+    part: Any = getattr(tensor, "_local_tensor", tensor)
+    plain: torch.Tensor = part.elem if type(part).__name__ == "AsyncCollectiveTensor" else part
+    return plain
 
 
 def own_tensors(module: torch.nn.Module) -> dict[str, torch.Tensor]:
@@ -46,6 +52,13 @@ def reset_scaler(scaler: Any, optimizers: list[Any]) -> None:
     stages.clear()
 
 
+def replicated(model: Any) -> list[torch.Tensor]:
+    """A DDP model's parameters and buffers, without those that it was told to leave to each rank."""
+    named = (*model.module.named_parameters(), *model.module.named_buffers())
+    delayed = {id(each) for each in model._delay_all_reduce_params}
+    return [each for name, each in named if name not in model.parameters_to_ignore or id(each) in delayed]
+
+
 def is_settled(model: Any) -> bool:
     """Whether DDP has finished rearranging its buckets, which it does in its first two steps."""
     return bool(model._has_rebuilt_buckets) and not model.static_graph
@@ -67,10 +80,11 @@ def reset_ddp(model: Any, settled_everywhere: bool) -> None:
     # Ranks may have come to different points in rearranging, so all begin again with a new reducer.
     builtin_hook = model._get_ddp_logging_data().get("comm_hook", "").rpartition(".")[2]
     hooks, model._comm_hooks = model._comm_hooks, []
-    model._remove_autograd_hooks()
-    parameters, sparse = model._build_params_for_reducer()
-    names = model._build_debug_param_to_name_mapping(parameters)
-    model._ddp_init_helper(parameters, sparse, names, model.static_graph)
+    with _trainable_as_when_wrapped(model):
+        model._remove_autograd_hooks()
+        parameters, sparse = model._build_params_for_reducer()
+        names = model._build_debug_param_to_name_mapping(parameters)
+        model._ddp_init_helper(parameters, sparse, names, model.static_graph)
     model._has_rebuilt_buckets = False
     if model.static_graph:
         model.static_graph = False
@@ -80,6 +94,46 @@ def reset_ddp(model: Any, settled_everywhere: bool) -> None:
     builtin_hooks: Any = torch.distributed.BuiltinCommHookType
     if builtin_hook in builtin_hooks.__members__ and not hooks:
         model._register_builtin_comm_hook(builtin_hooks.__members__[builtin_hook])
+
+
+@contextmanager
+def _trainable_as_when_wrapped(model: Any) -> Iterator[None]:
+    """A layer that is frozen now would be left out of a new reducer, and differ once it is thawed."""
+    parameters, changed = model._module_parameters, []
+    count = model._get_ddp_logging_data().get("num_parameter_tensors")
+    if count != len(parameters) or not all(each.requires_grad for each in parameters):
+        buckets = model.reducer._get_zeros_like_grad_buckets()
+        reduced = {id(each) for bucket in buckets for each in bucket.parameters()}
+        changed = [each for each in parameters if each.requires_grad != (id(each) in reduced)]
+        del buckets
+    for parameter in changed:
+        parameter.requires_grad_(not parameter.requires_grad)
+    try:
+        yield
+    finally:
+        for parameter in changed:
+            parameter.requires_grad_(not parameter.requires_grad)
+
+
+def check_hooks(model: Any) -> None:
+    """PowerSGD and post-local SGD count steps, and the first keeps errors and factors from step to step."""
+    if any(hasattr(state, "iter") for _, state in model._comm_hooks):
+        raise ValueError("its communication hook keeps state from the dropped step")
+
+
+def schedule_kinds() -> tuple[type, ...]:
+    return (sys.modules[_SCHEDULES]._PipelineSchedule,) if _SCHEDULES in sys.modules else ()
+
+
+def reset_schedule(schedule: Any) -> None:
+    """A pipeline's last stage would take the dropped step's losses for the next one's."""
+    _forget(schedule, "_internal_losses")
+
+
+def forget_meshes() -> None:
+    """DTensor's cache would give results on a new mesh an equal old one, whose groups were dropped."""
+    if "torch.distributed.tensor" in sys.modules:
+        import_module("torch.distributed.tensor.debug")._clear_sharding_prop_cache()
 
 
 def fsdp_state(module: torch.nn.Module) -> Any:

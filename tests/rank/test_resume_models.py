@@ -1,0 +1,152 @@
+"""Abort and go on, with the less usual things that people do to a model."""
+
+import pytest
+
+from tests.support.hangs import hang_and_abort
+
+SETUP = """
+%%ranks
+import copy, gc, time
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel as DDP
+def layers(seed=0):
+    torch.manual_seed(seed)
+    return nn.Sequential(nn.Linear(9, 33), nn.Tanh(), nn.Linear(33, 33), nn.Linear(33, 3)).to(device)
+def train(model, optimizer, steps):
+    for step in steps:
+        batch = torch.sin(torch.arange(72.0, device=device) * (1 + step + 10 * rank)).view(8, 9)
+        model(batch).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return [parameter.tolist() for parameter in model.parameters()]
+"""
+HANG = "%%ranks\nif rank: dist.barrier()"
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _setup(shared_notebook):
+    shared_notebook.run(SETUP)
+
+
+@pytest.fixture(autouse=True)
+def _no_models_left(ranks):
+    ranks.run("%%ranks\nmodel = optimizer = net = ema = None; gc.collect()")
+
+
+def test_a_layer_that_is_frozen_at_the_abort_is_synchronised_once_it_thaws(ranks):
+    ranks.run(
+        """
+        %%ranks
+        model = DDP(layers(), find_unused_parameters=True)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        ema = copy.deepcopy(model).requires_grad_(False)
+        net = DDP(nn.Embedding(4, 4, sparse=device.type == "cpu").to(device))
+        model.module[0].requires_grad_(False)
+        train(model, optimizer, range(2))
+        """
+    )
+    assert "could not" not in hang_and_abort(ranks, HANG)
+    assert ranks.rank_values("model.module[0].weight.requires_grad") == [False] * 3
+    first, *others = ranks.rank_values("train(model.requires_grad_(True), optimizer, range(2))")
+    assert others == [first, first]
+
+
+def test_parameters_that_ddp_ignores_are_neither_compared_nor_repaired(ranks):
+    ranks.run(
+        """
+        %%ranks
+        net = layers(seed=rank)
+        DDP._set_params_and_buffers_to_ignore_for_model(net, ["3.weight", "3.bias"])
+        model = DDP(net)
+        optimizer = torch.optim.Adam(model.parameters())
+        train(model, optimizer, range(1))
+        """
+    )
+    own = "(net[3].weight.tolist(), optimizer.state[net[3].weight]['exp_avg'].tolist())"
+    before = ranks.rank_values(own)
+    assert "differ" not in hang_and_abort(ranks, HANG)
+    ranks.run("%flight repair --from 0")
+    assert ranks.rank_values(own) == before
+
+
+def test_a_second_abort_does_not_change_the_order_of_sums(ranks):
+    ranks.run(
+        """
+        %%ranks
+        net, model = DDP(layers()), DDP(layers())
+        expected = train(net, torch.optim.Adam(net.parameters(), 0.05), range(9))
+        optimizer = torch.optim.Adam(model.parameters(), 0.05)
+        train(model, optimizer, range(4))
+        """
+    )
+    hang_and_abort(ranks, HANG)
+    ranks.run("%flight abort")
+    assert ranks.rank_values("train(model, optimizer, range(4, 9)) == expected") == [True] * 3
+
+
+def test_every_rank_names_what_was_being_written_despite_a_model_on_a_destroyed_group(ranks):
+    ranks.run(
+        """
+        %%ranks
+        from torch.distributed import _functional_collectives as functional
+        model = DDP(layers(), process_group=dist.new_group())
+        dist.destroy_process_group(model.process_group)
+        plain = torch.ones(3, device=device)
+        functional.all_reduce(plain, "sum", dist.group.WORLD) + 1
+        """
+    )
+    code = """
+        %%ranks
+        if rank:
+            result = functional.all_reduce(plain, "sum", dist.group.WORLD)
+            dist.all_reduce(plain, async_op=True).wait()
+    """
+    error = hang_and_abort(ranks, code)
+    assert "Do not trust `plain`, `result` on ranks 1, 2" in error
+    assert "backward" not in error
+
+
+def test_a_hooks_state_and_a_half_done_step_of_lbfgs_are_reported(ranks):
+    ranks.run(
+        """
+        %%ranks
+        from torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook import PowerSGDState, powerSGD_hook
+        model, calls = DDP(layers()), []
+        model.register_comm_hook(PowerSGDState(None), powerSGD_hook)
+        optimizer = torch.optim.LBFGS(model.parameters(), 0.1)
+        def closure():
+            calls.append(None)
+            if (len(calls), rank) == (3, 1): time.sleep(600)
+            loss = model(torch.ones(2, 9, device=device)).square().mean()
+            loss.backward()
+            return loss
+        """
+    )
+    error = hang_and_abort(ranks, "%%ranks\noptimizer.step(closure)")
+    assert "On ranks 0-2, the abort came inside an optimizer's step" in error
+    assert "model (its communication hook keeps state" in error
+
+
+def test_a_pipeline_resumes_from_the_middle_of_a_step(ranks):
+    ranks.run(
+        """
+        %%ranks
+        from torch.distributed.pipelining import PipelineStage, Schedule1F1B
+        torch.manual_seed(rank)
+        part, calls = nn.Linear(4, 4).to(device), []
+        schedule = Schedule1F1B(PipelineStage(part, rank, 3, device), 4, nn.MSELoss())
+        def step():
+            batch, losses = torch.arange(32.0, device=device).view(8, 4), []
+            part.zero_grad()
+            schedule.step(*[batch][: rank == 0], **({"target": batch, "losses": losses} if rank == 2 else {}))
+            return [loss.item() for loss in losses], part.weight.grad.tolist()
+        step()
+        expected = step()
+        def dawdle(*_):
+            calls.append(None)
+            if (len(calls), rank) == (3, 1): time.sleep(600)
+        part.register_forward_hook(dawdle)
+        """
+    )
+    hang_and_abort(ranks, "%%ranks\nstep()")
+    assert ranks.rank_values("step() == expected") == [True] * 3
