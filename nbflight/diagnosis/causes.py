@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from nbflight.diagnosis.deadlock import find_deadlocks
+from nbflight.diagnosis.deadlock import find_crossings, find_deadlocks
 from nbflight.diagnosis.findings import Finding
 from nbflight.diagnosis.graph import Block, Graph
 from nbflight.diagnosis.meetings import Meeting
@@ -24,6 +24,9 @@ def find_causes(graph: Graph) -> list[Finding]:
     hangs: list[tuple[Block | None, Finding]] = [(None, found) for found in find_deadlocks(graph, explained)]
     hangs += find_missing(graph, explained)
     stalls, in_the_dark = _stalls(graph, explained)
+    for cycle, crossing in find_crossings(graph, [block for block, stall in stalls if not stall.culprits]):
+        hangs.append((None, crossing))
+        stalls = [(block, stall) for block, stall in stalls if block not in cycle]
     hangs += without_repeats(stalls, bool(findings or hangs or mismatches))
     findings += [
         found for block, found in hangs if not any(_absorbs(graph, it, block, found) for it in mismatches)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import pairwise
 
 from nbflight.diagnosis.findings import Finding
 from nbflight.diagnosis.graph import Block, Graph
@@ -18,13 +19,11 @@ from nbflight.diagnosis.telling import (
     wait_verb,
 )
 from nbflight.diagnosis.wording import duration, rank_list, sentence
+from nbflight.recording.model import NONE
 
 Node = int | Block
 _ORDER = "Issue operations in the same order on every rank, across all groups."
-_P2P = (
-    "One side must send first: order the calls by rank, use isend and irecv, or put both in one "
-    "batch_isend_irecv."
-)
+_P2P = "One side must send first: order the calls by rank, or put both in one batch_isend_irecv."
 
 
 def find_deadlocks(graph: Graph, explained: set[int]) -> list[Finding]:
@@ -37,6 +36,46 @@ def find_deadlocks(graph: Graph, explained: set[int]) -> list[Finding]:
                     edges[call.rank].append(block)
     cycles = (cycle for cycle in _components(edges) if len(cycle) > 1)
     return [_finding(graph, cycle) for cycle in cycles if not _may_be_detached(graph, cycle)]
+
+
+def find_crossings(graph: Graph, stalled: list[Block]) -> list[tuple[set[Node], Finding]]:
+    """NCCL runs a rank's lone isends and irecvs in turn, on a stream whose progress cannot be seen.
+
+    So each of these has its match and seems to have begun. They are stuck, and their orders form a cycle.
+    """
+    turns = defaultdict(list)
+    for block in stalled:
+        for call in block.calls if block.meeting.is_p2p and block.meeting.group.backend == "nccl" else ():
+            if call.batch == NONE:
+                turns[call.rank, call.group].append((call, block))
+    edges: dict[Node, list[Node]] = defaultdict(list)
+    for calls in turns.values():
+        calls.sort(key=lambda pair: pair[0].id)
+        for (_, earlier), (_, later) in pairwise(calls):
+            edges[later].append(earlier)
+    found = []
+    for cycle in (cycle for cycle in _components(edges) if len(cycle) > 1):
+        fronts = [next((pair for pair in calls if pair[1] in cycle), None) for calls in turns.values()]
+        found.append((cycle, _crossing(graph, sorted(filter(None, fronts), key=lambda pair: pair[0].rank))))
+    return found
+
+
+def _crossing(graph: Graph, fronts: list[tuple[Call, Block]]) -> Finding:
+    meetings, calls = graph.meetings, [call for call, _ in fronts]
+    ranks = sorted({call.rank for call in calls})
+    summary = (
+        f"{rank_list(ranks)} wait for each other{at(meetings, calls)}: NCCL runs a rank's sends and receives "
+        "in turn, and each one's first needs a call that another has queued behind its own first"
+    )
+    finding = finding_about(meetings, fronts[0][1].meeting, calls, "deadlock", ranks, summary)
+    finding.since_ns = min(block.since_ns for _, block in fronts)
+    finding.waiting = sorted(set(graph.waiting_for(ranks)))
+    finding.details = [
+        sentence(f"{wait_verb([call])} in {operation(meetings, call)}{at(meetings, [call])}")
+        for call in calls[:MAX_LINES]
+    ]
+    finding.advice = _P2P
+    return finding
 
 
 def _components(edges: Mapping[Node, Sequence[Node]]) -> Iterator[set[Node]]:

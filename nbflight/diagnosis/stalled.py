@@ -46,7 +46,8 @@ def find_stall(graph: Graph, block: Block) -> Finding | None:
         outcome = "it never completed" if is_final else f"it has not completed for {ago}"
         is_all = meeting.group.ranks and len(meeting.calls) == len(meeting.members)
         callers = "all ranks" if is_all else rank_list(meeting.calls)
-        summary = f"{callers} called {what} alike, but {outcome}; nothing singles out a rank"
+        agreed = f"{what} has its match" if meeting.is_p2p else f"{callers} called {what} alike"
+        summary = f"{agreed}, but {outcome}; nothing singles out a rank"
         advice = _ALIKE if meeting.group.ranks else f"{_UNLISTED} {_ALIKE}"
     elif not_begun:
         outcome = "never started it" if is_final else f"has not started it for {ago}"

@@ -230,3 +230,16 @@ def test_what_an_abort_or_a_new_world_ended_is_over():
     assert skipped().mark("abort", NOW - 1, number=1).diagnose().waits == []
     scene = skipped()
     assert scene.done(scene.all, group=scene.group(scene.all, generation=1)).diagnose().waits == []
+
+
+@pytest.mark.parametrize("size", [2, 3])
+@pytest.mark.parametrize("in_order", [False, True])
+def test_lone_isends_and_irecvs_on_nccl_are_a_deadlock_only_if_their_orders_form_a_cycle(size, in_order):
+    scene = Scene(size, "nccl").done(range(size))
+    for rank in range(size):
+        calls = [("send", (rank + 1) % size), ("recv", (rank - 1) % size)]
+        first, second = calls[::-1] if in_order and rank == 0 else calls
+        scene.open([rank], first[0], peer=first[1], flags=OpFlag.END_IS_BOUND)
+        scene.open([rank], second[0], peer=second[1])
+    (finding,) = scene.recording().diagnose().findings
+    assert (finding.kind, finding.culprits) == (("stalled", []) if in_order else ("deadlock", scene.all))
