@@ -15,6 +15,7 @@ from nbflight.notebook.watch import Watch
 from nbflight.rank.aftermath import explain
 
 _UNANSWERING = {"stopped": "its process is suspended", "gil": "it holds the GIL"}
+_GPU_FAILED = "CUDA has failed for good in its process"
 _BRIEFLY_S = 1.0
 _SLOW_S = 3.0
 
@@ -31,9 +32,10 @@ def prepare(watch: Watch, ranks: Sequence[int]) -> None:
     job = watch.job
     watch.tick(0)
     watch.look()
+    has_failed_gpu = any(why.startswith(_GPU_FAILED) for why in job.lost.values())
     if watch.abort:
         watch.transcript.say("The job was aborted. " + "\n".join(conclude(watch)))
-    elif job.lost and not _unusable(watch, job.everyone):
+    elif job.lost and not (has_failed_gpu or _unusable(watch, job.everyone)):
         watch.transcript.say("\n".join(["Every rank is free now.", *_rebuild(watch)]))
     job.check_running()
     if unusable := _unusable(watch, ranks):
@@ -113,6 +115,11 @@ def _rebuild(watch: Watch) -> list[str]:
     watch.job.lost = {}
     try:
         surveys = on_all(watch, "survey")
+        watch.job.lost = {
+            each["rank"]: f"{_GPU_FAILED} ({each['gpu_error']})" for each in surveys if each["gpu_error"]
+        }
+        if watch.job.lost:
+            return [*stuck_lines(watch.job.lost), offer(watch, list(watch.job.lost))]
         reports = on_all(watch, "recover", surveys=surveys)
     except FlightError as error:
         watch.look()

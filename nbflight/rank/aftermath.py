@@ -48,6 +48,8 @@ def _losses(reports: list[Report]) -> Iterator[str]:
             f"On {rank_list(ranks)}, the abort came inside an optimizer's step, so that step "
             "is half done. Load a checkpoint if that matters."
         )
+    if ranks := _having(reports, "graphs").get(True, []):
+        yield f"On {rank_list(ranks)}, CUDA graphs with collectives in them were reset: capture them again."
     for models, ranks in _having(reports, "unmended").items():
         yield f"On {rank_list(ranks)}, {', '.join(models)} could not be reset: wrap the model again."
     for groups, ranks in _having(reports, "dropped").items():

@@ -10,6 +10,9 @@ ERROR_HANDLING_OFF = {
     "TORCH_NCCL_ENABLE_MONITORING": "0",
     "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
     "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0",
+    "TORCH_NCCL_DESYNC_DEBUG": "0",  # It would switch error handling on again.
+    # After a timeout PyTorch's watchdog would sleep four times this, and keep new operations out meanwhile.
+    "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "0",
 }
 _STATIC_LAUNCHER = "TORCHINDUCTOR_USE_STATIC_CUDA_LAUNCHER"
 

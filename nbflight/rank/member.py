@@ -153,8 +153,19 @@ def survey() -> dict[str, Any]:
         "rank": session.rank,
         "groups": [[group.name, list(group.ranks)] for group in (world.all_groups() if world else [])],
         "groups_made": c10d.group_count(),
+        "gpu_error": _gpu_error(session),
         "unsettled": list(map(models.likeness, unsettled)),
     }
+
+
+def _gpu_error(session: Session) -> str:
+    """After a device-side assert, for one, CUDA is of no more use to this process."""
+    try:
+        if session.gpu is not None:
+            session.gpu.synchronize()
+    except cuda_driver.CudaError as error:
+        return str(error)
+    return ""
 
 
 def recover(surveys: list[dict[str, Any]]) -> dict[str, Any]:

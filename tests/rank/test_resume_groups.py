@@ -3,6 +3,7 @@
 import pytest
 
 from tests.support.hangs import hang_and_abort, wait_for_finding
+from tests.support.kernel import Notebook
 
 pytestmark = pytest.mark.full
 
@@ -101,3 +102,12 @@ def test_a_mesh_is_made_again_after_a_restart(ranks):
     ranks.run(code)
     ranks.run("%flight restart 1")
     ranks.run(code)
+
+
+def test_groups_that_pytorch_checks_in_detail_are_recorded_and_freed(tmp_path, backend):
+    with Notebook(tmp_path, TORCH_DISTRIBUTED_DEBUG="DETAIL") as notebook:
+        notebook.start_ranks(2, backend, "--stall-after 1")
+        code = "%%ranks\nx = torch.ones(1, device=device)\ndist.all_reduce(x, async_op=True).wait()"
+        notebook.run(code)
+        assert "Rank 0 never called" in hang_and_abort(notebook, "%%ranks\nif rank: dist.all_reduce(x)")
+        notebook.run(f"{code}\nassert x.item() == 2")

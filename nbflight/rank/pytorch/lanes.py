@@ -37,6 +37,11 @@ class Lane:
         self.counted.seqs = self.world.past_counts.pop(self._key(), self.counted.seqs)
         self._connected: set[Channel] = set()
 
+    @property
+    def is_checked(self) -> bool:
+        """Under TORCH_DISTRIBUTED_DEBUG=DETAIL each operation is first compared, on a hidden Gloo group."""
+        return c10d.unwrapped(self.backend) is not self.backend
+
     def note_timeout(self) -> None:
         self.recorder.set_timeout(self.counted, c10d.timeout_of(c10d.unwrapped(self.backend)).total_seconds())
 

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch.distributed as dist
 
 from nbflight.rank import cuda_driver
+from nbflight.rank.pytorch import graphs
 from nbflight.rank.pytorch.lanes import OWN_FRAMES, Call, Lane
 from nbflight.rank.pytorch.private import c10d
 from nbflight.rank.recorder import COLLECTIVES, DETACHED, FAILED, TIMED, Channel, Operation
@@ -28,10 +29,12 @@ class NcclLane(Lane):
         self._timed = TIMED if self._tracker.timed else 0
         self._gpu: Any = None
         self.batch: list[Operation] | None = None
+        # Only now can PyTorch be asked: later, a pair's communicator would count too.
+        self._may_lack_communicator = not c10d.has_communicator(c10d.unwrapped(backend))
 
     def begin_epoch(self) -> None:
         super().begin_epoch()
-        self._times_work = False
+        self._times_work, self._may_lack_communicator = False, True
 
     def before(self, call: Call, device: int) -> Operation | None:
         gpu, stream = self._gpu, c10d.current_stream(device)
@@ -39,6 +42,7 @@ class NcclLane(Lane):
             gpu = self._gpu = cuda_driver.gpu(device)
             self.session.use_gpu(gpu)
         if stream and self._tracker.is_capturing(gpu, stream):
+            graphs.note_operation()
             return None
         signature, channel, _, written = call
         batch = self.batch
@@ -91,18 +95,21 @@ class NcclLane(Lane):
     def _time_work(self) -> None:
         if self._timed and not self._times_work and not self.group.aborted:
             self._times_work = True
-            c10d.time_work(self.group.target)
+            if not self.is_checked:  # The checker cannot be told to, and has timing on anyway.
+                c10d.time_work(self.group.target)
 
     def connect(self, channel: Channel) -> None:
         # A group that is bound to a device has made its communicator. Otherwise the first operation
         # makes one: for the two ranks of a lone send or recv, and else for the whole group.
-        backend = c10d.unwrapped(self.backend)
         lone = channel != COLLECTIVES and self.batch is None
-        if self.group.target.bound_device_id is None and (lone or not c10d.has_communicator(backend)):
+        if self.group.target.bound_device_id is None and (lone or self._may_lack_communicator):
             ranks = sorted(channel[:2]) if lone else self.group.ranks
             purpose = f"{self.group.name}/{ranks if lone else 'all'}"
-            self.world.meetings.meet(purpose, ranks, c10d.timeout_of(backend))
-        self._connected.add(channel)
+            self.world.meetings.meet(purpose, ranks, c10d.timeout_of(c10d.unwrapped(self.backend)))
+        if not lone:
+            self._may_lack_communicator = False
+        if lone or channel == COLLECTIVES:
+            self._connected.add(channel)
 
     def after(self, noted: Operation, work: Any, asynchronous: bool) -> None:
         if self.batch is not None:
@@ -124,6 +131,8 @@ class NcclLane(Lane):
         self.admit()
         if self.group.aborted:
             self.group.rebuild()
+        if self._may_lack_communicator:
+            self._connected.clear()  # So that the batch's first operation meets the whole group.
         self.world.batching += 1
         self.batch = []
         return start()
@@ -163,7 +172,7 @@ class NcclLane(Lane):
 
 
 def _gpu_time(work: Any, timed: bool) -> int | None:
-    if not work.is_completed():
+    if not work.is_completed() or c10d.has_broken_off(work):
         return None
     try:
         return c10d.gpu_time_ns(work) if timed else 0

@@ -6,6 +6,7 @@ count of steps and the learning rate that a scheduler set after it, was done whe
 
 from __future__ import annotations
 
+import inspect
 import time
 from collections import deque
 from collections.abc import Callable
@@ -23,6 +24,7 @@ from nbflight.rank.pytorch.private import c10d
 from nbflight.rank.session import Session
 
 _STEP = torch.optim.Optimizer.profile_hook_step(lambda: None).__code__  # Every optimizer's step runs in it.
+_LBFGS = inspect.getfile(torch.optim.LBFGS)
 
 
 class Step(NamedTuple):
@@ -67,12 +69,10 @@ class OptimizerSteps:
             inner.add(caller.f_code)
         return False
 
-    def is_half_done(self, frame: FrameType | None) -> bool:
+    def is_between_closures(self) -> bool:
         """L-BFGS moves the parameters between the calls of its closure, which cannot be let run on."""
-        stepping = (
-            caller.f_locals.get("self") for caller in stacks.outwards(frame) if caller.f_code is _STEP
-        )
-        return self.is_stepping(frame) or any(isinstance(each, torch.optim.LBFGS) for each in stepping)
+        frames = stacks.outwards(stacks.main_frame())
+        return any(frame.f_code.co_filename == _LBFGS for frame in frames)
 
     def _pre(self, optimizer: Any, *_: Any) -> None:
         if not torch.compiler.is_compiling():

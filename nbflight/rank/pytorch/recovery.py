@@ -27,6 +27,8 @@ class Recovery:
         self.report: dict[str, Any] | None = None  # Of the last abort, until the models are mended.
         self._snapshot: Snapshot | None = None
         self._failure = ""
+        self._was_in_step = False
+        self.graphs_reset = 0
         self._hook: Any = None
         self._inventory: Inventory | None = None
         self._kept_buckets: WeakKeyDictionary[Any, int] = (
@@ -45,6 +47,7 @@ class Recovery:
 
     def rescue(self) -> None:
         """Only a rank with an operation open on its GPU can have work queued behind the hang."""
+        self._was_in_step = self.steps.is_between_closures()
         self._session.tracker.poll()
         if self.steps.frozen or not self._session.tracker.busy:
             return
@@ -66,7 +69,7 @@ class Recovery:
         elif self._failure:
             held = (inventory.name_of(thing) for thing in inventory.variables.values() if _holds_state(thing))
             report["lost"], report["at_risk"] = self._failure, sorted(set(filter(None, held)))
-        if self.steps.is_half_done(sys._getframe()):
+        if self._was_in_step or self.steps.is_stepping(sys._getframe()):
             report["half_stepped"] = True
         report["queued"] = self.steps.frozen
         self._snapshot, self._failure, self.steps.frozen, self.report = None, "", False, report
@@ -125,6 +128,7 @@ class Recovery:
                 report["unmended"].append(f"{inventory.name_of(thing) or type(thing).__name__} ({error})")
         parameters: list[torch.Tensor] = [each for model in inventory.replicas for each in model.parameters()]
         parameters += [each for optimizer in inventory.optimizers for each in parameters_of(optimizer)]
+        report["graphs"], self.graphs_reset = bool(self.graphs_reset), 0
         report["gradients"] = any(parameter.grad is not None for parameter in parameters)
         for parameter in parameters:
             parameter.grad = None

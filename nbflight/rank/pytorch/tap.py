@@ -6,7 +6,8 @@ It sits on the c10d operators of PyTorch's dispatcher, where DDP's reducer, FSDP
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -14,7 +15,7 @@ import torch
 
 from nbflight.rank import stacks
 from nbflight.rank.patches import Patches
-from nbflight.rank.pytorch import short_cuts, subgroups
+from nbflight.rank.pytorch import graphs, short_cuts, subgroups
 from nbflight.rank.pytorch.calls import OPERATORS, CallReader, is_uneven_list
 from nbflight.rank.pytorch.groups import target_of, watched
 from nbflight.rank.pytorch.nccl_lane import NcclLane
@@ -43,6 +44,9 @@ def install(with_short_cuts: bool = True) -> None:
     wait_tensor = c10d.Operator("_c10d_functional", "wait_tensor")
     wait_tensor.intercept(_libraries[1], _wait_tensor(wait_tensor))
     _patches.wrap(c10d.Work, "wait", _wait)
+    _patches.wrap(torch.cuda.CUDAGraph, "capture_begin", graphs.follow_capture)
+    for module in (c10d.module, torch.distributed):
+        _patches.wrap(module, c10d.BATCH_MANAGER, _batch_manager)
     _patches.wrap(torch.autograd, c10d.RUN_BACKWARD, _run_backward)
     wrappers: dict[str, Callable[[Any], Any]] = {
         c10d.START_BATCH: _start_batch,
@@ -170,6 +174,26 @@ def _batching_lane(group: Any, device: Any) -> NcclLane | None:
     known = None if world is None else world.watch(group)
     lane = None if known is None else known.lanes.get(device.type)
     return lane if isinstance(lane, NcclLane) else None
+
+
+def _batch_manager(original: Any) -> Any:
+    """PyTorch leaves a batch open if an exception leaves its block, and no abort could then begin."""
+
+    @contextmanager
+    def manager(group: Any = None, device: Any = None, async_ops: bool = False) -> Iterator[Any]:
+        try:
+            with original(group, device, async_ops) as batch:
+                yield batch
+        except BaseException:
+            group = group or torch.distributed.group.WORLD
+            lane = device and _batching_lane(group, torch.device(device))
+            if lane and lane.batch is not None and lane.session.takes_over:
+                c10d.forget_batches()
+                with suppress(Exception):
+                    getattr(group, c10d.END_BATCH)(device)
+            raise
+
+    return manager
 
 
 def _start_batch(original: Any) -> Any:

@@ -9,6 +9,8 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
+from torch.distributed import DistBackendError
+
 from nbflight.rank.pytorch.private import c10d
 from nbflight.rank.recorder import COMPLETED, DETACHED, END_IS_BOUND, FAILED, LOST, STARTED, Operation
 from nbflight.rank.session import Session
@@ -63,17 +65,27 @@ class Works:
         pending = self.by_work.get(work)
         if pending is None:
             return wait(*arguments, **options)
-        if pending.launch is None and pending.operations[0].channel[1] == self._session.rank:
+        launch = pending.launch
+        if launch is None and pending.operations[0].channel[1] == self._session.rank:
             pending.is_listening = threading.current_thread() is not threading.main_thread()
         last = pending.operations[-1].id + 1 == self._recorder.ring.head
         for operation in pending.operations:
-            self._recorder.flag(operation, 0 if last or pending.launch is None else END_IS_BOUND, DETACHED)
+            self._recorder.flag(operation, 0 if last or launch is None else END_IS_BOUND, DETACHED)
+        # A wait that runs out aborts NCCL's communicator, after which the Work looks completed.
+        duration = None
+        if launch is not None:
+            duration, launch.duration = launch.duration, None
         try:
             result = wait(*arguments, **options)
         except Exception as error:
-            if pending.launch is None:
+            if launch is None:
                 self._wait_failed(pending, error)
+            elif isinstance(error, DistBackendError) and not c10d.has_broken_off(work):
+                self.failed(pending.operations, error)
             raise
+        finally:
+            if launch is not None and launch.state <= STARTED:
+                launch.duration = duration
         self._session.guarded(self._waited, work, pending)
         return result
 

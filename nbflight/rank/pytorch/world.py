@@ -15,7 +15,7 @@ import torch
 
 from nbflight.rank.abort import Aborter, together
 from nbflight.rank.environment import ERROR_HANDLING_OFF, environment
-from nbflight.rank.pytorch import gloo_sockets, groups, tap
+from nbflight.rank.pytorch import gloo_sockets, graphs, groups, tap
 from nbflight.rank.pytorch.groups import WatchedGroup
 from nbflight.rank.pytorch.private import c10d
 from nbflight.rank.pytorch.recovery import Recovery
@@ -136,8 +136,11 @@ class World(Library):
         self.works.has_failed = False
         for group in everything:
             group.mark_aborted()
-        has_gloo = any(lane.name == "gloo" for group in everything for lane in group.lanes.values())
-        together([*(backend.abort for backend in backends), *([gloo_sockets.cut] if has_gloo else [])])
+        lanes = [lane for group in everything for lane in group.lanes.values()]
+        cuts = [gloo_sockets.cut] if any(lane.name == "gloo" or lane.is_checked for lane in lanes) else []
+        resets = graphs.resets()
+        self.recovery.graphs_reset += len(resets)
+        together([*(backend.abort for backend in backends), *cuts, *resets])
 
     def restore(self, written: list[int]) -> None:
         c10d.forget_batches()

@@ -25,6 +25,7 @@ SPLIT_SOURCE = "_get_split_source"
 SET_WORLD = "_update_default_pg"
 RUN_BACKWARD = "_engine_run_backward"  # Likewise, in torch.autograd.
 
+BATCH_MANAGER = "_coalescing_manager"
 START_BATCH, END_BATCH = "_start_coalescing", "_end_coalescing"
 # Methods of a ProcessGroup that go to its backends without passing the dispatcher.
 UNDISPATCHED = ("_get_backend", "set_timeout", "_wait_for_pending_works")
@@ -171,6 +172,15 @@ def forget_batches() -> None:
 
 def time_work(group: Any) -> None:
     group._enable_collectives_timing()
+
+
+def has_broken_off(work: Any) -> bool:
+    """After an error of its communicator, a Work calls itself completed while its kernel is still stuck."""
+    try:
+        result = work.get_future_result()
+    except RuntimeError:  # Only NCCL's own have one.
+        return False
+    return bool(result.done() and int(result.value()) == int(_bindings.WorkResult.COMM_ERROR))
 
 
 def gpu_time_ns(work: Any) -> int:
