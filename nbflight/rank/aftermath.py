@@ -52,6 +52,11 @@ def _losses(reports: list[Report]) -> Iterator[str]:
         yield f"On {rank_list(ranks)}, CUDA graphs with collectives in them were reset: capture them again."
     for models, ranks in _having(reports, "unmended").items():
         yield f"On {rank_list(ranks)}, {', '.join(models)} could not be reset: wrap the model again."
+    for strayed in _having(reports, "strayed"):
+        yield (
+            f"The groups were not rebuilt, because destroy_process_group was called on {rank_list(strayed)}. "
+            f"Save what you need, then run `%flight restart {','.join(map(str, strayed))}`."
+        )
     for groups, ranks in _having(reports, "dropped").items():
         yield (
             f"On {rank_list(ranks)}, groups that not all of their members have were not rebuilt "
@@ -60,18 +65,31 @@ def _losses(reports: list[Report]) -> Iterator[str]:
 
 
 def _replicas(reports: list[Report]) -> Iterator[str]:
-    digests = defaultdict(list)
+    copies = defaultdict(list)
     for report in reports:
         for name, replica in report.get("replicas", {}).items():
-            digests[name, tuple(replica["ranks"])].append((report["rank"], replica["digest"]))
-    lost = {report["rank"] for report in reports if report.get("lost")}
-    for (name, _), pairs in digests.items():
-        sides = sorted(_by_value(pairs).values(), key=lambda ranks: (ranks[0] in lost, -len(ranks)))
+            harm = (
+                bool(report.get("lost")),
+                bool(report.get("half_stepped") or name in report.get("written", ())),
+            )
+            copies[replica["identity"], tuple(replica["ranks"])].append(
+                (report["rank"], name, replica["digest"], harm)
+            )
+    for (_, members), held in copies.items():
+        name, harms = held[0][1], {rank: harm for rank, _, _, harm in held}
+        sides = list(_by_value((rank, digest) for rank, _, digest, _ in held).values())
+        sides.sort(key=lambda ranks: (harms[ranks[0]], -len(ranks)))
+        repair = f"`%flight repair --from {sides[0][0]}`"
         if len(sides) > 1:
             yield (
                 f"The replicas of `{name}` differ, in weights or optimizer state: "
-                f"{' against '.join(map(rank_list, sides))}. "
-                f"`%flight repair --from {sides[0][0]}` makes them one again."
+                f"{' against '.join(map(rank_list, sides))}. {repair} makes them one again."
+            )
+        if lacking := sorted(set(members) - set(harms)):
+            yield (
+                f"`{name}` is missing on {rank_list(lacking)}. Build it and its optimizer there, and "
+                "wrap it on all its ranks with `init_sync=False`, or the first rank's weights replace the "
+                f"others'. Then run {repair}."
             )
 
 

@@ -21,6 +21,7 @@ from nbflight.rank.environment import environment
 from nbflight.rank.pytorch import replicas, tap
 from nbflight.rank.pytorch.inventory import Inventory
 from nbflight.rank.pytorch.private import c10d, models
+from nbflight.rank.pytorch.world import World
 from nbflight.rank.recorder import COLLECTIVES
 from nbflight.rank.session import Session
 from nbflight.rank.stacks import MAX_TEXT
@@ -152,6 +153,7 @@ def survey() -> dict[str, Any]:
     return {
         "rank": session.rank,
         "groups": [[group.name, list(group.ranks)] for group in (world.all_groups() if world else [])],
+        "world": "none" if world is None else "own" if session.generation else "first",
         "groups_made": c10d.group_count(),
         "gpu_error": _gpu_error(session),
         "unsettled": list(map(models.likeness, unsettled)),
@@ -177,6 +179,23 @@ def recover(surveys: list[dict[str, Any]]) -> dict[str, Any]:
     reports = [library.mend() for library in session.libraries if library is not world]
     if world is None:
         return next(filter(None, reports), {"rank": session.rank})
+    is_one_world = len({each["world"] for each in surveys}) == 1
+    strayed = [] if is_one_world else [each["rank"] for each in surveys if each["world"] != "first"]
+    dropped = _rebuild_groups(world, surveys) if is_one_world else []
+    inventory = world.recovery.inventory()
+    report = world.recovery.mend({likeness for each in surveys for likeness in each["unsettled"]})
+    report["written"] = [
+        *report.get("written", []),
+        *(name for each in reports if each for name in each["written"]),
+    ]
+    report |= {"dropped": dropped, "strayed": strayed}
+    report |= replicas.fingerprints(inventory, world.recovery.steps.taken)
+    gc.collect()  # Old tracebacks hold aborted groups, with their threads and sockets.
+    return report
+
+
+def _rebuild_groups(world: World, surveys: list[dict[str, Any]]) -> list[str]:
+    """Returns those that were dropped instead, because a member lacks them."""
     # Names come from this count, which drifts when only some ranks reach a new_group.
     c10d.set_group_count(max(each["groups_made"] for each in surveys))
     held, dropped = {each["rank"]: each["groups"] for each in surveys}, []
@@ -187,18 +206,9 @@ def recover(surveys: list[dict[str, Any]]) -> dict[str, Any]:
             models.forget_meshes()
         elif group.aborted:
             group.rebuild()
-    inventory = world.recovery.inventory()
-    report = world.recovery.mend({likeness for each in surveys for likeness in each["unsettled"]})
-    report["written"] = [
-        *report.get("written", []),
-        *(name for each in reports if each for name in each["written"]),
-    ]
-    report |= {"dropped": dropped} | replicas.fingerprints(inventory, world.recovery.steps.taken)
-    gc.collect()  # Old tracebacks hold aborted groups, with their threads and sockets.
-    return report
+    return dropped
 
 
 def repair(source: int) -> list[str]:
     """Copy the DDP models that have a name, and their optimizers, from one rank. Every rank calls it."""
-    copied = replicas.copy_from(source, Inventory(_session().namespace))
-    return [f"`{name}` and its optimizers are now as on rank {source}." for name in copied]
+    return replicas.copy_from(source, Inventory(_session().namespace))

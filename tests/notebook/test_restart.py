@@ -5,6 +5,8 @@ import signal
 
 import pytest
 
+from tests.support.hangs import hang_and_abort
+
 HOLD_GIL = "import ctypes; ctypes.PyDLL(None).pthread_mutex_lock(mutex := ctypes.create_string_buffer(64)); \
 ctypes.PyDLL(None).pthread_mutex_lock(mutex)"
 FAULTS = {
@@ -51,3 +53,24 @@ def test_a_rank_whose_kernel_never_ends_is_named_and_restarted_alone(ranks, back
     assert "never ends" in cell.wait().error
     ranks.run("%flight restart 1")
     assert ranks.rank_values("int(globals().get('kept', -1))") == [0, -1, 2]
+
+
+def test_a_restarted_rank_0_gets_the_trained_model_back(ranks):
+    build = "net = torch.nn.Linear(3, 3).to(device); optimizer = torch.optim.Adam(net.parameters())"
+    wrap = "model = torch.nn.parallel.DistributedDataParallel(net, init_sync={})"
+    step = "model(torch.rand(2, 3, device=device)).sum().backward(); optimizer.step()"
+    ranks.run(f"%%ranks\n{build}\n{wrap.format(True)}\n{step}")
+    state = "(net.weight.tolist(), optimizer.state[net.weight]['exp_avg'].tolist())"
+    before = ranks.rank_values(state)
+    assert "`model` is missing on rank 0" in ranks.run("%flight restart 0").text
+    ranks.run(f"%%ranks\nif rank == 0: {build}\n{wrap.format(False)}")
+    ranks.run("%flight repair --from 1")
+    assert ranks.rank_values(state) == before
+    ranks.run(f"%%ranks\n{step}")
+    assert len(set(ranks.rank_values("net.weight.sum().item()"))) == 1
+
+
+def test_a_rank_that_destroyed_the_world_is_restarted(ranks):
+    error = hang_and_abort(ranks, "%%ranks\ndist.destroy_process_group() if rank == 1 else dist.barrier()")
+    assert "`%flight restart 1`" in error
+    ranks.run("%flight restart 1")

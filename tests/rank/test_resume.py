@@ -225,7 +225,9 @@ def test_a_half_done_step_is_reported_and_its_model_repaired(ranks, backend):
         model(torch.rand(8, 9)).sum().backward()
         """
     )
-    assert "half done" in hang_and_abort(ranks, "%%ranks\nif rank: optimizer.step()")
+    error = hang_and_abort(ranks, "%%ranks\nif rank: optimizer.step()")
+    assert "half done" in error
+    assert "repair --from 0" in error
     ranks.run("%flight repair --from 0")
     assert len(set(ranks.rank_values("sum(p.sum().item() for p in model.parameters())"))) == 1
 

@@ -30,7 +30,7 @@ def _setup(shared_notebook):
 
 @pytest.fixture(autouse=True)
 def _no_models_left(ranks):
-    ranks.run("%%ranks\nmodel = optimizer = net = ema = None; gc.collect()")
+    ranks.run("%%ranks\nmodel = optimizer = net = ema = trainer = None; gc.collect()")
 
 
 def test_a_layer_that_is_frozen_at_the_abort_is_synchronised_once_it_thaws(ranks):
@@ -150,3 +150,29 @@ def test_a_pipeline_resumes_from_the_middle_of_a_step(ranks):
     )
     hang_and_abort(ranks, "%%ranks\nstep()")
     assert ranks.rank_values("step() == expected") == [True] * 3
+
+
+def test_models_and_optimizers_inside_other_objects_are_compared_and_repaired(ranks):
+    ranks.run(
+        """
+        %%ranks
+        from types import SimpleNamespace
+        trainer = SimpleNamespace(model=DDP(layers()))
+        trainer.wrapper = {"inner": torch.optim.Adam(trainer.model.parameters())}
+        trainer.model(torch.ones(2, 9, device=device)).sum().backward()
+        """
+    )
+    error = hang_and_abort(ranks, "%%ranks\nif rank: trainer.wrapper['inner'].step(); dist.barrier()")
+    assert "replicas of `trainer.model` differ" in error
+    ranks.run("%flight repair --from 1")
+    first, *others = ranks.rank_values("train(trainer.model, trainer.wrapper['inner'], range(2))")
+    assert others == [first, first]
+
+
+def test_a_loops_variable_does_not_pair_different_models(ranks):
+    ranks.run("%%ranks\nnet = [DDP(layers(seed)) for seed in range(2)]\nmodel = net[rank % 2]")
+    weights = "[each.module[0].weight.tolist() for each in net]"
+    before = ranks.rank_values(weights)
+    assert "differ" not in hang_and_abort(ranks, HANG)
+    ranks.run("%flight repair --from 0")
+    assert ranks.rank_values(weights) == before

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 from collections.abc import Iterator
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch.amp.grad_scaler import GradScaler
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.lr_scheduler import LRScheduler
 
+from nbflight.rank.pytorch.paths import paths_from
 from nbflight.rank.pytorch.private import c10d, models
 
 
@@ -38,12 +40,17 @@ class Inventory:
         self.variables = {name: value for name, value in list(namespace.items()) if not name.startswith("_")}
 
     def name_of(self, thing: Any) -> str | None:
-        """Its variable, or that of a model which contains it, as a compiled one does."""
+        """Its variable, that of a model which contains it, as a compiled one does, or else a path to it."""
         for name, value in self.variables.items():
             if value is thing:
                 return name
         holders = (name for name, value in self.variables.items() if issubclass(type(value), torch.nn.Module))
-        return next((name for name in holders if thing in self.variables[name].modules()), None)
+        held = (name for name in holders if thing in self.variables[name].modules())
+        return next(held, None) or self._paths.get(id(thing))
+
+    @cached_property
+    def _paths(self) -> dict[int, str]:
+        return paths_from(self.variables)
 
     def named(self, things: list[Any]) -> dict[str, Any]:
         """Those that have a name, by name, since that is the only order on which ranks agree."""

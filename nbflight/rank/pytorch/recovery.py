@@ -11,6 +11,7 @@ import torch
 from torch.nn.modules.module import register_module_forward_pre_hook
 
 from nbflight.rank import aftermath
+from nbflight.rank.pytorch import replicas
 from nbflight.rank.pytorch.inventory import Inventory, parameters_of
 from nbflight.rank.pytorch.optimizer_steps import OptimizerSteps
 from nbflight.rank.pytorch.private import c10d, models
@@ -31,13 +32,14 @@ class Recovery:
         self.graphs_reset = 0
         self._hook: Any = None
         self._inventory: Inventory | None = None
-        self._kept_buckets: WeakKeyDictionary[Any, int] = (
-            WeakKeyDictionary()
-        )  # With the time of the rank's state.
+        # The models that the last reset left their buckets, with when the rank had last changed its state.
+        self._kept_buckets: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
+        self._patches = replicas.follow(session)
         wait_before_saving()
 
     def close(self) -> None:
         self.steps.close()
+        self._patches.undo()
         self._remove_hook()
 
     def inventory(self) -> Inventory:
@@ -117,7 +119,7 @@ class Recovery:
             dict.fromkeys(settled, self._session.status.fields["since_ns"])
         )
         resets: list[Any] = [(model, models.reset_ddp, (model in settled,)) for model in inventory.replicas]
-        resets += [(model, models.check_hooks, ()) for model in inventory.replicas]
+        resets += [(model, models.check_hooks, ()) for model in inventory.named(inventory.replicas).values()]
         resets += [(schedule, models.reset_schedule, ()) for schedule in inventory.pipelines]
         resets += [(state, models.reset_fsdp, ()) for state in inventory.fsdp_states]
         resets += [(scaler, models.reset_scaler, (inventory.optimizers,)) for scaler in inventory.scalers]

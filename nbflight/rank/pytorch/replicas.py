@@ -2,17 +2,42 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Mapping
+from functools import wraps
 from typing import Any
+from weakref import WeakKeyDictionary
 from zlib import crc32
 
 import torch
 import torch.distributed as dist
 
+from nbflight.rank.patches import Patches
 from nbflight.rank.pytorch.inventory import Inventory, parameters_of, state_of
-from nbflight.rank.pytorch.private import models
+from nbflight.rank.pytorch.private import c10d, models
+from nbflight.rank.session import Session
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_identities: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
+
+
+def follow(session: Session) -> Patches:
+    """Number DDP models as their ranks make them. A loop's variable may hold another one on each rank."""
+    made: Counter[str] = Counter()
+
+    def number(original: Any) -> Any:
+        @wraps(original)
+        def init(model: Any, *arguments: Any, **options: Any) -> None:
+            original(model, *arguments, **options)
+            makers = f"{session.epoch} {c10d.ranks_of(model.process_group)}"
+            made[makers] += 1
+            _identities[model] = f"{makers} {made[makers]}"
+
+        return init
+
+    patches = Patches()
+    patches.wrap(torch.nn.parallel.DistributedDataParallel, "__init__", number)
+    return patches
 
 
 def fingerprints(inventory: Inventory, steps_taken: Mapping[Any, int]) -> dict[str, Any]:
@@ -26,7 +51,8 @@ def fingerprints(inventory: Inventory, steps_taken: Mapping[Any, int]) -> dict[s
             tensor for each in _optimizers(inventory, model) for tensor in state_of(each, shared)
         ]
         members = dist.get_process_group_ranks(model.process_group)
-        replicas[name] = {"ranks": members, "digest": crc32(repr([_sum(each) for each in tensors]).encode())}
+        digest = crc32(repr([_sum(each) for each in tensors]).encode())
+        replicas[name] = {"identity": _identities.get(model, name), "ranks": members, "digest": digest}
     sharded = (
         each for each in inventory.optimizers if any(models.local(p) is not p for p in parameters_of(each))
     )
@@ -63,22 +89,23 @@ def _sum(tensor: torch.Tensor) -> int:
 
 
 def copy_from(source: int, inventory: Inventory) -> list[str]:
-    """Every rank calls it. Returns the names of the models that were copied."""
+    """Every rank calls it. Returns a sentence for each model that was copied."""
     mine = {
-        name: model
+        _identities.get(model, name): (name, model)
         for name, model in inventory.named(inventory.replicas).items()
         if source in dist.get_process_group_ranks(model.process_group)
     }
     holders: list[Any] = [None] * dist.get_world_size()
     dist.all_gather_object(holders, list(mine))
     copied = []
-    for name, model in mine.items():
-        if all(name in holders[rank] for rank in dist.get_process_group_ranks(model.process_group)):
+    for identity, (name, model) in sorted(mine.items()):
+        if all(identity in holders[rank] for rank in dist.get_process_group_ranks(model.process_group)):
             optimizers = _optimizers(inventory, model)
             schedulers = [each for each in inventory.schedulers if vars(each).get("optimizer") in optimizers]
             _copy(model, optimizers, source)
             _copy_helpers(inventory.named(schedulers) | _scalers(inventory), source, model.process_group)
-            copied.append(name)
+            what = "and its optimizers are" if optimizers else "is"
+            copied.append(f"`{name}` {what} now as on rank {source}.")
     return copied
 
 
