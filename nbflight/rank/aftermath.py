@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from nbflight.diagnosis.wording import rank_list
 
@@ -64,28 +64,34 @@ def _losses(reports: list[Report]) -> Iterator[str]:
         )
 
 
+class _Copy(NamedTuple):
+    """One rank's replica."""
+
+    was_lost: bool
+    was_torn: bool
+    rank: int
+    name: str
+    digest: int
+
+
 def _replicas(reports: list[Report]) -> Iterator[str]:
-    copies = defaultdict(list)
+    models = defaultdict(list)
     for report in reports:
         for name, replica in report.get("replicas", {}).items():
-            harm = (
-                bool(report.get("lost")),
-                bool(report.get("half_stepped") or name in report.get("written", ())),
-            )
-            copies[replica["identity"], tuple(replica["ranks"])].append(
-                (report["rank"], name, replica["digest"], harm)
-            )
-    for (_, members), held in copies.items():
-        name, harms = held[0][1], {rank: harm for rank, _, _, harm in held}
-        sides = list(_by_value((rank, digest) for rank, _, digest, _ in held).values())
-        sides.sort(key=lambda ranks: (harms[ranks[0]], -len(ranks)))
-        repair = f"`%flight repair --from {sides[0][0]}`"
+            was_torn = bool(report.get("half_stepped") or name in report.get("written", ()))
+            copy = _Copy(bool(report.get("lost")), was_torn, report["rank"], name, replica["digest"])
+            models[replica["identity"], tuple(replica["ranks"])].append(copy)
+    for (_, members), copies in models.items():
+        counts = Counter(copy.digest for copy in copies)
+        copies.sort(key=lambda copy: (copy.was_lost, copy.was_torn, -counts[copy.digest], copy.rank))
+        sides = list(_by_value((copy.rank, copy.digest) for copy in copies).values())
+        name, repair = copies[0].name, f"`%flight repair --from {copies[0].rank}`"
         if len(sides) > 1:
             yield (
                 f"The replicas of `{name}` differ, in weights or optimizer state: "
                 f"{' against '.join(map(rank_list, sides))}. {repair} makes them one again."
             )
-        if lacking := sorted(set(members) - set(harms)):
+        if lacking := sorted(set(members) - {copy.rank for copy in copies}):
             yield (
                 f"`{name}` is missing on {rank_list(lacking)}. Build it and its optimizer there, and "
                 "wrap it on all its ranks with `init_sync=False`, or the first rank's weights replace the "

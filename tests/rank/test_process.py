@@ -13,6 +13,10 @@ from tests.support.scripts import START, Scripts
 from tests.support.waiting import wait_for
 
 
+def suspects(job):
+    return [(each["op"], each["culprits"]) for each in job.monitor().status()["diagnosis"]["findings"]]
+
+
 def test_a_fork_exits_and_the_programs_own_faulthandler_timer_fires(tmp_path):
     code = """
 import faulthandler
@@ -164,8 +168,7 @@ time.sleep(600)
             lambda: (monitor.status()["ranks"] or [{"operations": 0}])[0]["operations"] > 80, "a long run"
         )
         (tmp_path / "stop2").touch()
-        wait_for(lambda: wait_for_finding(monitor, "missing")["op"] == "all_reduce", "the hang")
-        assert [each["culprits"] for each in monitor.status()["diagnosis"]["findings"]] == [[2]]
+        assert wait_for(lambda: suspects(job) == [("all_reduce", [2])], "rank 2 alone to be named")
 
 
 def test_a_second_world_with_ranks_of_its_own_is_left_alone(tmp_path):
@@ -183,9 +186,8 @@ if rank:
 time.sleep(600)
 """
     with Scripts(tmp_path, START + code, 3, NBFLIGHT_STALL_AFTER="0.5") as job:
-        wait_for(lambda: wait_for_finding(job.monitor(), "missing")["waiting"] == [1, 2], "the barrier")
+        wait_for(lambda: suspects(job) == [("barrier", [0])], "rank 0 to be named")
         recording = nbflight.load(job.monitor().dump())
-    assert [finding.culprits for finding in recording.diagnose().findings] == [[0]]
     assert {group.name for group in recording.groups} == {"init_process_group", "0"}
 
 

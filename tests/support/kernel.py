@@ -166,7 +166,9 @@ class Notebook:
 
     def value(self, expression):
         """The value of an expression in the notebook kernel. It must be a literal."""
-        return ast.literal_eval(self.run(f"print(repr({expression}))").text.splitlines()[-1])
+        outputs = self.run(f"print(repr({expression}))").outputs
+        printed = "".join(out["text"] for out in outputs if out.get("name") == "stdout")
+        return ast.literal_eval(printed.splitlines()[-1])
 
     def rank_values(self, expression):
         """The value of an expression on each rank."""

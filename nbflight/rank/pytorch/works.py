@@ -84,7 +84,7 @@ class Works:
                 self.failed(pending.operations, error)
             raise
         finally:
-            if launch is not None and launch.state <= STARTED:
+            if launch is not None and duration is not None and launch.state <= STARTED:
                 launch.duration = duration
         self._session.guarded(self._waited, work, pending)
         return result
