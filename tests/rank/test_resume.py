@@ -163,6 +163,29 @@ def test_a_rank_that_is_blocked_inside_the_driver_is_rescued(ranks, backend, blo
     assert ranks.rank_values("state() == before") == [True] * 3
 
 
+def test_a_healthy_job_that_works_off_a_long_queue_is_rescued(ranks, backend):
+    if backend != "nccl":
+        pytest.skip("only a GPU has a queue")
+    ranks.run("%%ranks\nmodel, optimizer = build('ddp')\ntrain(model, optimizer, range(12))")
+    code = """
+        %%ranks
+        x = torch.ones(1, device=device)
+        model(torch.rand(8, 9, device=device)).sum().backward(); dist.all_reduce(x); torch.cuda._sleep(1)
+        for _ in range(40):
+            torch.cuda._sleep(500_000_000); dist.all_reduce(x)
+        optimizer.step()
+        print(f"rank {rank} has queued", flush=True)
+        torch.ones(1 << 22).to(device)
+    """
+    cell = ranks.begin(code)
+    for rank in range(3):
+        cell.wait_for_text(f"rank {rank} has queued")
+    assert ranks.monitor().abort()["stuck"] == []
+    assert cell.wait().error_name == "Aborted"
+    print(cell.error)
+    assert "could not" not in cell.error
+
+
 def test_replicas_that_differ_are_named_and_repaired(ranks):
     ranks.run("%%ranks\nmodel, optimizer = build('ddp')\ntrain(model, optimizer, range(2))")
     error = hang_and_abort(

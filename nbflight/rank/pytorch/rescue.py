@@ -22,8 +22,8 @@ from nbflight.rank.session import Session
 from nbflight.rank.status import THREAD_PREFIX
 
 _PATIENCE_S = 0.4
-_ATTEMPTS = 5
 _STEP_S = 0.05  # For an optimizer's step that began during the copy to end, and so be seen.
+_LONGEST_STILLNESS_S = 2.0
 _BASE_WAIT_S = 20
 _SLOWEST_BYTES_PER_S = 100e6
 _NO_ROOM = "that needs about 0.6 GB of free GPU memory, outside PyTorch's cache"
@@ -89,13 +89,13 @@ class Rescue(threading.Thread):
         self._session, self._steps = session, steps
         self._snapshot: Snapshot | None = None
         self._failure = "the GPU did not hand it over in time"
-        self._patience: float = _BASE_WAIT_S
+        self._deadline = time.monotonic() + _BASE_WAIT_S  # Of the current attempt.
         self._is_late = False
 
     def outcome(self) -> tuple[Snapshot | None, str]:
         """The snapshot, or why there is none."""
-        began, limit = time.monotonic(), self._session.settings.rescue_wait * 0.9
-        while self.is_alive() and time.monotonic() - began < min(self._patience, limit):
+        limit = time.monotonic() + self._session.settings.rescue_wait * 0.9
+        while self.is_alive() and time.monotonic() < min(self._deadline, limit):
             self.join(0.05)
         self._is_late, failure = True, self._failure
         if failure and self._snapshot is not None:
@@ -106,18 +106,23 @@ class Rescue(threading.Thread):
         try:
             sharers = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
             snapshot = self._snapshot = Snapshot(Inventory(self._session.namespace).state(), sharers)
-            whole = any(self._attempt(snapshot) for _ in range(_ATTEMPTS) if not self._is_late)
-            self._failure = "" if whole else "the GPU kept changing it"
+            # A GPU that moves is working off its queue, to which nothing is added, so it will stop.
+            still_s = _STEP_S
+            while not self._attempt(snapshot, still_s):
+                self._failure, still_s = "the GPU kept changing it", min(2 * still_s, _LONGEST_STILLNESS_S)
+                if self._is_late:
+                    return
+            self._failure = ""
         except Exception as error:
             self._failure = str(error) or type(error).__name__
 
-    def _attempt(self, snapshot: Snapshot) -> bool:
+    def _attempt(self, snapshot: Snapshot, still_s: float) -> bool:
         """The copy is of one moment only if the streams stood still all the while."""
-        self._patience += snapshot.size / _SLOWEST_BYTES_PER_S
+        self._deadline = time.monotonic() + _BASE_WAIT_S + snapshot.size / _SLOWEST_BYTES_PER_S
         self._steps.drop_done()
         finished = self._session.recorder.finished
         snapshot.take()
-        time.sleep(_STEP_S)
+        time.sleep(still_s)
         self._session.tracker.poll()
         return finished == self._session.recorder.finished and not self._steps.drop_done()
 
