@@ -34,8 +34,7 @@ def find_deadlocks(graph: Graph, explained: set[int]) -> list[Finding]:
             for call in block.binding:
                 if call.rank not in explained:
                     edges[call.rank].append(block)
-    cycles = (cycle for cycle in _components(edges) if len(cycle) > 1)
-    return [_finding(graph, cycle) for cycle in cycles if not _may_be_detached(graph, cycle)]
+    return [_finding(graph, cycle) for cycle in _cycles(edges) if not _may_be_detached(graph, cycle)]
 
 
 def find_crossings(graph: Graph, stalled: list[Block]) -> list[tuple[set[Node], Finding]]:
@@ -44,8 +43,9 @@ def find_crossings(graph: Graph, stalled: list[Block]) -> list[tuple[set[Node], 
     So each of these has its match and seems to have begun. They are stuck, and their orders form a cycle.
     """
     turns = defaultdict(list)
-    for block in stalled:
-        for call in block.calls if block.meeting.is_p2p and block.meeting.group.backend == "nccl" else ():
+    transfers = [block for block in stalled if block.meeting.is_p2p and block.meeting.group.backend == "nccl"]
+    for block in transfers:
+        for call in block.calls:
             if call.batch == NONE:
                 turns[call.rank, call.group].append((call, block))
     edges: dict[Node, list[Node]] = defaultdict(list)
@@ -54,7 +54,7 @@ def find_crossings(graph: Graph, stalled: list[Block]) -> list[tuple[set[Node], 
         for (_, earlier), (_, later) in pairwise(calls):
             edges[later].append(earlier)
     found = []
-    for cycle in (cycle for cycle in _components(edges) if len(cycle) > 1):
+    for cycle in _cycles(edges):
         fronts = [next((pair for pair in calls if pair[1] in cycle), None) for calls in turns.values()]
         found.append((cycle, _crossing(graph, sorted(filter(None, fronts), key=lambda pair: pair[0].rank))))
     return found
@@ -69,7 +69,7 @@ def _crossing(graph: Graph, fronts: list[tuple[Call, Block]]) -> Finding:
     )
     finding = finding_about(meetings, fronts[0][1].meeting, calls, "deadlock", ranks, summary)
     finding.since_ns = min(block.since_ns for _, block in fronts)
-    finding.waiting = sorted(set(graph.waiting_for(ranks)))
+    finding.waiting = graph.waiting_for(ranks)
     finding.details = [
         sentence(f"{wait_verb([call])} in {operation(meetings, call)}{at(meetings, [call])}")
         for call in calls[:MAX_LINES]
@@ -78,8 +78,8 @@ def _crossing(graph: Graph, fronts: list[tuple[Call, Block]]) -> Finding:
     return finding
 
 
-def _components(edges: Mapping[Node, Sequence[Node]]) -> Iterator[set[Node]]:
-    """The strongly connected components, by Kosaraju's two passes."""
+def _cycles(edges: Mapping[Node, Sequence[Node]]) -> Iterator[set[Node]]:
+    """The strongly connected components of more than one node, by Kosaraju's two passes."""
     reverse = defaultdict(list)
     for node, targets in edges.items():
         for target in targets:
@@ -88,7 +88,8 @@ def _components(edges: Mapping[Node, Sequence[Node]]) -> Iterator[set[Node]]:
     finished = [done for node in edges for done in _depth_first(edges, node, seen)]
     seen = set()
     for node in reversed(finished):
-        yield set(_depth_first(reverse, node, seen))
+        if len(component := set(_depth_first(reverse, node, seen))) > 1:
+            yield component
 
 
 def _depth_first(edges: Mapping[Node, Sequence[Node]], start: Node, seen: set[Node]) -> Iterator[Node]:

@@ -30,9 +30,8 @@ def milliseconds(time_ns: int, origin_ns: int) -> float | None:
 
 def operations(rows: Table, recording: Recording, catalog: Catalog) -> Json:
     """Columns of little-endian numbers in base64. An unknown time is NaN."""
-    groups = [
-        group._replace(timeout_s=0) for group in recording.groups
-    ]  # It may change; the number must not.
+    # A group's timeout can change, and its number in the catalog must not.
+    groups = [group._replace(timeout_s=0) for group in recording.groups]
     integers = {
         "rank": rows["rank"],
         "group": catalog.renumber(rows["group"], groups, _group),

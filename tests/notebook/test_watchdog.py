@@ -8,7 +8,7 @@ import pytest
 
 import nbflight
 from nbflight.monitor.probes import find_py_spy
-from tests.monitor.support import monitors
+from tests.monitor.support import Job, monitors, restart_monitor
 from tests.support.hangs import wait_for_finding
 from tests.support.kernel import Notebook
 from tests.support.waiting import wait_for
@@ -36,8 +36,9 @@ def shared_notebook(backend, tmp_path_factory):
         yield notebook
 
 
-def dumps(notebook, label):
-    return [dump["path"] for dump in notebook.monitor().status()["dumps"] if dump["label"] == label]
+@pytest.fixture
+def job(ranks):
+    return Job(ranks.jobs()[-1], [])
 
 
 @contextmanager
@@ -49,8 +50,8 @@ def hanging(notebook, code):
     assert cell.wait().error_name == "Aborted"
 
 
-def test_an_operation_keeps_the_timeout_that_it_was_issued_with(ranks):
-    before = dumps(ranks, "timeout")
+def test_an_operation_keeps_the_timeout_that_it_was_issued_with(ranks, job):
+    before = job.dumps("timeout")
     ranks.run("%%ranks\ngroup = group_with(3)")
     code = """
         %%ranks
@@ -64,15 +65,15 @@ def test_an_operation_keeps_the_timeout_that_it_was_issued_with(ranks):
         wait_for(lambda: (ranks.monitor().status()["ranks"][0]["waiting_s"] or 0) > 4, "a long wait")
         (finding,) = ranks.monitor().status()["diagnosis"]["findings"]
         assert (finding["culprits"], finding["waiting"]) == ([1], [0, 2])
-        assert dumps(ranks, "timeout") == before
+        assert job.dumps("timeout") == before
     ranks.run("%%ranks\ndist.destroy_process_group(group)")
 
 
-def test_a_timeout_gives_one_dump_of_all_ranks_and_a_desync_report(ranks, backend):
+def test_a_timeout_gives_one_dump_of_all_ranks_and_a_desync_report(ranks, job, backend):
     ranks.run("%%ranks\ngroup = group_with(3)")
     cell = ranks.begin(HANG.format("group"))
 
-    (path,) = wait_for(lambda: dumps(ranks, "timeout") + dumps(ranks, "error"), "the dump")
+    (path,) = wait_for(lambda: job.dumps("timeout") + job.dumps("error"), "the dump")
 
     recording = nbflight.load(path)
     assert [rank.recorded for rank in recording.ranks] == [True] * 3
@@ -86,7 +87,7 @@ def test_a_timeout_gives_one_dump_of_all_ranks_and_a_desync_report(ranks, backen
     ranks.run("%%ranks\ngroup.set_timeout(timedelta(seconds=600))\ndist.all_reduce(x, group=group)")
 
 
-def test_a_stuck_ranks_pipe_gives_a_dump_with_native_stacks_and_its_writer_gets_it(ranks):
+def test_a_stuck_ranks_pipe_gives_a_dump_with_native_stacks_and_its_writer_gets_it(ranks, job):
     (ranks.folder / "copies").mkdir()
     code = """
         %%ranks
@@ -97,7 +98,7 @@ def test_a_stuck_ranks_pipe_gives_a_dump_with_native_stacks_and_its_writer_gets_
     """
     with hanging(ranks, code):
         (ranks.folder / "p2.pipe").write_text("1\n")
-        (path,) = wait_for(lambda: dumps(ranks, "pipe"), "the dump")
+        (path,) = wait_for(lambda: job.dumps("pipe"), "the dump")
         wait_for(lambda: list(ranks.folder.glob("copies/*-pipe.nbflight")), "the writer's copy")
     recording = nbflight.load(path)
     assert recording.diagnose().findings[0].culprits == [1]
@@ -105,11 +106,9 @@ def test_a_stuck_ranks_pipe_gives_a_dump_with_native_stacks_and_its_writer_gets_
         assert recording.ranks[1].native_stack or "No native stack of rank" in " ".join(recording.job.notes)
 
 
-def test_a_monitor_that_is_killed_during_the_hang_comes_back_and_aborts(ranks):
+def test_a_monitor_that_is_killed_during_the_hang_comes_back_and_aborts(ranks, job):
     with hanging(ranks, HANG.format(None)):
-        (killed,) = monitors(ranks.jobs()[-1])
-        killed.kill()
-        wait_for(lambda: set(monitors(ranks.jobs()[-1])) - {killed}, "another monitor")
+        restart_monitor(job)
         assert wait_for_finding(ranks.monitor(), "missing")["culprits"] == [1]
 
 
