@@ -12,9 +12,9 @@ LOG = 'echo "$(basename "$0") $*" >> "$CALLS"\n'
 # Its index has torch 9.1 for Python 3.10 and 3.11, and torch 9.2 for 3.12 to 3.17.
 UV = """
 case "$*" in
-  *compile*3.1[01]\\ *) echo torch==9.1.0 ;;
-  *compile*3.1[2-7]\\ *) echo torch==9.2.0 ;;
-  *compile*) echo "error: ${FAILURE:-No solution found when resolving dependencies}" >&2; exit 1 ;;
+  "pip compile"*3.1[01]\\ *) echo torch==9.1.0 ;;
+  "pip compile"*3.1[2-7]\\ *) echo torch==9.2.0 ;;
+  "pip compile"*) echo "error: ${FAILURE:-No solution found when resolving dependencies}" >&2; exit 1 ;;
   "python find"*) echo "python${!#}" ;;
   venv*) mkdir -p "${!#}" ;;
 esac
