@@ -58,7 +58,9 @@ def _felled_by(graph: Graph, mismatches: list[Mismatch]) -> set[int]:
         for call in mismatch.meeting.calls.values()
         if call.state == OpState.FAILED
         or (
-            call.rank in dead and call.state != OpState.COMPLETED and mismatch.meeting.group.backend == "gloo"
+            call.rank in dead
+            and call.state != OpState.COMPLETED
+            and mismatch.meeting.group.traits.dies_on_size_mismatch
         )
     }
 
@@ -90,7 +92,7 @@ def _absorbs(graph: Graph, mismatch: Mismatch, block: Block | None, finding: Fin
 
 def _ended_in(graph: Graph, meeting: Meeting) -> set[int]:
     """Ranks whose dumps end with it. In Gloo's, what failed or timed out reads as completed."""
-    if not graph.conditions.is_timeless or meeting.group.backend != "gloo":
+    if not graph.conditions.is_timeless or not meeting.group.traits.dumps_hide_failures:
         return set()
     return {rank for rank, call in meeting.calls.items() if call.id == graph.meetings.of_rank(rank)["id"][-1]}
 

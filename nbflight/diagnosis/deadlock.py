@@ -43,7 +43,7 @@ def find_crossings(graph: Graph, stalled: list[Block]) -> list[tuple[set[Node], 
     So each of these has its match and seems to have begun. They are stuck, and their orders form a cycle.
     """
     turns = defaultdict(list)
-    transfers = [block for block in stalled if block.meeting.is_p2p and block.meeting.group.backend == "nccl"]
+    transfers = [block for block in stalled if block.meeting.is_p2p and block.meeting.group.traits.on_stream]
     for block in transfers:
         for call in block.calls:
             if call.batch == NONE:

@@ -99,7 +99,7 @@ class Fronts:
         if not (self._conditions.is_timeless and self._is_over_elsewhere(call)):
             return False
         op, group = self._meetings.signature(call).op, self._meetings.recording.groups[call.group]
-        return synchronises(op) and not op.startswith("all_to_all") and group.backend != "gloo"
+        return synchronises(op) and not op.startswith("all_to_all") and not group.traits.dumps_hide_failures
 
     def _is_over_elsewhere(self, call: Call) -> bool:
         return 0 < call.seq <= self._completed[call.group] and self._meetings.signature(call).op not in P2P
@@ -160,11 +160,11 @@ class Fronts:
         if call.rank in self._stale or call.has(OpFlag.DETACHED):
             return True
         is_bound = call.has(OpFlag.END_IS_BOUND) or call.batch != NONE
-        return not call.not_begun and (is_bound or (meeting.is_p2p and meeting.group.backend == "gloo"))
+        return not call.not_begun and (is_bound or (meeting.is_p2p and not meeting.group.traits.on_stream))
 
     def _lags(self, meeting: Meeting) -> bool:
         """Gloo retires an entry of PyTorch's recorder after it has woken the caller, who may dump at once."""
-        return self._conditions.is_timeless and meeting.group.backend == "gloo"
+        return self._conditions.is_timeless and meeting.group.traits.dumps_hide_failures
 
     def later_calls(self, rank: int) -> list[Pending]:
         return self._queues.get(rank, [])[1:]

@@ -83,7 +83,7 @@ def may_yet_connect(graph: Graph, block: Block) -> bool:
 
 def _is_connecting(graph: Graph, meeting: Meeting) -> bool:
     """It makes a group, or is a group's first operation, before which NCCL makes its communicator."""
-    if meeting.group.backend == "nccl" and meeting.seq == 1 and not graph.conditions.is_timeless:
+    if meeting.group.traits.connects_at_first_use and meeting.seq == 1 and not graph.conditions.is_timeless:
         return all(call.state == OpState.SCHEDULED for call in meeting.calls.values())
     return meeting.group.backend == SETUP
 

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from nbflight.recording.backends import Traits, traits
 from nbflight.recording.states import RankState
 
 Table = NDArray[Any]
@@ -103,6 +104,10 @@ class Group(NamedTuple):
     timeout_s: float = 0.0
     epoch: int = 0  # How many aborts came before it.
     generation: int = 0  # How many worlds were destroyed before it.
+
+    @property
+    def traits(self) -> Traits:
+        return traits(self.backend)
 
 
 @dataclass
