@@ -9,7 +9,7 @@ from nbflight.diagnosis.lines import different_lines
 from nbflight.diagnosis.meetings import Meetings
 from nbflight.diagnosis.notes import blind_spots, failed_exits
 from nbflight.diagnosis.stragglers import find_stragglers
-from nbflight.recording.model import Recording
+from nbflight.recording.model import UNRECORDED, Recording
 
 __all__ = ["diagnose"]
 
@@ -31,6 +31,8 @@ def diagnose(recording: Recording) -> Diagnosis:
 
 def _is_too_little(graph: Graph) -> bool:
     recording, conditions = graph.recording, graph.conditions
+    if conditions.switched_off or any(mark.kind == UNRECORDED for mark in conditions.limits):
+        return True  # A hang may be going on where it cannot be seen.
     if conditions.is_timeless:
         return not len(recording.operations) or 2 * len(conditions.unrecorded) >= recording.world_size
     is_stuck_in_the_dark = any(block.is_ripe and block.unseen and not block.needs for block in graph.blocks)

@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from nbflight.diagnosis.meetings import Call, Meetings, run_starts
-from nbflight.recording.model import Rank
+from nbflight.recording.model import LIMIT_ENDED, UNABORTABLE, UNRECORDED, Mark, Rank
 from nbflight.recording.states import OpFlag, OpState, RankState
 
 # Rings are read one after another, and the end of a GPU operation is noticed late.
@@ -33,6 +33,7 @@ class Conditions:
         self.gone = {rank.rank for rank in recording.ranks if rank.ended} | self.in_state[RankState.DEAD]
         self.switched_off = self._marked("off")
         self.captured = self._marked("graph")
+        self.limits = self._standing_limits()
         self.unrecorded = {rank.rank for rank in recording.ranks if not rank.recorded}
         self.unrecorded -= self.in_state[RankState.DEAD]
         self.unseen = self.unrecorded | self.switched_off | self.in_state[RankState.UNREACHABLE]
@@ -52,6 +53,15 @@ class Conditions:
 
     def _marked(self, kind: str) -> set[int]:
         return {mark.rank for mark in self._recording.marks if mark.kind == kind and mark.rank >= 0}
+
+    def _standing_limits(self) -> list[Mark]:
+        standing = {}
+        for mark in self._recording.marks:
+            if mark.kind in (UNRECORDED, UNABORTABLE):
+                standing[mark.rank, mark.number] = mark
+            elif mark.kind == LIMIT_ENDED:
+                standing.pop((mark.rank, mark.number), None)
+        return list(standing.values())
 
     def _overrun_without_counters(self) -> set[int]:
         overrun = {rank.rank for rank in self._recording.ranks if rank.lost}

@@ -6,7 +6,12 @@ from collections import defaultdict
 
 from nbflight.diagnosis.graph import Graph
 from nbflight.diagnosis.wording import rank_list, ranks_do, sentence
+from nbflight.recording.model import UNRECORDED, Mark
 from nbflight.recording.states import RankState
+
+_NOT_RECORDED = "is not recorded. A hang there is not seen, and Abort may not end it"
+_NO_ABORT = "is recorded, but Abort may not be able to free or rebuild it"
+_MAX_LIMITS = 10
 
 
 def blind_spots(graph: Graph) -> list[str]:
@@ -20,6 +25,7 @@ def blind_spots(graph: Graph) -> list[str]:
         "a CUDA graph was captured on {}. Its replays cannot be seen, nor a hang in one": conditions.captured,
     }
     notes = [sentence(text.format(rank_list(some))) for text, some in spots.items() if some]
+    notes += _limits(conditions.limits)
     overrun = [rank for rank in ranks if rank.lost]
     if overrun:
         notes.append(
@@ -30,6 +36,16 @@ def blind_spots(graph: Graph) -> list[str]:
             )
         )
     return notes
+
+
+def _limits(marks: list[Mark]) -> list[str]:
+    ranks = defaultdict(list)
+    for mark in marks:
+        ranks[mark.kind, mark.text or "a group"].append(mark.rank)
+    return [
+        sentence(f"on {rank_list(some)}, {subject} {_NOT_RECORDED if kind == UNRECORDED else _NO_ABORT}")
+        for (kind, subject), some in list(ranks.items())[:_MAX_LIMITS]
+    ]
 
 
 def failed_exits(graph: Graph) -> list[str]:

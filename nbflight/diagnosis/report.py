@@ -25,7 +25,7 @@ def describe(diagnosis: Diagnosis) -> str:
 
 def _no_fault(diagnosis: Diagnosis) -> list[str]:
     if diagnosis.status == "inconclusive":
-        return ["Inconclusive: there is too little to judge."]
+        return ["Inconclusive: no fault was found, but too little was seen to judge."]
     lines = [f"Healthy: no fault found in {rank_list(range(diagnosis.world_size))}."]
     for wait in diagnosis.waits[:_MAX_WAITS]:
         whom = f" for {rank_list(wait.waits_for)}" if wait.waits_for else ""

@@ -57,6 +57,8 @@ def _losses(reports: list[Report]) -> Iterator[str]:
             f"The groups were not rebuilt, because destroy_process_group was called on {rank_list(strayed)}. "
             f"Save what you need, then run `%flight restart {','.join(map(str, strayed))}`."
         )
+    for failures, ranks in _having(reports, "broken").items():
+        yield f"On {rank_list(ranks)}: {' '.join(failures)}"
     for groups, ranks in _having(reports, "dropped").items():
         yield (
             f"On {rank_list(ranks)}, groups that not all of their members have were not rebuilt "

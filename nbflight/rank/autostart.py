@@ -108,13 +108,18 @@ def _watch_libraries() -> None:
 
 
 def _set_up(name: str) -> None:
+    from nbflight.recording.model import UNRECORDED  # It brings numpy, which the library has loaded by now.
+
     library = sys.modules[name.partition(".")[0]]
     try:
         if name == "torch" and tuple(map(int, re.findall(r"\d+", library.__version__)[:2])) < OLDEST_TORCH:
             raise ImportError(f"it needs {'.'.join(map(str, OLDEST_TORCH))} or later")
         _setups[name] = import_module(_LIBRARIES[name]).Setup(_open_session)
     except Exception as error:
-        _warn(f"{library.__name__} {library.__version__} is not supported, so it is not recorded: {error}")
+        release = f"{library.__name__} {library.__version__}"
+        _warn(f"{release} is not supported, so it is not recorded: {error}")
+        for session in _sessions():
+            session.limits.add(name, UNRECORDED, f"{release} (it is not supported)")
 
 
 def _open_session(address: str, rank: int, world_size: int) -> Session | None:

@@ -20,7 +20,7 @@ from nbflight.rank import session as sessions
 from nbflight.rank.environment import environment
 from nbflight.rank.pytorch import replicas, tap
 from nbflight.rank.pytorch.inventory import Inventory
-from nbflight.rank.pytorch.private import c10d, models
+from nbflight.rank.pytorch.private import backends, c10d, models
 from nbflight.rank.pytorch.world import World
 from nbflight.rank.recorder import COLLECTIVES
 from nbflight.rank.session import Session
@@ -71,7 +71,7 @@ def _make_world(session: Session, backend: str, device: torch.device, timeout: t
         session.use_gpu(cuda_driver.gpu(device.index))
     # A file, so that the store opens no port and outlives any one rank.
     store = dist.FileStore(str(session.folder.path / "store"), -1)
-    store.set_timeout(timeout or c10d.default_timeout(backend))
+    store.set_timeout(timeout or backends.default_timeout(backend))
     options: dict[str, Any] = {
         "store": store,
         "rank": session.rank,
@@ -87,7 +87,7 @@ def _make_world(session: Session, backend: str, device: torch.device, timeout: t
         return
     # This world never connects: it stands in for the one that the others have aborted.
     with environment({"TORCH_GLOO_LAZY_INIT": "1"}):
-        dist.init_process_group(backend, **options)
+        dist.init_process_group(backend, pg_options=backends.lazy_options(backend), **options)
     c10d.groups()[0].bound_device_id = bound
     for library in session.libraries:
         library.cut()
@@ -188,7 +188,8 @@ def recover(surveys: list[dict[str, Any]]) -> dict[str, Any]:
         *report.get("written", []),
         *(name for each in reports if each for name in each["written"]),
     ]
-    report |= {"dropped": dropped, "strayed": strayed}
+    broken = [group.broken for group in world.all_groups() if group.broken]
+    report |= {"dropped": dropped, "strayed": strayed, "broken": broken}
     report |= replicas.fingerprints(inventory, world.recovery.steps.taken)
     gc.collect()  # Old tracebacks hold aborted groups, with their threads and sockets.
     return report

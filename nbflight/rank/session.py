@@ -23,6 +23,7 @@ from nbflight.rank.cuda_driver import Gpu
 from nbflight.rank.gc_pause import GcPause
 from nbflight.rank.gil_checker import GilChecker
 from nbflight.rank.gpu_tracker import GpuTracker
+from nbflight.rank.limits import Limits
 from nbflight.rank.recorder import Counted, Recorder
 from nbflight.rank.status import Status
 from nbflight.rank.watchdog import Heartbeat, Watchdog
@@ -94,6 +95,7 @@ class Session:
         path = folder.path / (name + ring.SUFFIX)
         self.recorder = Recorder(RingWriter(path, self.settings.buffer_size, self._about), rank)
         self.status = Status(self.recorder)
+        self.limits = Limits(self.recorder)
         self.tracker = GpuTracker(self.recorder, self.settings.timing, self.report_error)
         gil_pipe = path.with_suffix(ring.GIL_SUFFIX)
         self.gil_checker = None if active else GilChecker(gil_pipe, self.settings.gil_after)
@@ -158,7 +160,7 @@ class Session:
 
     def begin_epoch(self, epoch: int) -> None:
         self.epoch, self.status.groups = epoch, []
-        self.status.publish(error="")
+        self.status.publish(error="", breaks_group=False)
 
     def guarded(self, step: Callable[..., _T], *arguments: Any) -> _T | None:
         """Run a step of recording, whose failure must not reach the job."""
@@ -168,9 +170,10 @@ class Session:
             self.recorder.switch_off(error)
             return None
 
-    def report_error(self, message: str) -> None:
+    def report_error(self, message: str, breaks_group: bool = False) -> None:
+        """``breaks_group``: every later operation on the group would fail, until an abort rebuilds it."""
         if not self.status.fields["error"] and self.aborter.refusing is None:
-            self.status.publish(error=message[:500])
+            self.status.publish(error=message[:500], breaks_group=breaks_group)
 
     def poll(self) -> None:
         self.tracker.poll()

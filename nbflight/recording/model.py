@@ -20,6 +20,7 @@ Table = NDArray[Any]
 Shape = tuple[int, ...]
 NONE = -1  # In a column: no such rank, stack or batch.
 SETUP = "setup"  # The backend of the stand-in groups that hold the calls which make groups.
+UNRECORDED, UNABORTABLE, LIMIT_ENDED = "unrecorded", "unabortable", "limit_ended"  # Kinds of Mark.
 
 # One row for each operation, sorted by rank and then id.
 OPERATION = np.dtype(
@@ -151,6 +152,8 @@ class Mark(NamedTuple):
     the reason. ``abort``: number is the epoch that it begins. ``gap``: number operations of the
     rank were overwritten unread. ``graph``: the rank captured operations into a CUDA graph, and
     number is 0. ``off``: the rank's recorder switched itself off, so its later operations are unknown.
+    ``unrecorded`` and ``unabortable``: text names what the rank cannot record or may not be able to
+    abort, until a ``limit_ended`` of the same rank and number.
     """
 
     time_ns: int

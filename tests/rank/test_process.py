@@ -189,6 +189,7 @@ time.sleep(600)
         wait_for(lambda: suspects(job) == [("barrier", [0])], "rank 0 to be named")
         recording = nbflight.load(job.monitor().dump())
     assert {group.name for group in recording.groups} == {"init_process_group", "0"}
+    assert "On ranks 1, 2, group other (a second world) is not recorded" in recording.diagnose().notes[0]
 
 
 def test_a_group_that_gets_a_destroyed_ones_name_counts_on(tmp_path):

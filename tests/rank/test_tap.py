@@ -3,7 +3,24 @@ import pytest
 import nbflight
 from nbflight.recording.model import NONE
 from nbflight.recording.states import OpFlag, OpState
+from tests.support.hangs import hang_and_abort
 from tests.support.waiting import wait_for
+
+FUNCTIONAL = """
+%%ranks
+from nbflight.rank.pytorch import functional, tap
+operators = torch.ops._c10d_functional
+def pass_round():
+    given = ["isend", "irecv"], [(rank + 1) % 3, (rank - 1) % 3], [0, 0]
+    tensors = [torch.full([1], float(rank), device=device), torch.empty(1, device=device)]
+    if hasattr(operators, "batch_p2p_ops"):
+        results = operators.batch_p2p_ops(*given, tensors, dist.group.WORLD.group_name)
+    else:  # What the tap does for that operator on a GPU.
+        results = functional.issue_batch(tap.world, dist.group.WORLD, *given, tensors)
+    if hasattr(operators, "wait_tensors"):
+        return operators.wait_tensors(results)[1].item()
+    return [operators.wait_tensor(result) for result in results][1].item()
+"""
 
 
 def record(ranks, code, rank=1):
@@ -184,6 +201,35 @@ def test_compiled_code_is_seen_without_a_graph_break(ranks):
     assert [call.input_shapes for call in signatures(recording, rows)] == [((13,),)]
 
 
+def test_functional_sends_batches_and_waits_are_seen_to_their_end(ranks, backend):
+    if not ranks.rank_values("hasattr(torch.ops._c10d_functional, 'batch_p2p_ops')")[0] and backend != "nccl":
+        pytest.skip("this torch has no functional sends")
+    ranks.run(FUNCTIONAL)
+    for _ in range(2):
+        recording, rows = record(ranks, "%%ranks\nassert pass_round() == (rank - 1) % 3")
+        assert [call.op for call in signatures(recording, rows)] == ["send", "recv"]
+        assert (rows["state"] == OpState.COMPLETED).all()
+        assert list(rows["batch"]) == [rows["id"][0] if backend == "nccl" else NONE] * 2
+        assert "Rank 0 never called" in hang_and_abort(ranks, "%%ranks\nif rank: pass_round()")
+
+
+def test_a_send_is_followed_for_as_long_as_its_work_is_held(ranks, backend):
+    if backend != "gloo":
+        pytest.skip("a GPU shows the end without a wait")
+    code = """
+        %%ranks
+        import time
+        from nbflight.rank import session
+        x, words = torch.ones(1), session.active[0].recorder.ring.words
+        works = [dist.isend(x, 0, tag=rank)] if rank else [dist.irecv(x + n, n, tag=n) for n in (1, 2)]
+        stamps = set()
+        while len(stamps) < 8:  # Rounds of the watchdog.
+            stamps.add(words[session.ring.AT_WATCHDOG]); time.sleep(0.01)
+        for work in works: work.wait()
+    """
+    assert list(record(ranks, code)[1]["state"]) == [OpState.COMPLETED]
+
+
 def test_records_outlive_their_names_tensors_and_groups_and_keep_none_alive(ranks):
     recording, rows = record(
         ranks,
@@ -266,4 +312,5 @@ def test_an_error_in_the_recorder_switches_it_off_with_one_warning(ranks):
         """
     )
     assert cell.text.count("recording is switched off") == 1
+    wait_for(lambda: ranks.monitor().status()["diagnosis"]["status"] == "inconclusive", "no claim of health")
     assert ranks.monitor().status()["diagnosis"]["findings"] == []

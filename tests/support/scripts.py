@@ -62,6 +62,14 @@ class Scripts:
     def output(self, rank=0):
         return (self.folder / f"{rank}.log").read_text()
 
+    def wait_for_output(self, text, rank=0):
+        wait_for(lambda: text in self.output(rank) or self.processes[rank].poll() is not None, repr(text))
+        assert text in self.output(rank), self.output(rank)
+
+    def wait_for_verdict(self, text):
+        monitor = self.monitor()
+        return wait_for(lambda: text in (verdict := monitor.status()["verdict"]) and verdict, repr(text))
+
     def wait(self):
         """The exit statuses."""
         return [process.wait(90) for process in self.processes]

@@ -10,19 +10,27 @@ import time
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
+import torch
 import torch.distributed as dist
 
-from nbflight.rank.pytorch.gloo_lane import GlooLane
+from nbflight.rank.pytorch import trial
+from nbflight.rank.pytorch.backend import WatchedBackend
+from nbflight.rank.pytorch.cuda_lane import CudaLane
+from nbflight.rank.pytorch.device_lane import DeviceLane
+from nbflight.rank.pytorch.host_lane import HostLane
 from nbflight.rank.pytorch.lanes import Lane
-from nbflight.rank.pytorch.nccl_lane import NcclLane
-from nbflight.rank.pytorch.private import c10d
+from nbflight.rank.pytorch.private import backends
 
 if TYPE_CHECKING:
     from nbflight.rank.pytorch.world import World
 
-_LANES: dict[str, type[Lane]] = {"gloo": GlooLane, "nccl": NcclLane}
-
 watched: dict[Any, WatchedGroup] = {}  # By the user's object.
+
+
+def lane_kind(backend: WatchedBackend, device_type: str) -> type[Lane]:
+    if device_type == "cpu" or backend.traits.on_host:
+        return HostLane
+    return CudaLane if device_type == "cuda" and torch.version.hip is None else DeviceLane
 
 
 class WatchedGroup:
@@ -33,52 +41,73 @@ class WatchedGroup:
         self.name: str = world.agreed_names.pop(group.group_name, group.group_name)
         self.description: str = "" if group.group_desc == "undefined" else group.group_desc
         self.ranks = ranks
+        self.creation = world.creations.pop(group.group_name, backends.Creation())
         self.aborted = False
         self.broken = ""  # Why it cannot be used.
         self.dropped = False
         self.splits = 0  # In this epoch.
-        self.lanes: dict[str, Lane] = {}  # By device type. Backends other than these two are left alone.
-        by_name: dict[str, Lane] = {}
-        for device_type in ("cpu", "cuda"):
-            backend = c10d.backend_of(group, device_type)
-            name = "" if backend is None else c10d.unwrapped(backend).name()
-            if name in _LANES:
-                self.lanes[device_type] = by_name[name] = by_name.get(name) or _LANES[name](self, backend)
+        self.backends: dict[str, WatchedBackend] = {}  # By name. One may serve several device types.
+        self.lanes: dict[str, Lane] = {}  # By device type.
+        for device_type in backends.device_types(group):
+            name = backends.name_of(group, device_type)
+            if name not in self.backends:
+                self.backends[name] = WatchedBackend(
+                    self, backends.backend_of(group, device_type), device_type
+                )
+            backend = self.backends[name]
+            self.lanes[device_type] = lane_kind(backend, device_type)(self, backend, device_type)
+        skippable = not backends.has_native_hooks(group)
+        self.short_cut_lanes = {
+            device_type: lane
+            for device_type, lane in self.lanes.items()
+            if skippable and lane.backend.traits.takes_short_cuts
+        }
 
     def mark_aborted(self) -> None:
         self.aborted, self.broken, self.splits = True, "", 0
-        for lane in set(self.lanes.values()):
-            self.world.session.stop_counting(lane.counted)
+        for backend in self.backends.values():
+            self.world.session.stop_counting(backend.counted)
+            backend.begin_epoch()
+        for lane in self.lanes.values():
             lane.begin_epoch()
 
-    def nccl_backend(self) -> Any:
-        lane = self.lanes.get("cuda")
-        return c10d.unwrapped(lane.backend) if isinstance(lane, NcclLane) and not self.aborted else None
-
     def timeout(self) -> timedelta:
-        return c10d.timeout_of(c10d.unwrapped(next(iter(self.lanes.values())).backend))
+        return next(iter(self.backends.values())).timeout()
 
     def rebuild(self) -> None:
         """Blocks until every member has called it, in a way that another abort can end."""
-        meetings = self.world.meetings
+        meetings, session = self.world.meetings, self.world.session
         # A short timeout is meant for ranks that are in step. These may still be putting their state back.
-        timeout = max(self.timeout(), timedelta(seconds=self.world.session.settings.rescue_wait))
+        timeout = max(self.timeout(), timedelta(seconds=session.settings.rescue_wait))
         meetings.meet(f"rebuild/{self.name}", self.ranks, timeout, everyone=True)
         # Groups that were split alike off different parents have the same name.
         store = self.world.abortable(meetings.store_for(f"{self.name}/{self.ranks[0]}"))
         with self.world.making_groups():
-            fresh = c10d.group_like(self.group, store, self.ranks)
+            fresh = backends.group_like(self.group, store, self.ranks, self.creation)
+        for backend in self.backends.values():
+            backend.native = backends.backend_of(fresh, backend.device_type)
         self.target, self.boxed_target = fresh, fresh.boxed()
-        for device_type, lane in self.lanes.items():
-            lane.backend = c10d.backend_of(fresh, device_type)
-        self.aborted = False
+        self.aborted = False  # Before the trial, so that another abort ends that too.
+        for backend in self.backends.values():
+            if failure := trial.run(session, backend.native, self._device_for(backend), len(self.ranks)):
+                self.broken = f"Group {self.name} was made again, but {failure}. Another abort tries again."
+            self.lanes[backend.device_type].admit()
+            self.lanes[backend.device_type].note_rebuilt()
+
+    def _device_for(self, backend: WatchedBackend) -> torch.device:
+        bound, gpu = self.group.bound_device_id, self.world.session.gpu
+        if bound is not None and bound.type == backend.device_type:
+            return torch.device(bound)
+        if gpu is not None and backend.device_type == "cuda":
+            return torch.device("cuda", gpu.index)
+        return torch.device(backend.device_type)
 
     def wait_for_gpu(self) -> None:
         """NCCL would wait for the group's operations as it is destroyed, where no abort can free it."""
         lane, session = self.lanes.get("cuda"), self.world.session
-        if isinstance(lane, NcclLane) and session.takes_over:
-            recorder = session.recorder
-            while recorder.on and any(each.counted is lane.counted for each in list(recorder.open.values())):
+        if isinstance(lane, CudaLane) and session.takes_over:
+            recorder, counted = session.recorder, lane.backend.counted
+            while recorder.on and any(each.counted is counted for each in list(recorder.open.values())):
                 time.sleep(0.005)
                 session.guarded(session.tracker.poll)
                 session.aborter.admit()
@@ -88,17 +117,18 @@ class WatchedGroup:
         self.broken = (
             f"Group {self.name} was not rebuilt, because not all of its ranks have it: make it again."
         )
-        for lane in self.lanes.values():
-            self.world.session.stop_counting(lane.counted)
+        for backend in self.backends.values():
+            self.world.session.stop_counting(backend.counted)
 
     def forget(self) -> None:
         watched.pop(self.group, None)
         # The lanes refer back to this object, and PyTorch expects a destroyed group to go at once.
-        for lane in self.lanes.values():
-            lane.end()
+        for backend in self.backends.values():
+            backend.end()
         # The box first. As the last reference it would join Gloo's threads with the GIL, which they may need.
         self.boxed_target = None
-        self.lanes, self.group, self.target = {}, None, None
+        self.lanes, self.short_cut_lanes, self.backends = {}, {}, {}
+        self.group = self.target = None
 
 
 def target_of(group: dist.ProcessGroup) -> Any:

@@ -1,4 +1,4 @@
-"""One backend of one process group: issuing an operation on it, and recording that."""
+"""Issuing an operation on one backend for one type of device, and recording that."""
 
 from __future__ import annotations
 
@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 from nbflight.errors import FlightError
 from nbflight.rank.pytorch.private import c10d
 from nbflight.rank.recorder import COLLECTIVES, DETACHED, Channel, Operation
-from nbflight.recording.model import Group
 
 if TYPE_CHECKING:
+    from nbflight.rank.pytorch.backend import WatchedBackend
     from nbflight.rank.pytorch.groups import WatchedGroup
 
 # The fields of calls.Call: signature, channel, asynchronous, written.
@@ -20,40 +20,22 @@ OWN_FRAMES = 4  # The recorder, before, perform and the tap. Walking a frame is 
 
 
 class Lane:
-    name: str
+    has_tags = False  # Whether a send meets only the recv that has its tag.
 
-    def __init__(self, group: WatchedGroup, backend: Any) -> None:
+    def __init__(self, group: WatchedGroup, backend: WatchedBackend, device_type: str) -> None:
         self.group = group
-        self.world = group.world
-        self.session = session = group.world.session
-        self.recorder = session.recorder
         self.backend = backend
+        self.device_type = device_type
+        self.world = group.world
+        self.session = group.world.session
+        self.recorder = self.session.recorder
         self.begin_epoch()
 
     def begin_epoch(self) -> None:
-        group = self.group
-        self.counted = self.session.count(Group(group.name, group.description, group.ranks, self.name))
-        self.note_timeout()
-        self.counted.seqs = self.world.past_counts.pop(self._key(), self.counted.seqs)
         self._connected: set[Channel] = set()
 
-    @property
-    def is_checked(self) -> bool:
-        """Under TORCH_DISTRIBUTED_DEBUG=DETAIL each operation is first compared, on a hidden Gloo group."""
-        return c10d.unwrapped(self.backend) is not self.backend
-
-    def note_timeout(self) -> None:
-        self.recorder.set_timeout(self.counted, c10d.timeout_of(c10d.unwrapped(self.backend)).total_seconds())
-
-    def end(self) -> None:
-        self.session.stop_counting(self.counted)
-        self.backend = None
-        # A name that is a hash of the ranks is given again, and its operations' numbers must not be.
-        if not self.group.name.isdigit():
-            self.world.past_counts[self._key()] = self.counted.seqs
-
-    def _key(self) -> tuple[Any, ...]:
-        return self.counted.group.epoch, self.group.name, self.name
+    def note_rebuilt(self) -> None:
+        """The fresh backend has carried out one collective."""
 
     def admit(self) -> None:
         if not self.world.batching:
@@ -100,9 +82,11 @@ class Lane:
         """Call the backend itself. The last argument holds the options."""
         asynchronous = arguments[-1].asyncOp
         call = (signature, COLLECTIVES, asynchronous, (output.data_ptr(),))
-        return self.perform(
-            call, output.get_device(), asynchronous, lambda: getattr(self.backend, method)(*arguments), False
-        )
+
+        def issue() -> Any:
+            return getattr(self.backend.native, method)(*arguments)
+
+        return self.perform(call, output.get_device(), asynchronous, issue, False)
 
     def connect(self, channel: Channel) -> None:
         """Before a channel's first operation. Runs whether or not the recorder is on: peers count on it."""

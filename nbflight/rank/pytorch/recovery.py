@@ -47,9 +47,12 @@ class Recovery:
         self._inventory = self._inventory or Inventory(self._session.namespace)
         return self._inventory
 
-    def rescue(self) -> None:
-        """Only a rank with an operation open on its GPU can have work queued behind the hang."""
+    def rescue(self, has_other_device: bool) -> None:
+        """Only a rank with an operation open on its device can have work queued behind the hang."""
         self._was_in_step = self.steps.is_between_closures()
+        if has_other_device:
+            self._failure = "only CUDA memory can be copied during a hang"
+            return
         self._session.tracker.poll()
         if self.steps.frozen or not self._session.tracker.busy:
             return

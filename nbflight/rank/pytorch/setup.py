@@ -12,14 +12,18 @@ from urllib.parse import parse_qs, urlsplit
 
 import torch.distributed as dist
 
+from nbflight.rank import session as sessions
 from nbflight.rank.patches import Patches
 from nbflight.rank.pytorch import groups, subgroups, tap
-from nbflight.rank.pytorch.private import c10d
+from nbflight.rank.pytorch.private import backends, c10d
 from nbflight.rank.pytorch.store import Meetings
 from nbflight.rank.pytorch.world import World
 from nbflight.rank.recorder import FAILED, Operation, warn_once
 from nbflight.rank.session import Opener
 from nbflight.rank.status import THREAD_PREFIX
+from nbflight.recording.model import UNRECORDED
+
+_MPI = "the world on MPI (it has no store through which ranks could meet)"
 
 
 class Setup:
@@ -27,10 +31,11 @@ class Setup:
         self._open_session = open_session
         self._patches = Patches()
         self._initialising: Operation | None = None
-        self._patches.wrap(c10d.module, c10d.RENDEZVOUS, self._rendezvous)
-        self._patches.wrap(c10d.module, c10d.MAKE_GROUP, self._make_group)
-        self._patches.wrap(c10d.module, c10d.SET_WORLD, self._set_world)
-        self._patches.wrap(c10d.module, c10d.NEW_GROUP, self._new_group)
+        with self._patches.all_or_none():
+            self._patches.wrap(c10d.module, c10d.RENDEZVOUS, self._rendezvous)
+            self._patches.wrap(c10d.module, c10d.MAKE_GROUP, self._make_group)
+            self._patches.wrap(c10d.module, c10d.SET_WORLD, self._set_world)
+            self._patches.wrap(c10d.module, c10d.NEW_GROUP, self._new_group)
 
     def remove(self) -> None:
         self._patches.undo()
@@ -42,6 +47,9 @@ class Setup:
     def adopt_world(self) -> None:
         """Record a world that was made before."""
         if dist.is_initialized() and tap.world is None and dist.get_backend() != "fake":
+            if dist.get_backend() == "mpi":
+                _leave_unrecorded(_MPI)
+                return
             store = c10d.world_store()
             if world := self._open_world(_address_of(store), dist.get_rank(), dist.get_world_size()):
                 world.meetings = Meetings(world.session, store)
@@ -57,7 +65,7 @@ class Setup:
                 tap.install()
                 tap.world = World(session)
         except Exception as error:
-            warn_once(f"[rank {rank}] this job is not recorded: {error}")
+            _leave_unrecorded(f"the world of rank {rank} ({error})")
         return tap.world
 
     def _begin_init(self, address: str, rank: int, world_size: int, timeout: Any) -> None:
@@ -96,6 +104,8 @@ class Setup:
             def make(store: Any = store) -> Any:
                 return original(size, rank, ranks, backend, store, *rest, **options)
 
+            if backend == "mpi" and not dist.is_initialized():
+                _leave_unrecorded(_MPI)
             is_world = not ranks and not dist.is_initialized() and backend not in ("fake", "mpi")
             if is_world and self._initialising is None:
                 self._begin_init(_address_of(store), rank, size, options.get("timeout"))
@@ -105,9 +115,14 @@ class Setup:
             if not (ranks or is_world):
                 world.foreign.add(name)
                 return make()
+            timeout = options.get("timeout") or backends.default_timeout(backend)
+            creation = backends.Creation(timeout, options.get("backend_options"))
+            if is_world or world.session.rank in ranks:
+                world.creations[name] = creation
             with self._ending_init_on_error(), world.making_groups():
                 if not is_world:
-                    with subgroups.joining(world, name, ranks, backend, options.get("timeout")):
+                    is_bound = options.get("device_id") is not None
+                    with subgroups.joining(world, name, ranks, backend, creation, is_bound):
                         return make()
                 world.meetings = Meetings(world.session, store)
                 world.meetings.announce()
@@ -124,6 +139,8 @@ class Setup:
             if group is None and tap.world is not None:
                 tap.world.destroy()
                 forget_world()
+            elif tap.world is not None:
+                tap.world.session.guarded(tap.world.watch_new_world, group)
 
         return set_world
 
@@ -138,6 +155,12 @@ class Setup:
             return subgroups.new_group(world, given, lambda: original(*arguments, **options))
 
         return new_group
+
+
+def _leave_unrecorded(subject: str) -> None:
+    warn_once(f"{subject} is not recorded")
+    for session in sessions.active:
+        session.limits.add(subject, UNRECORDED, subject)
 
 
 def forget_world() -> None:

@@ -20,7 +20,7 @@ def _lane(group: Any, tensor: Any, options: Any) -> Any:
     known = watched.get(group)
     if known is None or _hooked or type(options) not in OPTIONS or not is_plain(tensor):
         return None
-    return known.lanes.get("cuda" if tensor.is_cuda else "cpu")
+    return known.short_cut_lanes.get("cuda" if tensor.is_cuda else "cpu" if tensor.is_cpu else "")
 
 
 def _all_reduce(original: Any) -> Any:

@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any
 import torch.distributed as dist
 
 from nbflight.rank.patches import Patches
-from nbflight.rank.pytorch.private import c10d
+from nbflight.rank.pytorch.private import backends, c10d
 from nbflight.rank.recorder import FAILED, Operation
+from nbflight.recording.backends import traits
 
 if TYPE_CHECKING:
     from nbflight.rank.pytorch.groups import WatchedGroup
@@ -30,24 +31,32 @@ def new_group(world: World, arguments: dict[str, Any], make: Callable[[], Any]) 
         first = world.watch(dist.group.WORLD)
         if first is not None and first.aborted and first.group.bound_device_id is not None:
             first.rebuild()  # The new group is split off the world's communicator.
-        return make()
+        group = make()
+    if isinstance(group, dist.ProcessGroup):
+        world.session.guarded(world.watch, group)  # Now, since one that bypasses the tap is not seen again.
+    return group
 
 
 @contextmanager
-def joining(world: World, name: str, ranks: list[int], backend: str, timeout: Any) -> Iterator[None]:
-    """Within ``new_group``. A world that is bound to a device splits its communicator, with every rank."""
+def joining(
+    world: World, name: str, ranks: list[int], backend: str, creation: backends.Creation, is_bound: bool
+) -> Iterator[None]:
+    """Within ``new_group``: meet the ranks with which NCCL is about to make a communicator, if it is."""
+    gpu_backend = traits(backends.built_name(backends.asked_names(backend).get("cuda", "gloo")))
+    splits = backends.would_split(backend, creation.options)
     with ExitStack() as after:
-        if getattr(dist.group.WORLD, "bound_device_id", None) is not None:
-            if "nccl" in backend and name.isdigit():
-                world.meetings.meet(f"split/{name}", range(world.session.world_size), timeout)
-            elif world.session.in_notebook:
-                # On Gloo only the outsiders would split, and with local synchronization only the members.
-                # Either hangs for good, and it was not the user who bound the world.
-                patches = Patches()
-                after.callback(patches.undo)
-                patches.wrap(c10d.module, c10d.SPLIT_SOURCE, lambda _: lambda _: None)
-                if "nccl" in backend:
-                    world.meetings.meet(f"split/{name}", ranks, timeout)
+        if splits and not gpu_backend.on_host and name.isdigit():
+            world.meetings.meet(f"split/{name}", range(world.session.world_size), creation.timeout)
+        elif splits and world.session.in_notebook:
+            # On Gloo only the outsiders would split, and with local synchronization only the members.
+            # Either hangs for good, and it was not the user who bound the world.
+            patches = Patches()
+            after.callback(patches.undo)
+            patches.wrap(c10d.module, c10d.SPLIT_SOURCE, lambda _: lambda *_: None)
+            splits = False
+        connects = (is_bound or gpu_backend.connects_when_made) and not backends.is_lazy(creation.options)
+        if not splits and gpu_backend.on_stream and connects and world.session.rank in ranks:
+            world.meetings.meet(f"split/{name}", ranks, creation.timeout)
         yield
 
 

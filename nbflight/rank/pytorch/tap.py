@@ -15,14 +15,16 @@ import torch
 
 from nbflight.rank import stacks
 from nbflight.rank.patches import Patches
-from nbflight.rank.pytorch import graphs, short_cuts, subgroups
+from nbflight.rank.pytorch import functional, graphs, short_cuts, subgroups
 from nbflight.rank.pytorch.calls import OPERATORS, CallReader, is_uneven_list
+from nbflight.rank.pytorch.cuda_lane import CudaLane
 from nbflight.rank.pytorch.groups import target_of, watched
-from nbflight.rank.pytorch.nccl_lane import NcclLane
-from nbflight.rank.pytorch.private import c10d
+from nbflight.rank.pytorch.private import backends, c10d
 from nbflight.rank.pytorch.private.c10d import untraced
+from nbflight.recording.model import UNRECORDED
 
 if TYPE_CHECKING:
+    from nbflight.rank.pytorch.groups import WatchedGroup
     from nbflight.rank.pytorch.world import World
 
 _C10D_FILE = c10d.module.__file__
@@ -34,20 +36,36 @@ _forwarding = Patches()
 
 
 def install(with_short_cuts: bool = True) -> None:
+    """Installs the whole tap or, if that fails, none of it."""
     if _libraries:
         return
-    _libraries.extend(torch.library.Library(name, "IMPL") for name in ("c10d", "_c10d_functional"))
-    for name in OPERATORS:
-        if hasattr(torch.ops.c10d, name):
-            operator = c10d.Operator("c10d", name)
-            operator.intercept(_libraries[0], _kernel(operator))
-    wait_tensor = c10d.Operator("_c10d_functional", "wait_tensor")
-    wait_tensor.intercept(_libraries[1], _wait_tensor(wait_tensor))
+    try:
+        _intercept_operators()
+        _wrap_methods(with_short_cuts)
+    except BaseException:
+        uninstall()
+        raise
+
+
+def _intercept_operators() -> None:
+    _libraries.extend(torch.library.Library(name, "IMPL") for name in ("c10d", functional.NAMESPACE))
+    for name in c10d.operator_names("c10d"):
+        operator = c10d.Operator("c10d", name)
+        if "process_group" in operator.arguments:
+            operator.intercept(_libraries[0], _kernel(operator) if name in OPERATORS else _unknown(operator))
+    for name in functional.KERNELS.keys() & c10d.operator_names(functional.NAMESPACE):
+        operator = c10d.Operator(functional.NAMESPACE, name)
+        operator.intercept(_libraries[1], functional.KERNELS[name](operator, lambda: world))
+
+
+def _wrap_methods(with_short_cuts: bool) -> None:
     _patches.wrap(c10d.Work, "wait", _wait)
     _patches.wrap(torch.cuda.CUDAGraph, "capture_begin", graphs.follow_capture)
     for module in (c10d.module, torch.distributed):
         _patches.wrap(module, c10d.BATCH_MANAGER, _batch_manager)
     _patches.wrap(torch.autograd, c10d.RUN_BACKWARD, _run_backward)
+    if c10d.SymmetricMemory is not None:
+        _patches.wrap(c10d.SymmetricMemory, "rendezvous", _share_memory)
     wrappers: dict[str, Callable[[Any], Any]] = {
         c10d.START_BATCH: _start_batch,
         c10d.END_BATCH: _end_batch,
@@ -59,7 +77,7 @@ def install(with_short_cuts: bool = True) -> None:
     for name, wrapper in wrappers.items():
         if hasattr(c10d.ProcessGroup, name):
             _patches.wrap(c10d.ProcessGroup, name, wrapper)
-    for owner, name in c10d.TIMEOUT_SETTERS:
+    for owner, name in backends.TIMEOUT_SETTERS:
         _patches.wrap(owner, name, _set_timeout)
 
 
@@ -93,22 +111,48 @@ def _kernel(operator: c10d.Operator) -> Callable[..., Any]:
         if found is None:
             return operator.pass_on(keys, arguments)
         lane, call, device = found
-        group = lane.group
 
         def issue() -> Any:
-            fresh = group.boxed_target
-            return operator.pass_on(
-                keys, arguments if fresh is None else (*arguments[:at], fresh, *arguments[at + 1 :])
-            )
+            return operator.pass_on(keys, _routed(arguments, at, lane.group))
 
         # DDP's reducer and the functional collectives call from C++, and wait for what they issue.
         detached = call.asynchronous and _called_from_python(sys._getframe().f_back)
-        is_uneven = isinstance(lane, NcclLane) and is_uneven_list(call.signature)
+        is_uneven = isinstance(lane, CudaLane) and is_uneven_list(call.signature)
         return lane.perform(
             call, device, detached, partial(lane.as_batch, issue) if is_uneven else issue, True
         )
 
     return kernel
+
+
+def _routed(arguments: tuple[Any, ...], at: int, group: WatchedGroup) -> tuple[Any, ...]:
+    fresh = group.boxed_target
+    return arguments if fresh is None else (*arguments[:at], fresh, *arguments[at + 1 :])
+
+
+def _unknown(operator: c10d.Operator) -> Callable[..., Any]:
+    """For an operator of a newer PyTorch. It cannot be recorded, but must reach a rebuilt group."""
+    at = operator.arguments.index("process_group")
+
+    def kernel(keys: Any, *arguments: Any, **options: Any) -> Any:
+        if world is not None:
+            world.session.limits.add(operator.name, UNRECORDED, f"the operator c10d::{operator.name}")
+            if (group := watched.get(c10d.ProcessGroup.unbox(arguments[at]))) is not None:
+                if group.aborted:
+                    group.rebuild()
+                arguments = _routed(arguments, at, group)
+        return operator.pass_on(keys, arguments, **options)
+
+    return kernel
+
+
+def _share_memory(original: Any) -> Any:
+    def rendezvous(*arguments: Any, **options: Any) -> Any:
+        if world is not None:
+            world.session.limits.add("symmetric memory", UNRECORDED, "symmetric memory")
+        return original(*arguments, **options)
+
+    return untraced(rendezvous)
 
 
 def _look_up(world: World, reader: CallReader, arguments: tuple[Any, ...]) -> Any:
@@ -117,14 +161,14 @@ def _look_up(world: World, reader: CallReader, arguments: tuple[Any, ...]) -> An
             device = reader.device(arguments)
             user_group = c10d.ProcessGroup.unbox(arguments[reader.group_at])
             group = watched.get(user_group) or world.watch(user_group)
-            lane = None if group is None or device is None else group.lanes.get(device.type)
-            if lane is None or device is None:
+            if device is None:
                 return None
-            return (
-                lane,
-                reader.read(arguments, lane.group.ranks, world.session.rank, lane.name == "gloo"),
-                device.index,
-            )
+            if group is None:
+                world.note_use_of_unwatched(user_group)
+                return None
+            if (lane := group.lanes.get(device.type)) is None:
+                return None
+            return lane, reader.read(arguments, group.ranks, world.session.rank, lane.has_tags), device.index
     except Exception as error:
         world.session.recorder.switch_off(error)
         return None
@@ -140,20 +184,9 @@ def _wait(original: Any) -> Any:
     def wait(work: Any, *arguments: Any, **options: Any) -> Any:
         if world is None:
             return original(work, *arguments, **options)
-        return world.works.wait(work, original, work, *arguments, **options)
+        return world.works.wait(world.works.by_work.get(work), original, work, *arguments, **options)
 
     return untraced(wait)
-
-
-def _wait_tensor(operator: c10d.Operator) -> Callable[..., Any]:
-    def wait_tensor(keys: Any, tensor: Any) -> Any:
-        if world is None or not world.works.by_address or type(tensor) is not torch.Tensor:
-            return operator.pass_on(keys, (tensor,))
-        with c10d.no_torch_function():
-            work = world.works.by_address.get(tensor.data_ptr()) if c10d.is_dense(tensor) else None
-        return world.works.wait(work, operator.pass_on, keys, (tensor,))
-
-    return wait_tensor
 
 
 def _run_backward(original: Any) -> Any:
@@ -170,10 +203,8 @@ def _run_backward(original: Any) -> Any:
     return untraced(run_backward, callees_too=False)
 
 
-def _batching_lane(group: Any, device: Any) -> NcclLane | None:
-    known = None if world is None else world.watch(group)
-    lane = None if known is None else known.lanes.get(device.type)
-    return lane if isinstance(lane, NcclLane) else None
+def _batching_lane(group: Any, device: Any) -> CudaLane | None:
+    return None if world is None else world.batching_lane(group, device)
 
 
 def _batch_manager(original: Any) -> Any:
@@ -222,7 +253,7 @@ def _split_group(original: Any) -> Any:
             return original(target_of(group), ranks, *arguments, **options)
 
         known = None if world is None else world.watch(group)
-        if known is None or not known.lanes or known.world.session.closed.is_set():
+        if known is None or known.world.session.closed.is_set():
             return make()
         return subgroups.split_group(known, ranks, options.get("group_name") or "", make)
 
@@ -233,8 +264,8 @@ def _set_timeout(original: Any) -> Any:
     def set_timeout(*arguments: Any, **options: Any) -> None:
         original(*arguments, **options)
         for group in list(watched.values()):
-            for lane in group.lanes.values():
-                lane.session.guarded(lane.note_timeout)
+            for backend in group.backends.values():
+                group.world.session.guarded(backend.note_timeout)
 
     return set_timeout
 

@@ -2,30 +2,44 @@
 
 from __future__ import annotations
 
-import sys
 import threading
 import time
-from contextlib import suppress
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
 from torch.distributed import DistBackendError
 
-from nbflight.rank.pytorch.private import c10d
+from nbflight.rank.pytorch.private import backends, c10d
 from nbflight.rank.recorder import COMPLETED, DETACHED, END_IS_BOUND, FAILED, LOST, STARTED, Operation
 from nbflight.rank.session import Session
 from nbflight.rank.status import WAITED_FOR
 
+_ROUNDS_HELD = 3  # By then the call has returned, and the program holds the Work if it wants to.
+
 
 class Pending:
-    __slots__ = ("future", "is_listening", "launch", "operations", "unheld")
+    """Operations whose end is yet to be seen."""
 
-    def __init__(self, operations: list[Operation], launch: Operation | None) -> None:
+    __slots__ = (
+        *("addresses", "future", "held", "is_listening", "is_over", "is_queued", "is_waited_for"),
+        *("launch", "operations", "rounds", "work"),
+    )
+
+    def __init__(self, operations: list[Operation], work: Any, launch: Operation | None) -> None:
         self.operations = operations
-        self.launch = launch
+        self.launch = launch  # Set if the GpuTracker follows them.
+        self.held = work
+        self.work: Callable[[], Any] = weakref.ref(work) if work is not None else lambda: None
+        self.addresses = [address for operation in operations for address in operation.written if address]
         self.future: Any = None
-        self.is_listening = False  # A recv on Gloo, which a thread other than the main one waits for.
-        self.unheld = 0  # Rounds for which nobody else has held its Work.
+        self.is_over: Callable[[], bool] | None = None  # Asked by the watchdog.
+        self.is_queued = False  # On a device, so that a wait returns before they have ended.
+        self.is_waited_for = False
+        self.is_listening = False  # A recv on the host, which a thread other than the main one waits for.
+        self.rounds = 0
 
 
 class Works:
@@ -34,22 +48,59 @@ class Works:
     def __init__(self, session: Session) -> None:
         self._session = session
         self._recorder = session.recorder
-        self.by_work: dict[Any, Pending] = {}
-        self.by_address: dict[int, Any] = {}  # Functional collectives are waited for by their output.
+        self._pending: dict[Pending, None] = {}
+        self.by_work: weakref.WeakKeyDictionary[Any, Pending] = weakref.WeakKeyDictionary()
+        self.by_address: dict[int, Pending] = {}  # Functional collectives are waited for by their output.
         self.has_failed = False
         self._callback_at = 0.0
+        self._collected: dict[int, list[Pending]] = {}  # By thread.
 
     def follow(self, work: Any, operations: list[Operation], launch: Operation | None = None) -> Pending:
-        pending = self.by_work[work] = Pending(operations, launch)
-        for address in operations[0].written:
-            self.by_address[address] = work
+        """They end when the Work is waited for or, with a ``launch``, when the GPU has run them."""
+        pending = Pending(operations, work, launch)
+        if work is not None:
+            self.by_work[work] = pending
+        for address in pending.addresses:
+            self.by_address[address] = pending
+        if self._collected:
+            self._collected.get(threading.get_ident(), []).append(pending)
+        self._pending[pending] = None
         return pending
 
-    def follow_future(self, work: Any, operation: Operation) -> None:
+    def follow_future(self, work: Any, operation: Operation) -> Pending:
         pending = self.follow(work, [operation])
-        with suppress(RuntimeError):  # Some of Gloo's operations have none.
+        with suppress(RuntimeError):  # Some operations have none.
             pending.future = work.get_future()
             pending.future.add_done_callback(partial(self._future_done, operation))
+        return pending
+
+    def follow_queued(self, operation: Operation, is_over: Callable[[], bool], work: Any = None) -> None:
+        pending = self.follow(work, [operation])
+        pending.is_over = is_over
+        pending.is_queued = True
+
+    def give_up_on(self, operation: Operation) -> None:
+        self._recorder.finish(operation, LOST)
+
+    @contextmanager
+    def collecting(self) -> Iterator[list[Pending]]:
+        """Lists what this thread issues meanwhile."""
+        collected = self._collected[threading.get_ident()] = []
+        try:
+            yield collected
+        finally:
+            self._collected.pop(threading.get_ident(), None)
+
+    def alias(self, address: int, pending: Pending) -> None:
+        """A wait for the tensor at this address is a wait for ``pending``."""
+        if address and pending in self._pending:
+            pending.addresses.append(address)
+            self.by_address[address] = pending
+
+    @property
+    def has_queued(self) -> bool:
+        """True while an operation is open on an accelerator other than CUDA."""
+        return any(each.is_queued and each.operations[0].state <= STARTED for each in list(self._pending))
 
     def _future_done(self, operation: Operation, future: Any) -> None:
         try:
@@ -60,12 +111,11 @@ class Works:
             self._recorder.finish(operation)
         self._callback_at = time.monotonic()
 
-    def wait(self, work: Any, wait: Any, *arguments: Any, **options: Any) -> Any:
-        """Call ``wait``, which blocks the thread on Gloo and only the current stream on NCCL."""
-        pending = self.by_work.get(work)
+    def wait(self, pending: Pending | None, wait: Any, *arguments: Any, **options: Any) -> Any:
+        """Call ``wait``, which blocks the thread on the host and only the current stream on a device."""
         if pending is None:
             return wait(*arguments, **options)
-        launch = pending.launch
+        launch, work = pending.launch, pending.work()
         if launch is None and pending.operations[0].channel[1] == self._session.rank:
             pending.is_listening = threading.current_thread() is not threading.main_thread()
         last = pending.operations[-1].id + 1 == self._recorder.ring.head
@@ -75,15 +125,17 @@ class Works:
         duration = None
         if launch is not None:
             duration, launch.duration = launch.duration, None
+        pending.is_waited_for = True
         try:
             result = wait(*arguments, **options)
         except Exception as error:
             if launch is None:
                 self._wait_failed(pending, error)
-            elif isinstance(error, DistBackendError) and not c10d.has_broken_off(work):
+            elif isinstance(error, DistBackendError) and backends.failure_of(work) != "COMM_ERROR":
                 self.failed(pending.operations, error)
             raise
         finally:
+            pending.is_waited_for = False
             if launch is not None and duration is not None and launch.state <= STARTED:
                 launch.duration = duration
         self._session.guarded(self._waited, work, pending)
@@ -100,6 +152,8 @@ class Works:
 
     def _waited(self, work: Any, pending: Pending) -> None:
         launch = pending.launch
+        if pending.is_queued:
+            return
         if launch is None:
             self._recorder.finish(pending.operations[0], COMPLETED)
         elif (duration := launch.duration) is not None:
@@ -111,7 +165,7 @@ class Works:
                 launch.duration = lambda: gpu_ns
             else:
                 self._session.tracker.end_on(launch, stream)
-        self._forget(work, pending)
+        self._forget(pending)
 
     def failed(self, operations: list[Operation], error: BaseException) -> None:
         if operations[0].state > STARTED:
@@ -120,37 +174,44 @@ class Works:
         for operation in operations:
             self._recorder.finish(operation, FAILED)
         if "timed out" in str(error).lower():
-            self._session.report_error(f"Gloo timeout in group {operations[0].counted.group.name}: {error}")
+            group = operations[0].counted.group
+            message = f"Timeout in group {group.name} ({group.backend}): {error}"
+            self._session.report_error(message, breaks_group=group.traits.timeout_breaks_group)
 
-    def _forget(self, work: Any, pending: Pending) -> None:
-        self.by_work.pop(work, None)
-        for address in pending.operations[0].written:
-            if self.by_address.get(address) is work:
+    def _forget(self, pending: Pending) -> None:
+        self._pending.pop(pending, None)
+        if (work := pending.work()) is not None and self.by_work.get(work) is pending:
+            self.by_work.pop(work, None)
+        for address in pending.addresses:
+            if self.by_address.get(address) is pending:
                 self.by_address.pop(address, None)
+        pending.held = pending.is_over = None
 
     def poll(self) -> None:
-        for work in list(self.by_work):
-            pending = self.by_work.get(work)
-            if pending is None:
-                continue
+        for pending in list(self._pending):
             operation = pending.operations[0]
             if pending.is_listening and operation.id + 1 < self._recorder.ring.head:
                 pending.is_listening = False
                 self._recorder.flag(operation, DETACHED)  # The rank goes on without it.
             if pending.future is not None and pending.future.done():
                 self._future_done(operation, pending.future)
+            elif (is_over := pending.is_over) is not None:
+                if not pending.is_waited_for and self._session.aborter.refusing is None and is_over():
+                    self._recorder.finish(operation)
             elif pending.launch is None and operation.channel[1] >= 0:
-                # Only a wait shows the end of a send or recv on Gloo, and nobody is left who could wait.
-                pending.unheld += sys.getrefcount(work) <= _OWN_REFERENCES + len(operation.written)
-                if pending.unheld > 2:
-                    self._recorder.finish(operation, LOST)
+                self._check_if_dropped(pending, operation)
             if operation.state > STARTED:
-                self._forget(work, pending)
+                self._forget(pending)
+
+    def _check_if_dropped(self, pending: Pending, operation: Operation) -> None:
+        """Only a wait shows the end of a send or recv on the host. Nobody can wait once the Work is gone."""
+        pending.rounds += 1
+        if pending.rounds >= _ROUNDS_HELD and operation.flags & DETACHED:
+            pending.held = None
+        if pending.work() is None:
+            self.give_up_on(operation)
 
     def has_callbacks(self) -> bool:
         """Whether a thread of Gloo's may yet want the GIL, which during Python's exit ends the process."""
-        waiting = [pending.future for pending in list(self.by_work.values()) if pending.future is not None]
+        waiting = [pending.future for pending in list(self._pending) if pending.future is not None]
         return not all(future.done() for future in waiting) or time.monotonic() - self._callback_at < 0.05
-
-
-_OWN_REFERENCES = 4  # The dictionary, its copy in poll, the loop's variable and getrefcount's argument.

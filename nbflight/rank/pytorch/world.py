@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import threading
 import time
+import weakref
 from contextlib import AbstractContextManager
 from datetime import timedelta
 from functools import cached_property
@@ -13,23 +14,27 @@ from typing import Any
 
 import torch
 
+from nbflight.rank import patches
 from nbflight.rank.abort import Aborter, together
 from nbflight.rank.environment import ERROR_HANDLING_OFF, environment
 from nbflight.rank.pytorch import gloo_sockets, graphs, groups, tap
+from nbflight.rank.pytorch.backend import WatchedBackend
+from nbflight.rank.pytorch.cuda_lane import CudaLane
 from nbflight.rank.pytorch.groups import WatchedGroup
-from nbflight.rank.pytorch.private import c10d
+from nbflight.rank.pytorch.private import backends, c10d
 from nbflight.rank.pytorch.recovery import Recovery
 from nbflight.rank.pytorch.size_board import SizeBoard
 from nbflight.rank.pytorch.store import AbortableStore, Meetings
 from nbflight.rank.pytorch.works import Works
 from nbflight.rank.recorder import FAILED, Channel, Counted, Operation
 from nbflight.rank.session import Library, Session
-from nbflight.recording.model import SETUP, Group, Signature
+from nbflight.recording.model import SETUP, UNABORTABLE, UNRECORDED, Group, Signature
 
 _EXIT_WAIT_S = 1.0
 
 # The signal can arrive inside a compiled model, where torch.compile would take up its handler too.
 c10d.untraced(Aborter.on_signal)
+c10d.untraced(patches.FORWARDER, callees_too=False)
 
 
 class World(Library):
@@ -42,12 +47,17 @@ class World(Library):
         self.batching = 0  # Open batches. NCCL cannot be left in the middle of one.
         self.past_counts: dict[tuple[Any, ...], dict[Channel, int]] = {}  # Of destroyed groups.
         self.agreed_names: dict[str, str] = {}  # Of groups that are yet to be watched, by this rank's name.
+        self.creations: dict[str, backends.Creation] = {}  # Likewise.
         # Names of second worlds, as made to send weights to an inference server. Their ranks are not ours.
         self.foreign: set[str] = set()
         self.destroyed = threading.Event()
         self.threads: list[threading.Thread] = []  # They end when `destroyed` is set.
         self._stores: list[AbortableStore] = []  # C++ holds them without keeping their Python half alive.
         self._setups: dict[tuple[str, tuple[int, ...]], Counted] = {}
+        self._unwatched: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._limited: dict[Any, weakref.ref[Any]] = {}  # Subgroups that have a limit, by its key.
+        if not session.libraries:
+            session.limits.end_all()  # Those of the world before.
         session.libraries = [*session.libraries, self]
         session.describe(library=_versions())
 
@@ -55,16 +65,63 @@ class World(Library):
     def size_board(self) -> SizeBoard:
         return SizeBoard(self.session.folder.path)
 
-    def watch(self, group: Any) -> WatchedGroup | None:
-        ranks = c10d.ranks_of(group)
-        if group not in groups.watched and ranks is not None and group.group_name not in self.foreign:
-            groups.watched[group] = WatchedGroup(self, group, ranks)
+    def watch(self, group: Any, ranks: tuple[int, ...] | None = None) -> WatchedGroup | None:
+        """None for a group that cannot be recorded."""
+        if group in groups.watched or group in self._unwatched:
+            return groups.watched.get(group)
+        ranks = ranks or c10d.ranks_of(group)
+        if ranks is None or (name := c10d.name_of(group)) in self.foreign:
+            return None
+        if backends.bypasses_dispatcher(group):
+            self._leave_unrecorded(
+                group, f"group {name} (class {type(group).__name__}, which bypasses the tap)"
+            )
+        elif backends.is_reconfigurable(group):
+            self._leave_unrecorded(group, f"group {name} (reconfigurable, so its members can change)")
+        else:
+            known = groups.watched[group] = WatchedGroup(self, group, ranks)
+            if unsure := [each.name for each in known.backends.values() if not each.traits.can_abort]:
+                self._add_limit(group, UNABORTABLE, f"group {known.name} (backend {', '.join(unsure)})")
         return groups.watched.get(group)
 
+    def watch_new_world(self, group: Any) -> None:
+        """Now, since one that bypasses the tap is not seen again. PyTorch lists its ranks only later."""
+        if backends.bypasses_dispatcher(group):
+            self.watch(group, tuple(range(self.session.world_size)))
+
+    def note_use_of_unwatched(self, group: Any) -> None:
+        """An operation was issued on a group for which ``watch`` gives None."""
+        if group in self._unwatched:
+            return
+        if c10d.ranks_of(group) is None:
+            self._leave_unrecorded(group, "a group that torch.distributed does not list")
+        else:
+            self._leave_unrecorded(group, f"group {c10d.name_of(group)} (a second world)")
+
+    def _leave_unrecorded(self, group: Any, subject: str) -> None:
+        self._unwatched.add(group)
+        self._add_limit(group, UNRECORDED, subject)
+
+    def _add_limit(self, group: Any, kind: str, subject: str) -> None:
+        """It lasts as long as a subgroup does. That of the world stays, since it covers the whole job."""
+        limits, key = self.session.limits, (id(group) if c10d.ranks_of(group) else subject)
+        limits.add(key, kind, subject)
+        if c10d.ranks_of(group) and group is not torch.distributed.group.WORLD:
+            self._limited[key] = weakref.ref(group)
+
+    def _end_limits_of_destroyed_groups(self) -> None:
+        for key, group in list(self._limited.items()):
+            if c10d.ranks_of(group()) is None and torch.distributed.is_initialized():
+                self.session.limits.end(key)
+                del self._limited[key]
+
     def all_groups(self) -> list[WatchedGroup]:
-        return [
-            group for group in map(self.watch, c10d.groups()) if group and group.lanes and not group.dropped
-        ]
+        return [group for group in map(self.watch, c10d.groups()) if group and not group.dropped]
+
+    def batching_lane(self, group: Any, device: torch.device) -> CudaLane | None:
+        known = self.watch(group)
+        lane = None if known is None else known.lanes.get(device.type)
+        return lane if isinstance(lane, CudaLane) else None
 
     def issue_setup(
         self, op: str, ranks: tuple[int, ...], members: tuple[int, ...] = (), timeout: timedelta | None = None
@@ -100,14 +157,20 @@ class World(Library):
         self.recovery.steps.poll()
 
     def check(self) -> None:
+        self._end_limits_of_destroyed_groups()
         if self.session.tracker.busy and self.session.aborter.refusing is None:
             for group in list(groups.watched.values()):
-                backend = group.nccl_backend()
-                error = "" if backend is None else backend.get_error().name
-                if error == "COMM_ERROR":
-                    self.session.report_error(f"Asynchronous NCCL error in group {group.name}")
-                elif error == "TIMEOUT" and self._pytorch_aborts():
-                    self._fail_open(group.lanes["cuda"].counted)
+                for backend in () if group.aborted else list(group.backends.values()):
+                    self._check_backend(group, backend)
+
+    def _check_backend(self, group: WatchedGroup, backend: WatchedBackend) -> None:
+        error = backend.error()
+        if error == "COMM_ERROR":
+            self.session.report_error(f"Asynchronous NCCL error in group {group.name}")
+        elif error == "TIMEOUT" and self._pytorch_aborts():
+            self._fail_open(backend.counted)
+        elif error == "TIMEOUT" and backend.traits.timeout_breaks_group:
+            self.session.report_error(f"Timeout in group {group.name} ({backend.name})", breaks_group=True)
 
     def _pytorch_aborts(self) -> bool:
         return not self.session.takes_over and os.environ.get("TORCH_NCCL_ASYNC_ERROR_HANDLING") != "0"
@@ -126,21 +189,22 @@ class World(Library):
         return self.batching > 0 or self.recovery.steps.is_stepping(frame)
 
     def rescue(self) -> None:
-        self.recovery.rescue()
+        self.recovery.rescue(has_other_device=self.works.has_queued)
 
     def cut(self) -> None:
         tap.forward_undispatched()
         everything = self.all_groups()
-        backends = [backend for group in everything if (backend := group.nccl_backend()) is not None]
+        live = [backend for group in everything if not group.aborted for backend in group.backends.values()]
+        cuts = [backend.abort for backend in live if not backend.traits.on_host]
+        if any(backend.may_use_gloo for group in everything for backend in group.backends.values()):
+            cuts.append(gloo_sockets.cut)
         self._setups.clear()
         self.works.has_failed = False
         for group in everything:
             group.mark_aborted()
-        lanes = [lane for group in everything for lane in group.lanes.values()]
-        cuts = [gloo_sockets.cut] if any(lane.name == "gloo" or lane.is_checked for lane in lanes) else []
         resets = graphs.resets()
         self.recovery.graphs_reset += len(resets)
-        together([*(backend.abort for backend in backends), *cuts, *resets])
+        together([*cuts, *resets])
 
     def restore(self, written: list[int]) -> None:
         c10d.forget_batches()

@@ -1,4 +1,4 @@
-"""Operations on Gloo, which block the thread that waits for them."""
+"""Operations that run on the host, as on Gloo, and block the thread that waits for them."""
 
 from __future__ import annotations
 
@@ -11,12 +11,12 @@ from nbflight.rank.recorder import COLLECTIVES, FAILED, REFUSED, Operation
 from nbflight.recording.model import NONE
 
 
-class GlooLane(Lane):
-    name = "gloo"
+class HostLane(Lane):
+    has_tags = True
 
     def begin_epoch(self) -> None:
         super().begin_epoch()
-        described = self.counted.group
+        described = self.backend.counted.group
         identity = (
             self.session.attempt,
             described.generation,
@@ -29,8 +29,10 @@ class GlooLane(Lane):
 
     def before(self, call: Call, device: int) -> Operation | None:
         signature, channel, _, written = call
-        operation = self.recorder.issue(self.counted, signature, channel, 0, NONE, written, OWN_FRAMES)
-        if conflict := self._size_conflict(operation, call):
+        operation = self.recorder.issue(
+            self.backend.counted, signature, channel, 0, NONE, written, OWN_FRAMES
+        )
+        if self.backend.traits.dies_on_size_mismatch and (conflict := self._size_conflict(operation, call)):
             operation.flags = REFUSED
             self.recorder.finish(operation, FAILED)
             self.group.broken = (
@@ -59,7 +61,10 @@ class GlooLane(Lane):
         if work is None:
             self.recorder.finish(noted)
         elif asynchronous and noted.channel == COLLECTIVES:
-            self.world.works.follow_future(work, noted)
+            pending = self.world.works.follow_future(work, noted)
+            if pending.future is None and not self.backend.traits.on_host:
+                # An unknown backend's collective may be waited for in C++, where the tap does not see it.
+                pending.is_over = work.is_completed
         else:
             self.world.works.follow(work, [noted])
 
@@ -68,5 +73,6 @@ class GlooLane(Lane):
             self.world.works.failed([noted], error)
         else:
             self.recorder.reject(noted)
-            self.session.guarded(lambda: self.world.size_board.reject(self._identity, noted))
+            if self.backend.traits.dies_on_size_mismatch:
+                self.session.guarded(lambda: self.world.size_board.reject(self._identity, noted))
         self.session.aborter.admit()
