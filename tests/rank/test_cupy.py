@@ -97,3 +97,62 @@ part.allGather(x.data.ptr, x.data.ptr, 4, nccl.NCCL_FLOAT32, 0)
     ]
     assert list(rows["batch"]) == [0, 0, -1]
     assert rows["group"][0] != rows["group"][2]
+
+
+def test_what_was_imported_before_record_is_recorded(tmp_path):
+    early = """
+import cupyx.distributed, cupyx.distributed.array
+from cupy.cuda.nccl import groupEnd, groupStart
+from cupyx.distributed.array._data_transfer import _create_communicators
+"""
+    code = """
+comm = _create_communicators([0])[0]  # As a distributed array makes them.
+x = cupy.ones(4, "f")
+groupStart()
+comm.allReduce(x.data.ptr, x.data.ptr, 4, nccl.NCCL_FLOAT32, nccl.NCCL_SUM, 0)
+comm.bcast(x.data.ptr, 4, nccl.NCCL_FLOAT32, 0, 0)
+groupEnd()
+"""
+    with Scripts(tmp_path, early + START + code + HOLD + "comm.destroy()") as job:
+        recording = finished_recording(job)
+    rows = recording.operations
+    assert [recording.signatures[index].op for index in rows["signature"]] == ["all_reduce", "broadcast"]
+    assert list(rows["batch"]) == [0, 0]
+
+
+def test_rebuilt_communicators_keep_their_config(tmp_path):
+    """CuPy cannot be asked for a communicator's config, so this watches what its class is called with."""
+    code = """
+config, own = nccl.NcclConfig(split_share=0), nccl.NcclConfig(split_share=0)
+if rank == 0:
+    with open("id.part", "wb") as file: file.write(nccl.get_unique_id())
+    os.rename("id.part", "id")
+while not os.path.exists("id"): time.sleep(0.05)
+comm = nccl.NcclCommunicator(size, open("id", "rb").read(), rank, config=config)
+heir, other = comm.commSplit(0, rank), comm.commSplit(0, rank, own)
+x, y = cupy.ones(4, "f"), cupy.zeros(4, "f")
+def total(on):
+    on.allReduce(x.data.ptr, y.data.ptr, 4, nccl.NCCL_FLOAT32, nccl.NCCL_SUM, 0)
+    return y.get()[0]
+assert total(comm) == total(heir) == total(other) == 2
+
+setup, passed = type(comm).setup, []
+real_class = setup.real_class
+setup.real_class = lambda *arguments: passed.append(arguments[3:]) or real_class(*arguments)
+try:
+    if rank == 1: time.sleep(600)
+    total(comm)
+except nbflight.Aborted:
+    print("caught")
+assert total(comm) == total(heir) == total(other) == 2
+assert [list(map(id, each)) for each in passed] == [[id(config)], [id(config)], [id(own)]], passed
+"""
+    end = "other.destroy(); heir.destroy(); comm.destroy()"
+    with Scripts(tmp_path, START + code + HOLD + end, 2, NBFLIGHT_STALL_AFTER="1") as job:
+        monitor = job.monitor()
+        wait_for(
+            lambda: "time.sleep(600)" in monitor.status()["verdict"], "the sleeping rank to be named", 60
+        )
+        assert monitor.abort()["stuck"] == []
+        finished_recording(job)
+        assert all("caught" in job.output(rank) for rank in range(2))

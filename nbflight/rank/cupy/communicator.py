@@ -22,12 +22,12 @@ class Communicator:
         device = sys.modules["cupy"].cuda.Device().id
         member = self.setup.member(_name(commId), rank, ndev, device)
         make = partial(self.setup.real_class, ndev, commId, rank, *more, **options)
-        self._hold(member, self.setup.join(member, ndev, make))
+        self._hold(member, self.setup.join(member, ndev, make), _config(more, options))
 
-    def _hold(self, member: Member | None, real: Any) -> Communicator:
+    def _hold(self, member: Member | None, real: Any, config: tuple[Any, ...] = ()) -> Communicator:
         self._member, self._unrecorded, self._splits = member, None if member else real, 0
         if member is not None:
-            member.hold(real)
+            member.hold(real, config)
         return self
 
     @classmethod
@@ -48,7 +48,9 @@ class Communicator:
                 parent.library, f"{parent.name}.{self._splits}.{color}", (key, parent.real.rank_id())
             )
         real = self._real.commSplit(color, key, *more, **options)
-        return None if real is None else type(self).__new__(type(self))._hold(member, real)
+        # NCCL gives a split its parent's configuration, unless it has its own.
+        config = _config(more, options) or (parent.config if parent else ())
+        return None if real is None else type(self).__new__(type(self))._hold(member, real, config)
 
     def destroy(self) -> None:
         self._end("destroy")
@@ -89,6 +91,12 @@ class Communicator:
         return self.setup.perform(
             member, op, named, lambda real: getattr(real, method)(*arguments, **options)
         )
+
+
+def _config(more: tuple[Any, ...], options: dict[str, Any]) -> tuple[Any, ...]:
+    """The NcclConfig among a call's optional arguments, as the arguments that pass it again."""
+    config = more[0] if more else options.get("config")
+    return () if config is None else (config,)
 
 
 def _name(unique_id: Any) -> str:

@@ -25,14 +25,16 @@ class Member:
     def __init__(self, library: CupyLibrary, name: str, order: tuple[int, ...]) -> None:
         self.library, self.session, self.name = library, library.session, name
         self.real: Any = None
+        self.config: tuple[Any, ...] = ()  # Its NcclConfig, if it has one. CuPy 13 takes no such argument.
         self.aborted = False
         self.device = self.index = self.size = 0
         self._counted: Counted | None = None
         self._ranks: tuple[int, ...] | None = None
         self._leave_note("member", [*order, self.session.rank])
 
-    def hold(self, real: Any) -> None:
+    def hold(self, real: Any, config: tuple[Any, ...]) -> None:
         self.real = real
+        self.config = config
         self.library.members.append(self)
 
     def _leave_note(self, topic: str, content: Any) -> None:

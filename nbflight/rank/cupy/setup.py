@@ -6,6 +6,7 @@ import sys
 import threading
 from collections import defaultdict
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 from nbflight.rank import cuda_driver
@@ -41,9 +42,17 @@ class Setup:
                 self.nccl.groupEnd,
             )
             Communicator.setup = self
-            self._patches.wrap(self.nccl, "NcclCommunicator", lambda _: Communicator)
-            self._patches.wrap(self.nccl, "groupStart", lambda _: self.group_start)
-            self._patches.wrap(self.nccl, "groupEnd", lambda _: self.group_end)
+            self._replace(self.real_class, Communicator)
+            self._replace(self._start, self.group_start)
+            self._replace(self._end, self.group_end)
+
+    def _replace(self, original: Any, stand_in: Any) -> None:
+        """In ``cupy.cuda.nccl``, and in each module that has already imported it from there, by any name."""
+        for module_name, module in list(sys.modules.items()):
+            # Other types of module may import something when they are looked at.
+            if type(module) is ModuleType and not module_name.startswith("cupy_backends."):
+                for name in [name for name, value in vars(module).copy().items() if value is original]:
+                    self._patches.wrap(module, name, lambda _: stand_in)
 
     def remove(self) -> None:
         self._patches.undo()
@@ -166,9 +175,7 @@ class Setup:
             try:
                 for member, new_id in ends:
                     with sys.modules["cupy"].cuda.Device(member.device):
-                        member.real, member.aborted = (
-                            self.real_class(member.size, new_id, member.index),
-                            False,
-                        )
+                        member.real = self.real_class(member.size, new_id, member.index, *member.config)
+                        member.aborted = False
             finally:
                 self._end()
