@@ -10,6 +10,7 @@ from nbflight.diagnosis.meetings import Meetings
 from nbflight.diagnosis.notes import blind_spots, failed_exits
 from nbflight.diagnosis.stragglers import find_stragglers
 from nbflight.recording.model import UNRECORDED, Recording
+from nbflight.recording.states import OpState
 
 __all__ = ["diagnose"]
 
@@ -34,7 +35,10 @@ def _is_too_little(graph: Graph) -> bool:
     if conditions.switched_off or any(mark.kind == UNRECORDED for mark in conditions.limits):
         return True  # A hang may be going on where it cannot be seen.
     if conditions.is_timeless:
-        return not len(recording.operations) or 2 * len(conditions.unrecorded) >= recording.world_size
+        states = recording.operations["state"]
+        if (states == OpState.LOST).any():
+            return True  # The dumps do not show whether these operations ended.
+        return not len(states) or 2 * len(conditions.unrecorded) >= recording.world_size
     is_stuck_in_the_dark = any(block.is_ripe and block.unseen and not block.needs for block in graph.blocks)
     return is_stuck_in_the_dark or len(conditions.unrecorded) == recording.world_size
 

@@ -9,10 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nbflight.errors import FlightError
-from nbflight.formats import limits
+from nbflight.formats import limits, pytorch_hook
 from nbflight.formats.pytorch_parser import COMPLETED, RETIRED, SCHEDULED, STARTED
+from nbflight.recording.backends import Traits, traits
 from nbflight.recording.model import NONE, Shape, Table
 
+Stack = tuple[tuple[str, int, str], ...]  # Of file, line and function, innermost first.
 _NAME = re.compile(r"(?:([^:]*):)?\s*(\S*)(?:\s+\d+(?:->|<-)(\d{1,9})\b)?")
 
 
@@ -27,6 +29,10 @@ class Kind(NamedTuple):
     input_dtypes: tuple[str, ...]
     output_dtypes: tuple[str, ...]
     timeout_s: float
+
+    @property
+    def traits(self) -> Traits:
+        return traits(split_name(self.name).backend)
 
     @property
     def is_p2p(self) -> bool:
@@ -77,12 +83,12 @@ class Dump:
     def __init__(self, name: str, parsed: dict[str, Any]) -> None:
         self.name = name
         self.kinds = list(map(Kind._make, parsed["kinds"]))
-        self.stacks: list[tuple[tuple[str, int, str], ...]] = parsed["stacks"]
+        self.stacks: list[Stack] = parsed["stacks"]
         self.columns = _columns(parsed)
         self.status: dict[int, tuple[int, int]] = parsed["status"]  # By pg_id: last enqueued and completed.
         self.library: str = parsed["library"]
         self.backend = split_name(self.kinds[0].name).backend if self.kinds else ""
-        self.hides_p2p = self.backend == "gloo" and parsed["skips_ids"]
+        self.traits = traits(self.backend)
         self.config = {group: (about, _members(ranks)) for group, (about, ranks) in parsed["config"].items()}
         listed = np.frombuffer(b"".join(ranks for _, ranks in parsed["config"].values()), np.intc)
         if listed.min(initial=0) < 0 or listed.max(initial=0) >= limits.MAX_RANKS:
@@ -97,8 +103,18 @@ class Dump:
             self.columns["id"][-1] == len(self.columns["id"]) - 1 and ids.min() == 0
         )
         self.columns["batch"] = np.broadcast_to(np.int64(NONE), len(self.columns["id"]))
-        self._fold_batches()
-        self._reopen_timeouts()
+        self.is_from_hook = pytorch_hook.wrote(self)
+        if self.is_from_hook:
+            pytorch_hook.correct(self)
+        else:
+            self._fold_batches()
+            self._reopen_timeouts()
+
+    @property
+    def hides_p2p(self) -> bool:
+        """Gloo's own recorder counts sends and receives in ``op_id``, and gives them no entries."""
+        skips_ids = np.any(self.columns["op_id"][-1:] > self.columns["seq"][-1:])
+        return self.traits.on_host and not self.is_from_hook and bool(skips_ids)
 
     def _keep(self, rows: Table) -> None:
         self.columns = {name: column[rows] for name, column in self.columns.items()}
@@ -145,7 +161,7 @@ class Dump:
         states = self.columns["state"]
         completed = np.flatnonzero(states == COMPLETED)
         if len(completed):
-            can_tell = self.by_kind([split_name(kind.name).backend != "gloo" for kind in self.kinds])
+            can_tell = self.by_kind([not kind.traits.dumps_hide_failures for kind in self.kinds])
             rows = np.flatnonzero((states == RETIRED) & can_tell)
             rows = rows[rows > completed[-1]]
             states[rows] = np.where(self.columns["started_ns"][rows] > 0, STARTED, SCHEDULED)

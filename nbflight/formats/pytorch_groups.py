@@ -58,7 +58,7 @@ class Groups:
                 if key.isdecimal()
             )
         backend = split_name(kind.name).backend
-        key = identity, ranks, generation, backend == "gloo"
+        key = identity, ranks, generation, kind.traits.on_host
         if key not in self._numbers:
             self._numbers[key] = len(self.table)
             self.table.append(Group(name, description, ranks, backend, kind.timeout_s, generation=generation))
@@ -99,7 +99,7 @@ def _is_counted(name: str) -> bool:
 
 def _identity(kind: Kind) -> tuple[str, bool]:
     """A group that has both backends is recorded as two."""
-    return kind.group[0] if kind.group else str(kind.pg_id), split_name(kind.name).backend == "gloo"
+    return kind.group[0] if kind.group else str(kind.pg_id), kind.traits.on_host
 
 
 def _repeats_a_name(kinds: Mapping[int, Kind]) -> bool:

@@ -1,5 +1,7 @@
 """PyTorch's recorder has names of its own for operations and dtypes."""
 
+# ProcessGroupNCCL and its ports, which write their entries themselves. Every torchfrtrace knows their form.
+NCCL_LIKE = ("nccl", "ncclx", "xccl", "rccl")
 OPERATIONS = {
     "_all_gather_base": "all_gather_into_tensor",
     "_reduce_scatter_base": "reduce_scatter_tensor",
@@ -8,6 +10,7 @@ OPERATIONS = {
 }
 # Further names that are read and never written.
 OTHER_OPERATIONS = {
+    "allgather_coalesced": "all_gather_coalesced",
     "all_gather_single": "all_gather_into_tensor",
     "reduce_scatter_single": "reduce_scatter_tensor",
     "all_to_all_v_single": "all_to_all_single",

@@ -107,7 +107,7 @@ class _Parser:
             raise
 
     def _flatten(self, entries: list[dict[str, Any]]) -> dict[str, Any]:
-        first, last = (entries[0], entries[-1]) if entries else ({}, {})
+        first = entries[0] if entries else {}
         issued, issued_unit = (
             ("time_created_us", 1000) if "time_created_us" in first else ("time_created_ns", 1)
         )
@@ -115,6 +115,7 @@ class _Parser:
             "id": "record_id",
             "seq": "seq_id" if "seq_id" in first else "collective_seq_id",
             "p2p_seq": "p2p_seq_id",
+            "op_id": "op_id",
             "issued_ns": issued,
             "started_ns": "time_discovered_started_ns",
             "ended_ns": "time_discovered_completed_ns",
@@ -138,7 +139,6 @@ class _Parser:
             "sites": list(self._site_numbers),
             "kinds": [_kind(*marshal.loads(key)) for key in self._kind_numbers],
             "stacks": [tuple(map(_frame, stack)) for stack in self._stack_numbers][1:],
-            "skips_ids": last.get("op_id", 0) != last.get("collective_seq_id", 0),
         }
 
     def _sites(self, entries: list[dict[str, Any]]) -> list[int]:

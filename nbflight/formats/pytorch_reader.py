@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from nbflight.diagnosis.meetings import places_in_runs
+from nbflight.diagnosis.meetings import P2P, places_in_runs
 from nbflight.diagnosis.wording import duration, rank_list, sentence
 from nbflight.errors import FlightError
-from nbflight.formats import limits
+from nbflight.formats import limits, pytorch_ends
 from nbflight.formats import pytorch_parser as parser
 from nbflight.formats.pytorch_dump import Dump, Kind, split_name
 from nbflight.formats.pytorch_files import Dumps, two_jobs
@@ -36,7 +36,7 @@ def assemble(found: Dumps) -> Recording:
     joined = _Joined(dumps, Groups(dumps, world_size))
     ranks = [_rank(rank, found) for rank in range(world_size)]
     name = PurePosixPath(next(iter(dumps.values())).name).parent.name
-    return Recording(
+    recording = Recording(
         Job(name=name, source="pytorch", notes=_notes(found, ranks)),
         ranks,
         joined.groups.table,
@@ -45,6 +45,12 @@ def assemble(found: Dumps) -> Recording:
         joined.operations,
         joined.progress(),
     )
+    if any(dump.is_from_hook for dump in dumps.values()):
+        pytorch_ends.settle(
+            recording, {rank for rank, it in dumps.items() if it.is_whole and not it.is_empty}
+        )
+        recording.job.notes += pytorch_ends.notes(recording)
+    return recording
 
 
 def _world_size(found: Dumps) -> int:
@@ -61,7 +67,7 @@ def _world_size(found: Dumps) -> int:
     if stated and min(stated) < least:
         larger = f"{last.name} of one with {'' if least in stated else 'at least '}{least}"
         raise two_jobs(f"{stated[min(stated)].name} is of one with {min(stated)} ranks, and {larger}")
-    backends = {dump.backend == "gloo": dump for dump in dumps.values() if dump.backend}
+    backends = {dump.traits.on_host: dump for dump in dumps.values() if dump.backend}
     if len(backends) > 1:
         raise two_jobs(f"{backends[True].name} is from Gloo, and {backends[False].name} is not")
     if stated:
@@ -101,6 +107,11 @@ def _notes(found: Dumps, ranks: list[Rank]) -> list[str]:
         notes.append(
             "This job uses send and recv, which Gloo's dumps leave out: a rank that waits in one looks idle."
         )
+    if any(map(_guesses_batches, dumps.values())):
+        notes.append(
+            "These dumps hold no stacks to show where a batch ends, so a rank's unfinished sends and "
+            "receives are taken for one batch. A deadlock between them cannot be named."
+        )
     if any(
         kind.group is None and kind.pg_id and not dump.config
         for dump in dumps.values()
@@ -110,6 +121,11 @@ def _notes(found: Dumps, ranks: list[Rank]) -> list[str]:
             "This old format names no groups, so subgroups are matched only by the order of their making."
         )
     return notes + _far_apart(dumps)
+
+
+def _guesses_batches(dump: Dump) -> bool:
+    columns = dump.columns
+    return dump.is_from_hook and bool(np.any((columns["batch"] != NONE) & (columns["stack"] == NONE)))
 
 
 def _far_apart(dumps: dict[int, Dump]) -> list[str]:
@@ -139,6 +155,7 @@ class _Joined:
         self._is_timed = any(map(_shows_starts, dumps.values()))
         self._with_p2p: set[int] = set()
         self._miscounted: set[int] = set()  # Groups whose p2p calls move the counter of collectives.
+        self._offsets: dict[int, int] = {}  # By group. The hook's pg_status counts op_id, and not seq.
         self._rows: dict[int, Table] = {}
         start = 0
         for rank, dump in dumps.items():
@@ -155,7 +172,7 @@ class _Joined:
         for name in ("id", "batch", "issued_ns", "started_ns", "ended_ns", "gpu_ns"):
             rows[name] = columns[name]
         signatures = [
-            _signature(kind, self.groups.table[group].ranks)
+            _signature(kind, self.groups.table[group].ranks, dump.is_from_hook)
             for kind, group in zip(dump.kinds, groups, strict=True)
         ]
         stacks = [self.stacks.setdefault(stack, len(self.stacks)) for stack in dump.stacks]
@@ -165,13 +182,15 @@ class _Joined:
         )
         rows["stack"] = np.array([*stacks, NONE])[columns["stack"]]
         # Gloo's entries read scheduled from first to last, but it begins an operation at once.
-        waiting = OpState.STARTED if dump.backend == "gloo" else OpState.SCHEDULED
-        rows["state"] = np.array([waiting, OpState.STARTED, OpState.COMPLETED, OpState.COMPLETED])[
-            columns["state"]
-        ]
+        waiting = OpState.STARTED if dump.traits.on_host else OpState.SCHEDULED
+        retired = OpState.LOST if dump.is_from_hook else OpState.COMPLETED
+        rows["state"] = np.array([waiting, OpState.STARTED, OpState.COMPLETED, retired])[columns["state"]]
         has_ended = bool(np.any(columns["state"] >= parser.COMPLETED))
         rows["flags"] = OpFlag.TIMED if _shows_starts(dump) or (self._is_timed and not has_ended) else 0
         is_p2p = dump.by_kind([kind.is_p2p for kind in dump.kinds])
+        if dump.is_from_hook:
+            offsets = rows["seq"] - columns["op_id"].clip(0, 2**61)
+            self._offsets.update(zip(rows["group"].tolist(), offsets.tolist(), strict=True))
         self._with_p2p.update(rows["group"][is_p2p | (columns["p2p_seq"] > 0)].tolist())
         for group in set(rows["group"][is_p2p].tolist()):
             own = rows["group"] == group
@@ -202,13 +221,17 @@ class _Joined:
 
     def _find_timeouts(self) -> None:
         """Gloo retires what timed out just like what completed. But nothing completes without all members."""
-        retired = {rank: self._dumps[rank].columns["state"] == parser.RETIRED for rank in self._rows}
+        is_collective = np.array([signature.op not in P2P for signature in self.signatures], bool)
+        retired = {
+            rank: (self._dumps[rank].columns["state"] == parser.RETIRED) & is_collective[rows["signature"]]
+            for rank, rows in self._rows.items()
+        }
         if not any(flags.any() for flags in retired.values()):
             return
         lowest = np.full(len(self.groups.table), np.iinfo(np.int64).max)
         for rank, rows in self._rows.items():
             highest = np.zeros(len(lowest), np.int64)
-            np.maximum.at(highest, rows["group"], rows["seq"])
+            np.maximum.at(highest, rows["group"], rows["seq"] * is_collective[rows["signature"]])
             dump, is_member = self._dumps[rank], highest > 0
             if dump.is_whole and not dump.is_empty:
                 is_member |= [
@@ -222,22 +245,26 @@ class _Joined:
         """From pg_status, which is no guide where there is p2p. Entries say better what was issued."""
         rows = []
         for rank, dump in self._dumps.items():
-            entered = self.groups.of[rank] if dump.backend != "gloo" else {}
+            entered = {} if dump.traits.dumps_hide_failures else self.groups.of[rank]
             for pg_id, group in (self.groups.without_entries(rank, dump) | entered).items():
                 if group not in self._with_p2p and pg_id in dump.status:
-                    issued, completed = (min(max(count, 0), 2**61) for count in dump.status[pg_id])
+                    offset = self._offsets.get(group, 0)
+                    issued, completed = (
+                        min(max(count + offset, 0), 2**61) if count >= 0 else 0
+                        for count in dump.status[pg_id]
+                    )
                     rows.append((rank, group, NONE, NONE, 0, 0 if pg_id in entered else issued, completed))
         return np.array(rows, PROGRESS)
 
 
 def _shows_starts(dump: Dump) -> bool:
     columns = dump.columns
-    return bool(
+    return not dump.is_from_hook and bool(
         columns["gpu_ns"].any() or columns["started_ns"].any() or np.any(columns["state"] == parser.STARTED)
     )
 
 
-def _signature(kind: Kind, members: tuple[int, ...]) -> Signature:
+def _signature(kind: Kind, members: tuple[int, ...], is_from_hook: bool) -> Signature:
     name = split_name(kind.name)
     op = OPERATIONS.get(name.op) or OTHER_OPERATIONS.get(name.op, name.op)
     inputs = kind.input_shapes, tuple(DTYPES.get(dtype, dtype) for dtype in kind.input_dtypes)
@@ -246,5 +273,7 @@ def _signature(kind: Kind, members: tuple[int, ...]) -> Signature:
         inputs, outputs = ((), ()), outputs if outputs[0] else inputs
     if op in ("send", "barrier"):
         outputs = (), ()
+    if is_from_hook and kind.is_p2p and not kind.traits.on_stream:
+        inputs = outputs = (), ()  # Without their tags, a send could be compared with the wrong recv.
     peer = members[name.peer] if 0 <= name.peer < len(members) else NONE
     return Signature(op, inputs[0], outputs[0], inputs[1], outputs[1], peer=peer)

@@ -12,7 +12,7 @@ from typing import Any
 
 from nbflight.errors import FlightError
 from nbflight.formats.atomic import replacing
-from nbflight.formats.pytorch_names import DTYPES, OPERATIONS
+from nbflight.formats.pytorch_names import DTYPES, NCCL_LIKE, OPERATIONS
 from nbflight.recording.model import NONE, SETUP, Group, Recording, Signature, Table
 from nbflight.recording.states import OpFlag, OpState
 
@@ -23,7 +23,6 @@ _NAMES = {ours: theirs for theirs, ours in OPERATIONS.items()} | {
     "monitored_barrier": "all_reduce_barrier",
     "all_gather_coalesced": "all_gather_into_tensor_coalesced",
 }
-_BACKENDS = ("nccl", "ncclx", "xccl", "rccl")
 _DTYPES = {ours: theirs for theirs, ours in DTYPES.items()}
 _STATES = {OpState.SCHEDULED: "scheduled", OpState.COMPLETED: "completed", OpState.LOST: "completed"}
 
@@ -133,9 +132,9 @@ class _Writer:
 
 
 def _profiling_name(group: Group, signature: Signature, rank: int) -> str:
-    """Gloo's are written as NCCL's: readers expect Gloo's entries to have no states and no p2p."""
+    """Other backends are written as NCCL: torchfrtrace refuses their names, or expects another form."""
     name = (
-        f"{group.backend if group.backend in _BACKENDS else 'nccl'}:{_NAMES.get(signature.op, signature.op)}"
+        f"{group.backend if group.backend in NCCL_LIKE else 'nccl'}:{_NAMES.get(signature.op, signature.op)}"
     )
     if signature.op not in ("send", "recv"):
         return name

@@ -57,12 +57,30 @@ def healthy_with_subgroups(rank):
     dist.barrier()
 
 
-JOBS = (rank_0_skips, two_faults, skips_the_first_use_of_a_group, times_out, healthy_with_subgroups)
+def rank_2_skips_a_batch(rank):
+    def exchange():
+        send = dist.P2POp(dist.isend, torch.ones(4), (rank + 1) % SIZE)
+        return dist.batch_isend_irecv([send, dist.P2POp(dist.irecv, torch.ones(4), (rank - 1) % SIZE)])
+
+    for work in exchange():
+        work.wait()
+    issue().wait()
+    return rank != 2 and exchange()
+
+
+JOBS = (
+    rank_0_skips,
+    two_faults,
+    skips_the_first_use_of_a_group,
+    times_out,
+    healthy_with_subgroups,
+    rank_2_skips_a_batch,
+)
 
 
 def run(job, rank, folder, dumped):
     dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=SIZE)
-    job(rank)
+    _works = job(rank)  # Gloo cancels a send or recv whose Work is dropped.
     (folder / f"rank_{rank}").write_bytes(torch._C._distributed_c10d._dump_fr_trace(True, False, False))
     dumped.wait(120)
     os._exit(0)

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -35,6 +36,15 @@ def recorded(tmp_path_factory):
 def test_dumps_of_real_gloo_jobs(recorded, job, culprits):
     faults = [each for each in verdict(nbflight.load(recorded / job).diagnose()) if each[0] != "straggler"]
     assert sorted(faults) == [("missing", ranks) for ranks in culprits]
+
+
+@pytest.mark.xdist_group("gloo_jobs")
+def test_a_real_batch_that_one_rank_skips(recorded):
+    diagnosis = nbflight.load(recorded / "rank_2_skips_a_batch").diagnose()
+    if tuple(map(int, version("torch").split(".")[:2])) >= (2, 16):
+        assert verdict(diagnosis) == [("missing", [2])]
+    else:
+        assert any("which Gloo's dumps leave out" in note for note in diagnosis.notes)
 
 
 def test_torchfrtrace_reads_an_export(tmp_path):
