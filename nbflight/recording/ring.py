@@ -8,6 +8,9 @@
     log          a ring of bytes with definitions and events, each a checksummed piece of JSON
 
 A record names its group, signature and stack by the position of their definitions in the log.
+
+A reader on another CPU, as on ARM, can see stores in another order than they were made. So every part has
+a checksum, and each checksum covers the id, position or version: what an earlier lap left does not pass.
 """
 
 from __future__ import annotations
@@ -21,7 +24,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-MAGIC = int.from_bytes(b"nbfring1", "little")
+MAGIC = int.from_bytes(b"nbfring2", "little")
 SUFFIX = ".ring"
 GIL_SUFFIX = ".gil"  # Beside the ring: the pipe on which the GIL checker reports.
 
@@ -30,16 +33,20 @@ AT_MAGIC, AT_CAPACITY, AT_HEAD, AT_LOG_HEAD, AT_LOG_CLAIM, AT_HEARTBEAT, AT_WATC
 _AT_SLOT_VERSIONS = 8
 COUNTERS_BYTES = 4096
 
-# Words of a record. Those after CHECK change as the operation goes on; STATE is written last.
+# Words of a record. CHECK is the sum of those before it. Those after it change as the operation goes on.
 ID, GROUP, SIGNATURE, STACK, SEQ, BATCH, ISSUED, CHECK, STARTED, ENDED, GPU, STATE = range(12)
 RECORD_WORDS = 12
 RECORD = struct.Struct(f"{RECORD_WORDS}q")
 FLAGS_SHIFT = 8  # The STATE word holds OpState in its low byte and OpFlag above it.
-CHECK_SALT = 0x5A5A5A5A
+# In the file, the rest of the STATE word is the sum of the id and of the four words that change.
+STATE_BITS = 16
+STATE_MASK = (1 << STATE_BITS) - 1
+SUM_MASK = (1 << 63 - STATE_BITS) - 1
 
 LOG_BYTES = 1 << 21
 MAX_ENTRY_BYTES = LOG_BYTES // 8
 PIECE = struct.Struct("II")  # Length and CRC-32 of the JSON that follows.
+READS = 3  # How often one poll reads something that fails its checksum.
 
 ABOUT, STATUS, ORDERS = range(3)
 SLOT_BYTES = 1 << 16
@@ -51,8 +58,16 @@ def file_size(capacity: int) -> int:
 
 
 def encode(value: Any) -> bytes:
-    body = json.dumps(value, separators=(",", ":")).encode()
-    return PIECE.pack(len(body), zlib.crc32(body)) + body
+    return json.dumps(value, separators=(",", ":")).encode()
+
+
+def checksum(body: bytes, place: int) -> int:
+    """``place`` is the position in the log, or the version of the slot."""
+    return zlib.crc32(body, place & 0xFFFFFFFF)
+
+
+def to_piece(body: bytes, place: int) -> bytes:
+    return PIECE.pack(len(body), checksum(body, place)) + body
 
 
 class RingFile:
@@ -74,20 +89,27 @@ class RingFile:
 
     def write_slot(self, slot: int, value: Any) -> None:
         """Fill the half that is not in use and then switch, so a kill at any point leaves one whole."""
-        piece = encode(value)
+        version = self.slot_version(slot) + 1
+        piece = to_piece(encode(value), version)
         if len(piece) > SLOT_BYTES:
             raise OverflowError(f"{len(piece)} bytes do not fit a slot")
-        version = self.slot_version(slot) + 1
         start = _slot_offset(slot, version)
         self.memory[start : start + len(piece)] = piece
         self.words[_AT_SLOT_VERSIONS + slot] = version
 
     def read_slot(self, slot: int) -> dict[str, Any] | None:
-        """None when it is empty, or was rewritten twice during the read."""
-        start = _slot_offset(slot, self.slot_version(slot))
+        """None when it is empty, or no read of it passed its checksum."""
+        for _ in range(READS if self.slot_version(slot) else 0):
+            version = self.slot_version(slot)
+            if body := self.read_piece(_slot_offset(slot, version), SLOT_BYTES, version):
+                return dict(json.loads(body))
+        return None
+
+    def read_piece(self, start: int, room: int, place: int) -> bytes:
+        """The JSON at that offset, or nothing if it fails its checksum."""
         length, crc = PIECE.unpack_from(self.memory, start)
-        body = self.memory[start + PIECE.size : start + min(PIECE.size + length, SLOT_BYTES)]
-        return dict(json.loads(body)) if length and zlib.crc32(body) == crc else None
+        body = self.memory[start + PIECE.size : start + min(PIECE.size + length, room)]
+        return body if checksum(body, place) == crc else b""
 
     def close(self) -> None:
         self.words.release()

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import os
-import zlib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -23,7 +22,7 @@ class RingUpdate:
     about: dict[str, Any] | None  # None when unchanged, as for status.
     status: dict[str, Any] | None
     entries: list[tuple[int, dict[str, Any]]]  # New in the log, with their positions.
-    records: Table  # New or changed, by id: one row of ring.RECORD_WORDS integers each.
+    records: Table  # New or changed, by id: one row of ring.RECORD_WORDS integers each, with no sum in STATE.
     lost: int  # Operations overwritten before they were read.
     heartbeat_ns: int
     watchdog_ns: int
@@ -45,6 +44,9 @@ class RingReader(ring.RingFile):
         self._versions = {ring.ABOUT: 0, ring.STATUS: 0}
         self._next_id = 0
         self._log_position = 0
+        # The new record that failed its checksum in the last poll, or -1. None before the first poll,
+        # which holds nothing back, because it may be the only one.
+        self._doubted_id: int | None = None
         self._open: Table = np.zeros((0, ring.RECORD_WORDS), np.int64)
 
     def poll(self) -> RingUpdate:
@@ -52,6 +54,8 @@ class RingReader(ring.RingFile):
         # operation read has had its definitions written.
         about, status = self._changed_slot(ring.ABOUT), self._changed_slot(ring.STATUS)
         records, lost = self._read_records()
+        if self._doubted_id == self._next_id:
+            status, self._versions[ring.STATUS] = None, 0
         beats = self.words[ring.AT_HEARTBEAT], self.words[ring.AT_WATCHDOG]
         return RingUpdate(about, status, self._read_log(), records, lost, *beats)
 
@@ -64,28 +68,50 @@ class RingReader(ring.RingFile):
 
     def _read_records(self) -> tuple[Table, int]:
         head, known = self.words[ring.AT_HEAD], self._open
+        doubted_id, self._doubted_id = self._doubted_id, -1
         if head <= self._next_id and not len(known):
             return known, 0
         ids = np.concatenate([known[:, ring.ID], np.arange(max(self._next_id, head - self.capacity), head)])
-        table = self.records()
-        places = ids % self.capacity
-        # The state is written last and read first, so the times that go with it are there.
-        states = table[places, ring.STATE]
-        rows = table[places]
-        rows[:, ring.STATE] = states
-        whole = (rows[:, ring.ID] == ids) & (table[places, ring.ID] == ids)
-        whole &= rows[:, : ring.CHECK].sum(axis=1) ^ ring.CHECK_SALT == rows[:, ring.CHECK]
+        rows, issued, current, overrun = self._read_checked(ids)
+        is_new = ids >= self._next_id
 
-        old, overrun = rows[: len(known)], ~whole[: len(known)]
-        old[overrun] = known[overrun]
-        old[overrun, ring.STATE] = OpState.LOST
+        # An operation whose changing words cannot be trusted stays open, so the next poll reads it again.
+        rows[~current, ring.STARTED :] = 0
+        old, unread = rows[: len(known)], ~(issued & current)[: len(known)]
+        old[unread] = known[unread]
+        old[(overrun & ~issued)[: len(known)], ring.STATE] = OpState.LOST
         changed = old[old[:, ring.STATE] != known[:, ring.STATE]]
-        new = rows[len(known) :][whole[len(known) :]]
+
+        doubted = ids[is_new & ~issued & ~overrun]
+        if len(doubted) and doubted_id not in (None, doubted[0]):
+            head = self._doubted_id = int(doubted[0])  # It gets one more poll, and records come in order.
+        new = rows[is_new & issued & (ids < head)]
         lost = max(head - self._next_id - len(new), 0)
-        current = np.concatenate([old, new])
-        self._open = current[current[:, ring.STATE] & 0xFF <= OpState.STARTED]
+        held = np.concatenate([old, new])
+        self._open = held[held[:, ring.STATE] & 0xFF <= OpState.STARTED]
         self._next_id = max(head, self._next_id)
         return np.concatenate([changed, new]), lost
+
+    def _read_checked(self, ids: Table) -> tuple[Table, Table, Table, Table]:
+        """The records, and three masks: the fixed words pass, the changing words pass, it is overrun."""
+        rows, issued, current = self._read_once(ids)
+        overrun = ids <= self.words[ring.AT_HEAD] - self.capacity
+        for _ in range(ring.READS - 1):
+            again = np.flatnonzero(np.where(issued, ~current, ~overrun))
+            if not len(again):
+                break
+            rows[again], issued[again], current[again] = self._read_once(ids[again])
+            overrun = ids <= self.words[ring.AT_HEAD] - self.capacity
+        return rows, issued, current, overrun
+
+    def _read_once(self, ids: Table) -> tuple[Table, Table, Table]:
+        rows = self.records()[ids % self.capacity]
+        check = rows[:, ring.CHECK]
+        issued = (rows[:, : ring.CHECK].sum(axis=1) == check) & (check != 0)  # Zeros were never written.
+        sums = rows[:, ring.STATE] >> ring.STATE_BITS
+        rows[:, ring.STATE] &= ring.STATE_MASK
+        current = (ids + rows[:, ring.STARTED :].sum(axis=1)) & ring.SUM_MASK == sums
+        return rows, issued & (rows[:, ring.ID] == ids), current
 
     def _read_log(self) -> list[tuple[int, dict[str, Any]]]:
         head, quarter = self.words[ring.AT_LOG_HEAD], ring.LOG_BYTES // 4
@@ -95,19 +121,19 @@ class RingReader(ring.RingFile):
             if position < oldest:
                 position = oldest + -oldest % quarter
                 continue
-            body = self._piece_at(position, quarter - position % quarter)
-            if body is None or position < self.words[ring.AT_LOG_CLAIM] - ring.LOG_BYTES:
-                position += quarter - position % quarter
-                continue
-            entries.append((position, json.loads(body)))
-            position += ring.PIECE.size + len(body)
+            room = quarter - position % quarter
+            if body := self._entry_at(position, room):
+                entries.append((position, json.loads(body)))
+                position += ring.PIECE.size + len(body)
+            elif position + room < head:
+                position += room
+            else:
+                break  # The writer has not left this quarter, so an entry is here. The next poll tries again.
         self._log_position = position
         return entries
 
-    def _piece_at(self, position: int, room: int) -> bytes | None:
-        if room <= ring.PIECE.size:
-            return None
-        start = self.log_offset + position % ring.LOG_BYTES
-        length, crc = ring.PIECE.unpack_from(self.memory, start)
-        body = self.memory[start + ring.PIECE.size : start + min(ring.PIECE.size + length, room)]
-        return body if length and zlib.crc32(body) == crc else None
+    def _entry_at(self, position: int, room: int) -> bytes:
+        for _ in range(ring.READS if room > ring.PIECE.size else 0):
+            if body := self.read_piece(self.log_offset + position % ring.LOG_BYTES, room, position):
+                return body
+        return b""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import struct
 import threading
 from itertools import chain
 from pathlib import Path
@@ -11,15 +12,24 @@ from typing import Any
 import numpy as np
 
 from nbflight.recording import ring
-from nbflight.recording.ring import AT_HEAD, CHECK_SALT, FLAGS_SHIFT, RECORD, RECORD_WORDS, RECORDS_OFFSET
+from nbflight.recording.ring import (
+    AT_HEAD,
+    FLAGS_SHIFT,
+    RECORD,
+    RECORDS_OFFSET,
+    STATE_BITS,
+    SUM_MASK,
+)
 from nbflight.recording.states import OpState
 
 _pack, _RECORD_BYTES = RECORD.pack_into, RECORD.size
-_FIRST_WORD = RECORDS_OFFSET // 8
+_pack_changing, _CHANGING_OFFSET = struct.Struct("4q").pack_into, 8 * ring.STARTED
+# The STATE word of a new record with these flags, but for its id. A look-up costs less than the sum.
+_SCHEDULED = [(flags << STATE_BITS | flags) << FLAGS_SHIFT for flags in range(256)]
 
 
 class RingWriter(ring.RingFile):
-    """Callers hold ``lock`` around ``define`` and ``append``; the other methods take it themselves."""
+    """Callers hold ``lock`` around ``define``, ``append`` and ``update``; the others take it themselves."""
 
     def __init__(self, path: Path, capacity: int, about: dict[str, Any]) -> None:
         unfinished = path.with_suffix(".new")
@@ -48,20 +58,21 @@ class RingWriter(ring.RingFile):
         return position
 
     def log(self, entry: dict[str, Any]) -> int:
-        piece = ring.encode(entry)
-        if len(piece) > ring.MAX_ENTRY_BYTES:
-            raise OverflowError(f"{len(piece)} bytes do not fit a log entry")
+        body = ring.encode(entry)
+        size = ring.PIECE.size + len(body)
+        if size > ring.MAX_ENTRY_BYTES:
+            raise OverflowError(f"{size} bytes do not fit a log entry")
         quarter = ring.LOG_BYTES // 4
         with self.lock:
             position = self._log_head
-            if (position + len(piece)) // quarter != position // quarter:
+            if (position + size) // quarter != position // quarter:
                 # No entry straddles a quarter, so a reader that fell behind finds a start at each.
                 # A zero length tells one that kept up to skip there.
                 self._put(position, bytes(min(ring.PIECE.size, -position % quarter)))
                 position += -position % quarter
                 self.defined.clear()
-            self._put(position, piece)
-            self._log_head = self.words[ring.AT_LOG_HEAD] = position + len(piece)
+            self._put(position, ring.to_piece(body, position))
+            self._log_head = self.words[ring.AT_LOG_HEAD] = position + size
         return position
 
     def _put(self, position: int, data: bytes) -> None:
@@ -74,32 +85,28 @@ class RingWriter(ring.RingFile):
     ) -> int:
         """Write a scheduled operation and return its id. It counts only once the head has moved."""
         id_ = self.head
-        check = (id_ + group + signature + stack + seq + batch + now) ^ CHECK_SALT
+        check = id_ + group + signature + stack + seq + batch + now
         offset = RECORDS_OFFSET + id_ % self.capacity * _RECORD_BYTES
-        state = flags << FLAGS_SHIFT
+        state = _SCHEDULED[flags] + (id_ << STATE_BITS)
         _pack(self.memory, offset, id_, group, signature, stack, seq, batch, now, check, 0, 0, 0, state)
         self.head = self.words[AT_HEAD] = id_ + 1
         return id_
 
     def update(self, id_: int, state: int, flags: int, started: int, ended: int = 0, gpu: int = 0) -> None:
-        words = self.words
-        at = _FIRST_WORD + id_ % self.capacity * RECORD_WORDS
-        with self.lock:
-            if words[at] == id_:
-                words[at + ring.STARTED] = started
-                words[at + ring.ENDED] = ended
-                words[at + ring.GPU] = gpu
-                words[at + ring.STATE] = state | flags << FLAGS_SHIFT
+        offset = RECORDS_OFFSET + id_ % self.capacity * _RECORD_BYTES
+        state |= flags << FLAGS_SHIFT
+        state |= ((id_ + state + gpu + started + ended) & SUM_MASK) << STATE_BITS
+        if self.words[offset >> 3] == id_:
+            _pack_changing(self.memory, offset + _CHANGING_OFFSET, started, ended, gpu, state)
 
     def complete(self, rows: list[tuple[int, int, int, int]]) -> None:
         """Each row is an id, its flags, when it started and its time on the GPU."""
-        table = self.records()
         columns = np.fromiter(chain.from_iterable(rows), np.int64, 4 * len(rows)).reshape(-1, 4)
+        ids, flags, started, gpu = columns.T
+        ended, state = started + gpu, flags << FLAGS_SHIFT | int(OpState.COMPLETED)
+        state |= ((ids + state + gpu + started + ended) & SUM_MASK) << STATE_BITS
+        changing = np.array([started, ended, gpu, state]).T
+        table, places = self.records(), ids % self.capacity
         with self.lock:
-            ids, flags, started, gpu = columns[
-                table[columns[:, 0] % self.capacity, ring.ID] == columns[:, 0]
-            ].T
-            places = ids % self.capacity
-            table[places, ring.STARTED], table[places, ring.GPU] = started, gpu
-            table[places, ring.ENDED] = started + gpu
-            table[places, ring.STATE] = flags << FLAGS_SHIFT | OpState.COMPLETED
+            held = table[places, ring.ID] == ids
+            table[places[held], ring.STARTED :] = changing[held]

@@ -74,6 +74,79 @@ def test_a_torn_record_is_not_read_as_data(tmp_path):
     assert (list(update.records[:, ring.ID]), update.lost) == ([0, 2, 3], 1)
 
 
+@pytest.fixture
+def pair(tmp_path):
+    writer, reader = RingWriter(tmp_path / "a.ring", 4, {}), RingReader(tmp_path / "a.ring")
+    reader.poll()
+    return writer, reader
+
+
+def states(update):
+    return update.records[:, [ring.ID, ring.STATE, ring.ENDED]].tolist()
+
+
+@pytest.mark.parametrize("was_read_open", [False, True])
+def test_a_word_that_arrives_late_is_neither_believed_nor_lost(pair, was_read_open):
+    writer, reader = pair
+    for word in range(ring.RECORD_WORDS):
+        id_ = append(writer)
+        seen = states(reader.poll()) if was_read_open else []
+        writer.update(id_, OpState.COMPLETED, 0, 5, 7, 2)
+        writer.records()[id_ % 4, word] += 1
+        early = reader.poll()
+        assert (seen + states(early), early.lost) in (([], 0), ([[id_, OpState.SCHEDULED, 0]], 0))
+        writer.records()[id_ % 4, word] -= 1
+        late = reader.poll()
+        assert (states(late), late.lost) == ([[id_, OpState.COMPLETED, 7]], 0)
+
+
+def test_the_end_of_the_lap_before_is_not_taken_for_a_new_operations(pair):
+    writer, reader = pair
+    for _ in range(4):
+        writer.update(append(writer), OpState.COMPLETED, 0, 5, 7, 2)
+    reader.poll()
+    stale = writer.records()[0, ring.STARTED :].copy()
+    append(writer)
+    writer.records()[0, ring.STARTED :] = stale
+    assert states(reader.poll()) == [[4, OpState.SCHEDULED, 0]]
+
+
+def test_a_damaged_record_holds_up_those_after_it_and_the_status_for_one_poll(pair):
+    writer, reader = pair
+    for _ in range(3):
+        append(writer)
+    writer.write_slot(ring.STATUS, {"state": "idle"})
+    writer.records()[1, ring.SEQ] = 99
+    polls = [
+        (each.records[:, ring.ID].tolist(), each.lost, each.status) for each in (reader.poll(), reader.poll())
+    ]
+    assert polls == [([0], 0, None), ([2], 1, {"state": "idle"})]
+
+
+def test_a_log_entry_that_arrives_late_is_read_by_the_next_poll(pair):
+    writer, reader = pair
+    positions = [writer.log({"n": number}) for number in range(3)]
+    last_byte = writer.log_offset + positions[2] - 1
+    writer.memory[last_byte] ^= 1
+    assert [entry["n"] for _, entry in reader.poll().entries] == [0]
+    writer.memory[last_byte] ^= 1
+    assert [entry["n"] for _, entry in reader.poll().entries] == [1, 2]
+
+
+def test_a_slot_whose_version_arrives_first_does_not_give_an_old_value(pair):
+    writer, reader = pair
+    for number in range(2):
+        writer.write_slot(ring.STATUS, {"n": number})
+    assert reader.poll().status == {"n": 1}
+    slots = slice(ring.COUNTERS_BYTES, ring.RECORDS_OFFSET)
+    before = writer.memory[slots]
+    writer.write_slot(ring.STATUS, {"n": 2})
+    after, writer.memory[slots] = writer.memory[slots], before
+    assert reader.poll().status is None
+    writer.memory[slots] = after
+    assert reader.poll().status == {"n": 2}
+
+
 def write_for_ever(path):
     writer = RingWriter(path, 64, {"rank": 0})
     while True:
@@ -102,6 +175,6 @@ def test_a_ring_is_whole_while_it_is_written_and_after_its_writer_is_killed(tmp_
 
 
 def test_a_file_that_is_no_ring_is_refused(tmp_path):
-    (tmp_path / "a.ring").write_bytes(b"nbfring1" + bytes(100))
+    (tmp_path / "a.ring").write_bytes(ring.MAGIC.to_bytes(8, "little") + bytes(100))
     with pytest.raises(ValueError, match="not a whole ring file"):
         RingReader(tmp_path / "a.ring")
