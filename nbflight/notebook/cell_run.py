@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import math
 import time
-from contextlib import suppress
+from contextlib import closing, suppress
 from typing import Any, NoReturn
 
-from nbflight.diagnosis.wording import ranks_do, sentence
 from nbflight.errors import Aborted, FlightError
 from nbflight.notebook import prompts, recovery
 from nbflight.notebook.bulletin import faults_in, waiting_ranks
@@ -16,11 +15,14 @@ from nbflight.notebook.failures import RankError, concise
 from nbflight.notebook.interrupts import GRACE_S, INTERRUPTED, SURE_AFTER_S, WAY_OUT
 from nbflight.notebook.kernels import Kernel
 from nbflight.notebook.outcomes import Outcomes
+from nbflight.notebook.stopping import Stopping
 from nbflight.notebook.watch import Watch
-from nbflight.rank.steps import out_of_step
+from nbflight.rank.steps import left_mid_step, out_of_step, stopped_between_steps
 
 _SETTLE_S = 2.0
 _ERROR_HOLD_S = 1.0  # Ranks that fail within this time of each other share one traceback.
+_OUT_OF_STEP = "The ranks are now out of step. Run `%flight abort` before their next collective."
+_BETWEEN_STEPS = "Every rank stopped at the end of a training step, so training can go on."
 
 
 class CellRun:
@@ -29,21 +31,19 @@ class CellRun:
         self._kernels = [watch.job.kernels[rank] for rank in ranks]
         self._left_out = [each for each in watch.job.kernels.values() if each.free and each.rank not in ranks]
         self._attended = bool(getattr(getattr(shell, "kernel", None), "_allow_stdin", True))
-        self._interrupts = 0
-        self._interrupted_at = self._failed_at = math.inf
-        self._to_interrupt: list[Kernel] = []
-        self._warned = False
+        self._failed_at = math.inf
 
     def run(self, code: str) -> None:
         watch = self._watch
         if watch.interrupts:
             raise concise(KeyboardInterrupt("the cell was not run"))
-        self._send(code)
-        self._outcomes = Outcomes(self._kernels)
-        watch.way_out, watch.before_news = WAY_OUT * self._attended, self._show_causes
-        while self._busy and not watch.abort:
-            watch.tick()
-            self._attend()
+        with closing(Stopping(watch, self._kernels)) as self._stopping:
+            self._send(code)
+            self._outcomes = Outcomes(self._kernels)
+            watch.way_out, watch.before_news = WAY_OUT * self._attended, self._show_causes
+            while self._busy and not watch.abort:
+                watch.tick()
+                self._attend()
         watch.way_out, watch.before_news = "", lambda: None
         self._end()
 
@@ -66,9 +66,9 @@ class CellRun:
             if time.monotonic() - self._failed_at > _ERROR_HOLD_S:
                 self._watch.look()  # The errors may be an abort's doing.
                 self._show_errors()
-        self._pass_on_interrupt()
+        self._stopping.attend()
         asking = next((kernel for kernel in self._busy if kernel.request.prompt), None)
-        if asking and not self._to_interrupt and not self._watch.abort:
+        if asking and not self._stopping.is_pending and not self._watch.abort:
             prompts.relay(self._watch, asking)
         if not self._attended and not self._watch.abort:
             self._fail_if_hopeless()
@@ -83,25 +83,6 @@ class CellRun:
         if self._busy and not self._watch.abort and (lines := self._outcomes.take_tracebacks(early=True)):
             self._watch.transcript.say("\n".join(lines))
         self._failed_at = math.inf
-
-    def _pass_on_interrupt(self) -> None:
-        watch, now = self._watch, time.monotonic()
-        again = watch.interrupts > self._interrupts
-        if again and not self._interrupts:
-            self._interrupted_at, self._to_interrupt, watch.verdicts = now, self._busy, False
-        self._interrupts = watch.interrupts
-        for kernel in [kernel for kernel in self._to_interrupt if kernel.request.begun or not kernel.busy]:
-            self._to_interrupt.remove(kernel)  # Before it has begun, a kernel would not hear it.
-            kernel.request.prompt = None
-            kernel.interrupt()
-        if now - self._interrupted_at < GRACE_S or not self._busy:
-            return
-        if waiting_ranks(watch.status, SURE_AFTER_S) or (again and self._warned):
-            recovery.abort(watch, INTERRUPTED)
-        elif not self._warned:
-            self._warned = watch.verdicts = True
-            late = ranks_do([kernel.rank for kernel in self._busy], "has", "have")
-            watch.transcript.say(sentence(f"{late} not stopped yet. Interrupt again to abort"))
 
     def _fail_if_hopeless(self) -> None:
         """Nobody can press Abort under nbconvert, and waiting cannot mend a proven fault."""
@@ -121,15 +102,28 @@ class CellRun:
             watch.transcript.write(rank, "stderr", "\n".join(traceback) + "\n")
         watch.look()
         watch.until(lambda: watch.abort or not (self._sitting_out() or self._unjudged()), _SETTLE_S)
-        tangled = False
+        was_interrupted, counts = self._stopping.has_begun, []
         with suppress(FlightError):  # An abort or a death has come between, and is the news.
-            tangled = outcomes.failed and not watch.abort and self._out_of_step()
-        if tangled and self._interrupts:
+            counts = self._counts() if (outcomes.failed or was_interrupted) and not watch.abort else []
+        tangled = bool(counts) and out_of_step(counts)
+        if tangled and was_interrupted:
             recovery.abort(watch, f"{INTERRUPTED}, which left the ranks out of step")
         if watch.abort:
             raise Aborted("\n".join(recovery.conclude(watch)))
+        notes = [_OUT_OF_STEP] if tangled else self._settle(counts)
         if outcomes.failed:
-            self._fail(tangled)
+            self._fail(notes)
+        if notes:
+            watch.transcript.say("\n".join(notes))
+        if self._stopping.is_pending and not any(each["has_stopped"] for each in counts):
+            raise concise(KeyboardInterrupt("the cell had run to its end"))
+
+    def _settle(self, counts: list[dict[str, Any]]) -> list[str]:
+        """See that training can go on in the next cell. Returns what the user must know."""
+        own = [counts[kernel.rank] for kernel in self._kernels] if counts else []
+        if left_mid_step(own, self._outcomes.raised_alike and not self._stopping.has_begun):
+            return recovery.settle(self._watch)
+        return [_BETWEEN_STEPS] if own and stopped_between_steps(own) else []
 
     def _sitting_out(self) -> bool:
         return any(kernel.busy for kernel in self._left_out)
@@ -139,12 +133,12 @@ class CellRun:
         all_went_on = len(self._kernels) == len(self._job.kernels) and not self._outcomes.failed
         return all_went_on and self._job.bulletin.suspects
 
-    def _out_of_step(self) -> bool:
+    def _counts(self) -> list[dict[str, Any]]:
+        """How far each rank has come, or [] if some cannot be asked."""
         watch, job = self._watch, self._job
-        kernels = list(job.kernels.values())
-        if job.lost or not all(kernel.free for kernel in kernels):
-            return False
-        deadline = min(self._interrupted_at + GRACE_S, time.monotonic() + SURE_AFTER_S)
+        if job.lost or not all(kernel.free for kernel in job.kernels.values()):
+            return []
+        deadline = min(self._stopping.signalled_at + GRACE_S, time.monotonic() + SURE_AFTER_S)
         while True:
             counts = recovery.on_all(watch, "counts")
             if not any(count["open"] for count in counts) or time.monotonic() > deadline:
@@ -152,9 +146,9 @@ class CellRun:
             watch.tick()  # A GPU may still be working through what was queued.
         if any(count["broken"] for count in counts):  # The monitor is about to rebuild after a timeout.
             watch.until(lambda: watch.abort, SURE_AFTER_S)
-        return out_of_step(counts)
+        return counts
 
-    def _fail(self, tangled: bool) -> NoReturn:
+    def _fail(self, notes: list[str]) -> NoReturn:
         outcomes = self._outcomes
         dead = [kernel.rank for kernel in self._kernels if kernel.returncode is not None]
         advice = [recovery.offer(self._watch, dead)] if dead else []
@@ -162,8 +156,6 @@ class CellRun:
             f"`{name}` is defined in the notebook, not on the ranks. `%flight push {name}` copies it to them."
             for name in sorted(outcomes.undefined_names() & self._shell.user_ns.keys())
         ]
-        if tangled:
-            advice.append("The ranks are now out of step. Run `%flight abort` before their next collective.")
         error = KeyboardInterrupt() if outcomes.only_interrupted else RankError(outcomes.summary())
         lines = outcomes.take_tracebacks(early=False) or [f"\x1b[31mRankError\x1b[0m: {error}"]
-        raise concise(error, lines + advice)
+        raise concise(error, lines + advice + notes)

@@ -36,6 +36,15 @@ class Outcomes:
             error["ename"] == "KeyboardInterrupt" for error in self._errors().values()
         )
 
+    @property
+    def raised_alike(self) -> bool:
+        """True if every rank raised at the same line."""
+        errors = self._errors()
+        return (
+            len(errors) == len(self._kernels)
+            and len({tuple(each["traceback"][:-1]) for each in errors.values()}) == 1
+        )
+
     def undefined_names(self) -> set[str]:
         messages = [error["evalue"] for error in self._errors().values() if error["ename"] == "NameError"]
         return set(re.findall(r"name '(\w+)' is not defined", "\n".join(messages)))

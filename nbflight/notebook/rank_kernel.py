@@ -14,7 +14,7 @@ from contextlib import suppress
 from functools import partial
 from importlib import import_module
 from traceback import walk_tb
-from types import TracebackType
+from types import FrameType, TracebackType
 from typing import Any
 
 from ipykernel import kernelapp
@@ -133,11 +133,11 @@ class RankShell(ZMQInteractiveShell):
         self._interrupted = False
         signal.signal(signal.SIGINT, self._interrupt)
 
-    def _interrupt(self, *_: object) -> None:
+    def _interrupt(self, _number: int, frame: FrameType | None) -> None:
         """Raised in the kernel's own code, it would cost the notebook its reply."""
         self._interrupted = True
         if self._interruptible:
-            raise KeyboardInterrupt
+            _member().interrupt(frame)
 
     async def run_ast_nodes(self, nodelist: Any, cell_name: str, *arguments: Any, **options: Any) -> Any:
         running = super().run_ast_nodes(nodelist, cell_name, *arguments, **options)
@@ -178,9 +178,11 @@ def _drop_own_frames(traceback: TracebackType | None) -> None:
 
 def _release_connections(traceback: TracebackType | None) -> None:
     """A traceback is kept for %debug. If it held a half-used connection, a loader's worker would wait on
-    that for ever, and the next epoch on the worker."""
+    that for ever. Nor must it keep alive the workers that a loader has given up."""
     for frame, _ in walk_tb(traceback):
-        if frame.f_globals.get("__name__", "").startswith("multiprocessing."):
+        if frame.f_globals.get("__name__", "").startswith(
+            ("multiprocessing.", "torch.utils.data.dataloader")
+        ):
             with suppress(RuntimeError):  # It is still running.
                 frame.clear()
 

@@ -74,6 +74,11 @@ def conclude(watch: Watch) -> list[str]:
     return abort_lines(state) + _rebuild(watch)
 
 
+def settle(watch: Watch) -> list[str]:
+    """After a cell that left a training step half done, with no operation open: no abort is needed."""
+    return _rebuild(watch)
+
+
 def restart(watch: Watch, ranks: Sequence[int]) -> None:
     job, watch.verdicts = watch.job, False
     for rank in ranks:

@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 SIGNAL = signal.SIGRTMIN + 7  # Launchers and schedulers have claimed the usual ones.
 QUIET_S = 0.2
 _QUIET_BYTES = 1 << 20
+_WAKING_S = 2.0  # After a freeze, the watchdog can see an operation's end this long before the order is read.
 
 
 @dataclass
@@ -41,6 +42,7 @@ class Abort:
     phase: str = ""
     backlog: list[tuple[Gpu, Event]] = field(default_factory=list)  # Marks in the work queued at the cut.
     moved_at: float = -math.inf
+    seen_at: float = field(default_factory=time.monotonic)
     reached_main: bool = False
     is_restoring: bool = False
     restored: bool = False
@@ -69,10 +71,16 @@ class Aborter:
         if self._latest is not None and order["phase"] == "cut":
             self._latest.cut_ordered.set()
 
+    def missed_hold(self) -> bool:
+        """True if peers may have been cut, and an operation on the GPU has ended since, perhaps wrongly."""
+        abort = self._latest
+        is_late = abort is not None and abort.cut_ordered.is_set()
+        return abort is not None and is_late and self._session.tracker.finished_at > abort.seen_at - _WAKING_S
+
     def resume(self) -> None:
         """Take new operations again. A notebook's ranks wait for this, to begin again together."""
         if self.refusing is not None:
-            self._restore()
+            self.restore()
             self.refusing = None
 
     def admit(self) -> None:
@@ -176,13 +184,15 @@ class Aborter:
                 return  # The abort's thread signals again.
         self._restore_all()
         if self._is_program(frame):
+            for library in self._session.libraries:
+                self._session.guarded(library.note_interruption, frame)
             raise Aborted(abort.reason) from None
 
     def _restore_all(self) -> None:
         for session in self._sessions:
-            session.aborter._restore()
+            session.aborter.restore()
 
-    def _restore(self) -> None:
+    def restore(self) -> None:
         """Keeps the main thread still while state is rescued, and puts that state back."""
         abort = self.refusing
         if abort is None or abort.restored:

@@ -4,17 +4,22 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 from nbflight.diagnosis.wording import rank_list
+from nbflight.rank import repair_plan
+from nbflight.rank.repair_plan import State
 
 Report = dict[str, Any]
+
+_MAX_NAMES = 20
 
 
 def explain(reports: list[Report]) -> list[str]:
     """The warnings come first."""
-    parts = _losses, _replicas, _shards, _helpers, _written, _kept
-    return [sentence for part in parts for sentence in part(reports)]
+    states = [report["state"] for report in reports if "state" in report]
+    warnings = [*_losses(reports), *differences(states, in_notebook=True), *_untrusted(reports)]
+    return [*warnings, *_left_ahead(reports), *_kept(reports)]
 
 
 def _by_value(pairs: Iterable[tuple[int, Any]]) -> dict[Any, list[int]]:
@@ -30,18 +35,31 @@ def _having(reports: list[Report], key: str) -> dict[Any, list[int]]:
 
 
 def _names(names: Iterable[str]) -> str:
-    return ", ".join(f"`{name}`" for name in names)
+    quoted = [f"`{name}`" for name in names]
+    more = f" and {len(quoted) - _MAX_NAMES} more" if len(quoted) > _MAX_NAMES else ""
+    return ", ".join(quoted[:_MAX_NAMES]) + more
+
+
+def _sides(values: Iterable[tuple[int, Any]]) -> str:
+    """Who has which value, or "" if all have the same."""
+    sides = _by_value(values)
+    return (
+        "; ".join(f"{rank_list(ranks)}: {value}" for value, ranks in sides.items()) if len(sides) > 1 else ""
+    )
 
 
 def _losses(reports: list[Report]) -> Iterator[str]:
     for reason, ranks in _having(reports, "lost").items():
-        at_risk = sorted(
-            {name for report in reports if report["rank"] in ranks for name in report["at_risk"]}
+        own = [report for report in reports if report["rank"] in ranks]
+        at_risk = sorted({name for report in own for name in report["at_risk"]})
+        advice = (
+            "Compute or load again what was not copied from another rank."
+            if all(report.get("was_given_model") for report in own)
+            else "Load a checkpoint."
         )
         yield (
             f"{_names(at_risk) or 'Models and optimizers'} could not be rescued on {rank_list(ranks)}: "
-            f"{reason}. Work queued behind the hang may have written wrong values to them. Load a checkpoint "
-            "or, for DDP, copy them from a rank that is whole with `%flight repair --from RANK`."
+            f"{reason}. Work queued behind the hang may have written wrong values to them. {advice}"
         )
     if ranks := _having(reports, "half_stepped").get(True, []):
         yield (
@@ -50,6 +68,11 @@ def _losses(reports: list[Report]) -> Iterator[str]:
         )
     if ranks := _having(reports, "graphs").get(True, []):
         yield f"On {rank_list(ranks)}, CUDA graphs with collectives in them were reset: capture them again."
+    for places, ranks in _having(reports, "raw").items():
+        yield (
+            f"On {rank_list(ranks)}, NCCL's raw communicator was taken at {', '.join(places)}. The abort has "
+            "destroyed it, and using it can crash the rank: set that code up again."
+        )
     for models, ranks in _having(reports, "unmended").items():
         yield f"On {rank_list(ranks)}, {', '.join(models)} could not be reset: wrap the model again."
     for strayed in _having(reports, "strayed"):
@@ -66,81 +89,80 @@ def _losses(reports: list[Report]) -> Iterator[str]:
         )
 
 
-class _Copy(NamedTuple):
-    """One rank's replica."""
-
-    was_lost: bool
-    was_torn: bool
-    rank: int
-    name: str
-    digest: int
-
-
-def _replicas(reports: list[Report]) -> Iterator[str]:
-    models = defaultdict(list)
-    for report in reports:
-        for name, replica in report.get("replicas", {}).items():
-            was_torn = bool(report.get("half_stepped") or name in report.get("written", ()))
-            copy = _Copy(bool(report.get("lost")), was_torn, report["rank"], name, replica["digest"])
-            models[replica["identity"], tuple(replica["ranks"])].append(copy)
-    for (_, members), copies in models.items():
-        counts = Counter(copy.digest for copy in copies)
-        copies.sort(key=lambda copy: (copy.was_lost, copy.was_torn, -counts[copy.digest], copy.rank))
-        sides = list(_by_value((copy.rank, copy.digest) for copy in copies).values())
-        name, repair = copies[0].name, f"`%flight repair --from {copies[0].rank}`"
-        if len(sides) > 1:
+def differences(states: list[State], in_notebook: bool) -> Iterator[str]:
+    """What still differs between the ranks, since no rank was plainly right."""
+    for copies in repair_plan.replicas_by_model(states).values():
+        counts = Counter(copy["digest"] for copy in copies)
+        copies.sort(key=lambda copy: (not copy["is_sound"], -counts[copy["digest"]], copy["rank"]))
+        sides = list(_by_value((copy["rank"], copy["digest"]) for copy in copies).values())
+        name, repair = copies[0]["name"], f"`%flight repair --from {copies[0]['rank']}`"
+        if len(sides) > 1 and not any(copy["steps_alone"] for copy in copies):
             yield (
                 f"The replicas of `{name}` differ, in weights or optimizer state: "
-                f"{' against '.join(map(rank_list, sides))}. {repair} makes them one again."
+                f"{' against '.join(map(rank_list, sides))}. "
+                + (f"{repair} makes them one again." if in_notebook else "Load a checkpoint.")
             )
-        if lacking := sorted(set(members) - {copy.rank for copy in copies}):
+        if in_notebook and (lacking := sorted(set(copies[0]["ranks"]) - {copy["rank"] for copy in copies})):
             yield (
                 f"`{name}` is missing on {rank_list(lacking)}. Build it and its optimizer there, and "
                 "wrap it on all its ranks with `init_sync=False`, or the first rank's weights replace the "
                 f"others'. Then run {repair}."
             )
+    for optimizers in repair_plan.complete_optimizers(states).values():
+        name = optimizers[0]["name"]
+        if optimizers[0]["is_sharded"] and (
+            steps := _sides((each["rank"], each["steps"]) for each in optimizers)
+        ):
+            yield (
+                f"`{name}` has not taken the same number of steps on every rank ({steps}), so the shards "
+                "of its model are from different steps. No rank has a copy of another's shard: load a "
+                "checkpoint if that matters."
+            )
+        all_helpers = zip(*(each["helpers"] for each in optimizers), strict=False)
+        for helper, helpers in zip(optimizers[0]["helper_names"], all_helpers, strict=False):
+            if places := _sides(zip((each["rank"] for each in optimizers), helpers, strict=True)):
+                advice = " `%flight repair --from RANK` copies it." if in_notebook else ""
+                yield f"`{helper}` differs between ranks ({places}).{advice}"
 
 
-def _disagreements(reports: list[Report], key: str) -> Iterator[tuple[str, str]]:
-    """Each name whose value differs between the ranks that have it, and who has which."""
-    for name in sorted({name for report in reports for name in report.get(key, {})}):
-        values = _by_value((each["rank"], each[key][name]) for each in reports if name in each.get(key, {}))
-        if len(values) > 1:
-            yield name, "; ".join(f"{rank_list(ranks)}: {value}" for value, ranks in values.items())
-
-
-def _shards(reports: list[Report]) -> Iterator[str]:
-    for name, sides in _disagreements(reports, "steps"):
-        yield (
-            f"`{name}` has not taken the same number of steps on every rank ({sides}), so the shards "
-            "of its model are from different steps. No rank has a copy of another's shard: load a "
-            "checkpoint if that matters."
-        )
-
-
-def _helpers(reports: list[Report]) -> Iterator[str]:
-    for name, sides in _disagreements(reports, "helpers"):
-        yield (
-            f"`{name}` differs between ranks ({sides}). If it serves a DDP model, "
-            "`%flight repair --from RANK` copies it too."
-        )
-
-
-def _written(reports: list[Report]) -> Iterator[str]:
-    replicated = {name for report in reports for name in report.get("replicas", {})}
+def _untrusted(reports: list[Report]) -> Iterator[str]:
     for names, ranks in _having(reports, "written").items():
         yield f"Do not trust {_names(names)} on {rank_list(ranks)}: an aborted operation was writing there."
-        if models := sorted(replicated.intersection(names)):
-            yield f"`%flight repair --from RANK` copies {_names(models)} from a rank that is whole."
+    for names, ranks in _having(reports, "computed").items():
+        yield f"Do not trust {_names(names)} on {rank_list(ranks)}: that may have been made behind the hang."
+    for names, ranks in _having(reports, "unsaved").items():
+        yield (
+            f"There was no room or time to rescue {_names(names)} on {rank_list(ranks)}. "
+            "If work that was queued behind the hang writes there, the values are wrong."
+        )
     if ranks := _having(reports, "queued").get(True, []):
-        yield f"Whatever else {rank_list(ranks)} computed on the GPU behind the hang may hold wrong values."
+        yield f"CuPy arrays that {rank_list(ranks)} computed behind the hang may hold wrong values."
+
+
+def _left_ahead(reports: list[Report]) -> Iterator[str]:
+    """The variables that count steps, and which only the user can set back."""
+    for moves, ranks in _having(reports, "ahead").items():
+        yield f"On {rank_list(ranks)}, the loop ran ahead: {', '.join(moves)} at the dropped step."
+    for names, ranks in _having(reports, "loaders").items():
+        yield f"On {rank_list(ranks)}, {_names(names)} has already given the dropped step's batch."
+    has_trained = any(report.get("repaired") or report.get("rewound") for report in reports)
+    counters = [report.get("counters", {}) for report in reports if has_trained]
+    if counters and not _having(reports, "ahead"):
+        for name in sorted(set.intersection(*map(set, counters))):
+            values = [(report["rank"], report["counters"][name]) for report in reports]
+            is_rank = all(rank == value for rank, value in values)
+            if max(value for _, value in values) - min(value for _, value in values) == 1 and not is_rank:
+                yield f"`{name}` differs by one ({_sides(values)}). If it counts steps, make it equal."
 
 
 def _kept(reports: list[Report]) -> Iterator[str]:
+    yield from dict.fromkeys(sentence for report in reports for sentence in report.get("repaired", ()))
     if ranks := [report["rank"] for report in reports if report.get("rescued")]:
-        yield f"Parameters, buffers and optimizer state on {rank_list(ranks)} are as they were at the hang."
+        yield f"Models, optimizers and other tensors on {rank_list(ranks)} are as they were at the hang."
     for count, ranks in _having(reports, "undone").items():
         steps = "1 queued optimizer step was" if count == 1 else f"{count} queued optimizer steps were"
-        yield f"On {rank_list(ranks)}, {steps} undone, with the schedulers' steps; loop counters were not."
-    if _having(reports, "gradients"):
-        yield "The gradients of the unfinished step were dropped."
+        yield f"On {rank_list(ranks)}, {steps} undone, with the schedulers' steps."
+    if _having(reports, "rewound"):
+        yield "The unfinished step was dropped, with its gradients, random draws and running statistics."
+    elif _having(reports, "gradients"):
+        yield "The gradients were dropped."

@@ -31,6 +31,8 @@ def rank_environment(backend: str, rank: int, shared: bool) -> dict[str, str]:
     # Inductor's own launcher keeps the GIL while the launch queue is full, so that no abort could begin.
     # Triton's lets it go.
     local |= {_STATIC_LAUNCHER: os.environ.get(_STATIC_LAUNCHER, "0")}
+    # NVIDIA's guide to aborting within a process requires that NVLink SHARP is off.
+    local |= {"NCCL_NVLS_ENABLE": os.environ.get("NCCL_NVLS_ENABLE", "0")}
     return local | (sharing_environment(rank) if backend == "nccl" and shared else {})
 
 

@@ -26,6 +26,7 @@ class GpuTracker:
         self._polling = threading.Lock()
         self._captured_at = -1e9
         self._moved_at = monotonic()
+        self.finished_at = -1e9  # When an operation's end was last seen.
         # Set while an abort rescues state and cuts: nothing may then ask CUDA or NCCL with the GIL held.
         self.is_cautious = False
 
@@ -79,7 +80,7 @@ class GpuTracker:
                     gpu, [each for each in self._open if each.gpu is gpu and each.state <= STARTED]
                 )
             if finished != self._recorder.finished:
-                self._moved_at = monotonic()
+                self._moved_at = self.finished_at = monotonic()
         finally:
             self._polling.release()
 

@@ -8,6 +8,7 @@ import time
 from collections import Counter
 from datetime import timedelta
 from itertools import filterfalse
+from types import FrameType
 from typing import Any
 
 import torch
@@ -18,13 +19,14 @@ from nbflight.monitor.jobs import JobFolder
 from nbflight.rank import autostart, cuda_driver
 from nbflight.rank import session as sessions
 from nbflight.rank.environment import environment
-from nbflight.rank.pytorch import replicas, tap
-from nbflight.rank.pytorch.inventory import Inventory
+from nbflight.rank.pytorch import tap
 from nbflight.rank.pytorch.private import backends, c10d, models
+from nbflight.rank.pytorch.repair import Repair, gather_states
 from nbflight.rank.pytorch.world import World
 from nbflight.rank.recorder import COLLECTIVES
 from nbflight.rank.session import Session
 from nbflight.rank.stacks import MAX_TEXT
+from nbflight.rank.stopper import Stopper
 from nbflight.recording.states import RankState
 
 
@@ -48,6 +50,7 @@ def join(
         ) from None
     session.in_notebook = session.has_cells = session.takes_over = True
     session.namespace, session.epoch = namespace, epoch
+    session.stopper = Stopper(session, finish_cell)
     sizes = dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(world_size))
     os.environ.update(sizes, RANK=str(rank), LOCAL_RANK=str(rank if gpu is None else gpu))
     autostart.record()
@@ -99,10 +102,22 @@ def _session() -> Session:
     return sessions.active[0]
 
 
+def _stopper() -> Stopper:
+    stopper = _session().stopper
+    assert stopper is not None
+    return stopper
+
+
 def begin_cell(number: int, cell_id: str = "", source: str = "") -> None:
     session, file, lines = _session(), f"<cell {number}>", source.rstrip().splitlines() or [""]
     session.status.end_of_cell = [[file, len(lines), "<end of the cell>", lines[-1].strip()[:MAX_TEXT]]]
     session.begin_cell(number, file, source, cell_id)
+    _stopper().begin_cell()
+
+
+@c10d.untraced
+def interrupt(frame: FrameType | None) -> None:
+    _stopper().interrupt(frame)
 
 
 def finish_cell() -> None:
@@ -119,11 +134,12 @@ def finish_cell() -> None:
 
 
 def end_cell(error: BaseException | None) -> None:
+    _stopper().end_cell()
     _session().end_cell(error)
 
 
 def counts() -> dict[str, Any]:
-    """How far this rank has come, for ``steps.out_of_step``."""
+    """How far this rank has come, for the functions in ``steps``."""
     session, world = _session(), tap.world
     groups = world.all_groups() if world else []
     session.poll()
@@ -143,20 +159,28 @@ def counts() -> dict[str, Any]:
         "collectives": collectives | {"groups made": c10d.group_count()},
         "sent": dict(sent),
         "received": dict(received),
+        "training": world.recovery.training.events_in_cell if world else [0, 0, 0],
+        "is_mid_pass": bool(world and world.recovery.training.is_mid_pass),
+        "has_stopped": _stopper().has_stopped,
     }
 
 
 def survey() -> dict[str, Any]:
     """What the ranks must agree on before they rebuild."""
     session, world = _session(), tap.world
+    session.aborter.restore()
+    gpu_error = _gpu_error(session)
     unsettled = filterfalse(world.recovery.is_settled, world.recovery.inventory().replicas) if world else ()
+    start = world.recovery.training.start if world else None
     return {
         "rank": session.rank,
         "groups": [[group.name, list(group.ranks)] for group in (world.all_groups() if world else [])],
         "world": "none" if world is None else "own" if session.generation else "first",
         "groups_made": c10d.group_count(),
-        "gpu_error": _gpu_error(session),
+        "gpu_error": gpu_error,
         "unsettled": list(map(models.likeness, unsettled)),
+        "state": world.recovery.state() if world and not gpu_error else {"replicas": {}, "optimizers": {}},
+        "is_mid_step": start is not None and start.has_begun,
     }
 
 
@@ -182,17 +206,33 @@ def recover(surveys: list[dict[str, Any]]) -> dict[str, Any]:
     is_one_world = len({each["world"] for each in surveys}) == 1
     strayed = [] if is_one_world else [each["rank"] for each in surveys if each["world"] != "first"]
     dropped = _rebuild_groups(world, surveys) if is_one_world else []
-    inventory = world.recovery.inventory()
-    report = world.recovery.mend({likeness for each in surveys for likeness in each["unsettled"]})
+    broken = [group.broken for group in world.all_groups() if group.broken]
+    report = _mend_models(world, surveys, can_copy=is_one_world and not broken)
     report["written"] = [
         *report.get("written", []),
         *(name for each in reports if each for name in each["written"]),
     ]
-    broken = [group.broken for group in world.all_groups() if group.broken]
-    report |= {"dropped": dropped, "strayed": strayed, "broken": broken}
-    report |= replicas.fingerprints(inventory, world.recovery.steps.taken)
+    report["queued"] = any(each["queued"] for each in reports if each)
     gc.collect()  # Old tracebacks hold aborted groups, with their threads and sockets.
-    return report
+    return report | {"dropped": dropped, "strayed": strayed, "broken": broken}
+
+
+def _mend_models(world: World, surveys: list[dict[str, Any]], can_copy: bool) -> dict[str, Any]:
+    recovery, rank = world.recovery, world.session.rank
+    try:
+        states = [each["state"] for each in surveys] if can_copy else []
+        repair = Repair(recovery.inventory(), recovery.steps, states, dist.group.WORLD)
+        behind = repair.ranks_behind()
+        repair.catch_up()
+        drops_step = any(each["is_mid_step"] for each in surveys if each["rank"] not in behind)
+        unsettled = {likeness for each in surveys for likeness in each["unsettled"]}
+        report = recovery.mend(unsettled, rewinds=drops_step and rank not in behind)
+        repair.where_evident()
+        state = recovery.state() if repair.sentences else surveys[rank]["state"]
+    finally:
+        recovery.forget_inventory()
+    repaired = {"repaired": repair.sentences, "was_given_model": rank in repair.receivers}
+    return report | repaired | {"state": state, "counters": recovery.counters()}
 
 
 def _rebuild_groups(world: World, surveys: list[dict[str, Any]]) -> list[str]:
@@ -211,5 +251,14 @@ def _rebuild_groups(world: World, surveys: list[dict[str, Any]]) -> list[str]:
 
 
 def repair(source: int) -> list[str]:
-    """Copy the DDP models that have a name, and their optimizers, from one rank. Every rank calls it."""
-    return replicas.copy_from(source, Inventory(_session().namespace))
+    """Copy the DDP models that have a name, and what belongs to them, from one rank. Every rank calls it."""
+    if tap.world is None:
+        return []
+    recovery = tap.world.recovery
+    try:
+        states = gather_states(recovery.state(), dist.group.WORLD)
+        copying = Repair(recovery.inventory(), recovery.steps, states, dist.group.WORLD)
+        copying.from_rank(source)
+    finally:
+        recovery.forget_inventory()
+    return copying.sentences

@@ -26,6 +26,7 @@ from nbflight.rank.gpu_tracker import GpuTracker
 from nbflight.rank.limits import Limits
 from nbflight.rank.recorder import Counted, Recorder
 from nbflight.rank.status import Status
+from nbflight.rank.stopper import Stopper
 from nbflight.rank.watchdog import Heartbeat, Watchdog
 from nbflight.recording import ring
 from nbflight.recording.model import Group
@@ -51,6 +52,12 @@ class Library:
 
     def note_memory(self) -> None:
         """In the main thread. An allocator's lock may be held by a call that waits for a stuck GPU."""
+
+    def begin_cell(self) -> None:
+        """In the main thread."""
+
+    def note_interruption(self, frame: FrameType | None) -> None:
+        """An abort or an interrupt is about to raise in this frame of the main thread."""
 
     def must_finish(self, frame: FrameType | None) -> bool:
         """Whether an abort must let the main thread run on from this frame."""
@@ -87,6 +94,7 @@ class Session:
         self.takes_over = False  # PyTorch's error handling is off, and waits on the store can be aborted.
         self.namespace: dict[str, Any] = vars(sys.modules["__main__"])
         self.libraries: list[Library] = []
+        self.stopper: Stopper | None = None  # In a notebook's rank.
         self.gpu: Gpu | None = None
         self.gpu_memory = 0
         self.closed = threading.Event()
@@ -191,6 +199,8 @@ class Session:
         self.recorder.mark("cell", cell_id[: stacks.MAX_TEXT], number)
         # Other kernels' cells are numbered in their own way, so only a notebook's ranks compare theirs.
         self.status.enter(RankState.RUNNING, cell=number if self.in_notebook else 0)
+        for library in self.libraries:
+            self.guarded(library.begin_cell)
 
     def end_cell(self, error: BaseException | None) -> None:
         self.poll()

@@ -47,6 +47,12 @@ def outwards(frame: FrameType | None) -> Iterator[FrameType]:
         frame = frame.f_back
 
 
+def within_cell(frame: FrameType | None) -> list[FrameType]:
+    """From the cell's own frame in to this one, without nbflight's. Empty if no cell is running."""
+    frames = [each for each in outwards(frame) if not is_own(each.f_code)][::-1]
+    return frames[next((at for at, each in enumerate(frames) if is_cell(each.f_code)), len(frames)) :]
+
+
 def main_frame() -> FrameType | None:
     return sys._current_frames().get(threading.main_thread().ident or 0)
 

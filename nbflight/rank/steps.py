@@ -13,3 +13,21 @@ def out_of_step(counts: list[dict[str, Any]]) -> bool:
         sum((Counter(rank[side]) for rank in counts), Counter()) for side in ("sent", "received")
     )
     return len(issued) > len({group for group, _ in issued}) or sent != received
+
+
+def stopped_between_steps(counts: list[dict[str, Any]]) -> bool:
+    """True if the stop button has stopped each of these ranks at the end of a training step."""
+    return all(rank["has_stopped"] for rank in counts)
+
+
+def left_mid_step(counts: list[dict[str, Any]], ended_alike: bool) -> bool:
+    """True if these ranks' models must be reset and compared, after a cell that failed.
+
+    ``ended_alike``: each rank raised an error of its own at the same line. Its gradients and its last forward
+    pass are then kept for the user to look at, as in plain PyTorch.
+    """
+    if any(rank["is_mid_pass"] for rank in counts):
+        return True
+    places = {tuple(rank["training"]) for rank in counts}
+    has_trained = any(map(any, places))
+    return has_trained and not stopped_between_steps(counts) and (len(places) > 1 or not ended_alike)

@@ -203,15 +203,12 @@ group.allreduce([torch.ones(1)]).wait()
 time.sleep(600)
 """
 UNKNOWN_OPERATOR = """
-dist.destroy_process_group()
+import time, torch
 library = torch.library.Library("c10d", "FRAGMENT")
 library.define("shuffle_(Tensor tensor, __torch__.torch.classes.c10d.ProcessGroup process_group) -> ()")
 library.impl("shuffle_", lambda tensor, group: time.sleep(600), "CPU")
-from nbflight.rank.pytorch import tap
-tap.uninstall()
-dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-torch.ops.c10d.shuffle_(torch.ones(1), dist.group.WORLD.boxed())
 """
+SHUFFLE = "torch.ops.c10d.shuffle_(torch.ones(1), dist.group.WORLD.boxed())"
 
 
 @pytest.mark.parametrize(
@@ -226,7 +223,7 @@ torch.ops.c10d.shuffle_(torch.ones(1), dist.group.WORLD.boxed())
             "Own, which bypasses",
         ),
         (START + UNLISTED, "a group that torch.distributed does not list"),
-        (START + UNKNOWN_OPERATOR, "the operator c10d::shuffle_"),
+        (UNKNOWN_OPERATOR + START + SHUFFLE, "the operator c10d::shuffle_"),
     ],
     ids=["subgroup", "world", "unlisted", "operator"],
 )

@@ -8,7 +8,8 @@ TRAINING = """
 %%ranks
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 mesh = init_device_mesh(device.type, (world_size,))
 
 def build(kind):
@@ -17,6 +18,9 @@ def build(kind):
     if kind == "fsdp":
         for part in (model[0], model[3], model):
             fully_shard(part, mesh=mesh)
+    elif kind.startswith("fsdp1"):
+        options = dict(auto_wrap_policy=ModuleWrapPolicy([nn.Linear]), use_orig_params=kind == "fsdp1_views")
+        model = FullyShardedDataParallel(model, device_id=device, **options)
     else:
         model = nn.parallel.DistributedDataParallel(model, static_graph=kind == "static")
     return model, torch.optim.Adam(model.parameters(), lr=0.05)
@@ -46,7 +50,10 @@ def all_reduce_works(ranks, group="None", total=3):
     ranks.run(f"%%ranks\n{code}\nassert probe.item() == {total}")
 
 
-@pytest.mark.parametrize(("kind", "at"), [("ddp", 3), ("fsdp", 3), ("ddp", 0), ("fsdp", 0), ("static", 0)])
+@pytest.mark.parametrize(
+    ("kind", "at"),
+    [("ddp", 3), ("fsdp", 3), ("fsdp1_views", 3), ("ddp", 0), ("fsdp", 0), ("fsdp1", 0), ("static", 0)],
+)
 def test_training_resumes_with_the_losses_of_an_uninterrupted_run(ranks, backend, kind, at):
     ranks.run(
         f"""
@@ -113,7 +120,7 @@ def test_schedulers_and_loss_scalers_resume_too(ranks, backend, kind):
         assert losses == expected
 
 
-def test_schedulers_and_scalers_that_differ_are_named_and_repaired(ranks):
+def test_schedulers_and_scalers_that_are_behind_are_repaired(ranks):
     ranks.run(SCHEDULED)
     ranks.run("%%ranks\nparts = model, optimizer, scheduler, scaler = build_scheduled('scaled')")
     code = """
@@ -123,9 +130,8 @@ def test_schedulers_and_scalers_that_differ_are_named_and_repaired(ranks):
         if rank: scaler.update(); scheduler.step(); dist.barrier()
     """
     error = hang_and_abort(ranks, code)
-    assert "`scheduler` differs between ranks (rank 0: step 0; ranks 1, 2: step 1)" in error
-    assert "`scaler` differs" in error
-    ranks.run("%flight repair --from 1")
+    assert "On rank 0, `scheduler`, `scaler` are now as on rank 1" in error
+    assert "differ" not in error
     ranks.run("%%ranks\ntrain_scheduled(*parts, range(2))")
     first, *others = ranks.rank_values("(scheduler.get_last_lr(), scaler.state_dict(), scheduler.last_epoch)")
     assert others == [first, first]
@@ -186,7 +192,7 @@ def test_a_healthy_job_that_works_off_a_long_queue_is_rescued(ranks, backend):
     assert "could not" not in cell.error
 
 
-def test_replicas_that_differ_are_named_and_repaired(ranks):
+def test_a_replica_that_is_one_step_behind_is_repaired(ranks):
     ranks.run("%%ranks\nmodel, optimizer = build('ddp')\ntrain(model, optimizer, range(2))")
     error = hang_and_abort(
         ranks,
@@ -198,9 +204,8 @@ def test_replicas_that_differ_are_named_and_repaired(ranks):
             dist.barrier()
         """,
     )
-    assert "replicas of `model` differ" in error
-    assert "%flight repair --from 1" in error
-    ranks.run("%flight repair --from 1")
+    assert "On rank 0, `model` and its optimizers are now as on rank 1" in error
+    assert "differ" not in error
     ranks.run("%%ranks\ntrain(model, optimizer, range(2))")
     state = "[(p.sum().item(), optimizer.state[p]['step'].item()) for p in model.parameters()]"
     first, *others = ranks.rank_values(state)
@@ -250,17 +255,18 @@ def test_a_half_done_step_is_reported_and_its_model_repaired(ranks, backend):
     )
     error = hang_and_abort(ranks, "%%ranks\nif rank: optimizer.step()")
     assert "half done" in error
-    assert "repair --from 0" in error
-    ranks.run("%flight repair --from 0")
+    assert "On ranks 1, 2, `model` is now as on rank 0" in error
     assert len(set(ranks.rank_values("sum(p.sum().item() for p in model.parameters())"))) == 1
 
 
-def test_shards_of_different_steps_are_reported(ranks):
+@pytest.mark.parametrize("spoil", ["optimizer.zero_grad()", "model[0].bias.grad.mul_(torch.nan)"])
+def test_shards_that_cannot_catch_up_are_reported(ranks, spoil):
     ranks.run("%%ranks\nmodel, optimizer = build('fsdp')\ntrain(model, optimizer, range(1))")
-    code = """
+    code = f"""
         %%ranks
         model(torch.rand(8, 9, device=device)).sum().backward()
         if rank: optimizer.step(); dist.barrier()
+        else: {spoil}
     """
     assert "`optimizer` has not taken the same number of steps" in hang_and_abort(ranks, code)
     ranks.run("%%ranks\ndel model, optimizer")
@@ -278,7 +284,7 @@ def test_subgroups_and_meshes_work_on_and_written_variables_are_named(ranks):
         """
     )
     error = hang_and_abort(ranks, "%%ranks\nif rank: dist.all_reduce(totals['loss'][2:], group=everyone)")
-    assert "`totals` on ranks 1, 2" in error
+    assert "`totals['loss']` on ranks 1, 2" in error
     assert "untouched" not in error
     all_reduce_works(ranks, "everyone")
     ranks.run("%%ranks 0,2\ndist.all_reduce(untouched, group=pair)\nassert untouched[0] == 6")

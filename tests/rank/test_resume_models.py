@@ -152,21 +152,144 @@ def test_a_pipeline_resumes_from_the_middle_of_a_step(ranks):
     assert ranks.rank_values("step() == expected") == [True] * 3
 
 
-def test_models_and_optimizers_inside_other_objects_are_compared_and_repaired(ranks):
+def test_models_deep_inside_other_objects_are_repaired_with_their_averages(ranks):
     ranks.run(
         """
         %%ranks
         from types import SimpleNamespace
-        trainer = SimpleNamespace(model=DDP(layers()))
-        trainer.wrapper = {"inner": torch.optim.Adam(trainer.model.parameters())}
-        trainer.model(torch.ones(2, 9, device=device)).sum().backward()
+        from torch.optim.swa_utils import AveragedModel
+        def make():
+            inner = SimpleNamespace(model=DDP(layers()))
+            inner.wrapper = {"inner": [torch.optim.Adam(inner.model.parameters())]}
+            inner.average = AveragedModel(inner.model.module)
+            inner.average.update_parameters(inner.model.module)
+            inner.own = [torch.full_like(each, rank) for each in inner.model.parameters()]
+            return SimpleNamespace(a=SimpleNamespace(b=[SimpleNamespace(c=inner)]))
+        trainer = make()
+        get = lambda: trainer.a.b[0].c
+        get().model(torch.ones(2, 9, device=device)).sum().backward()
         """
     )
-    error = hang_and_abort(ranks, "%%ranks\nif rank: trainer.wrapper['inner'].step(); dist.barrier()")
-    assert "replicas of `trainer.model` differ" in error
-    ranks.run("%flight repair --from 1")
-    first, *others = ranks.rank_values("train(trainer.model, trainer.wrapper['inner'], range(2))")
+    step = "get().wrapper['inner'][0].step(); get().average.update_parameters(get().model.module)"
+    error = hang_and_abort(ranks, f"%%ranks\nif rank: {step}; dist.barrier()")
+    assert "On rank 0, `trainer.a.b[0].c.model` and its optimizers are now as on rank 1" in error
+    assert "On rank 0, `trainer.a.b[0].c.average` is now as on rank 1" in error
+    averages = "[each.tolist() for each in get().average.state_dict().values()]"
+    first, *others = ranks.rank_values(
+        f"(train(get().model, get().wrapper['inner'][0], range(2)), {averages})"
+    )
     assert others == [first, first]
+    assert ranks.rank_values("get().own[0].max().item()") == [0, 1, 2]
+
+
+def test_replicas_that_are_meant_to_differ_are_left_alone(ranks):
+    ranks.run(
+        """
+        %%ranks
+        model = DDP(layers())
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        with model.no_sync():
+            before = train(model, optimizer, range(3 + (rank > 0)))
+        """
+    )
+    assert "model" not in hang_and_abort(ranks, HANG)
+    assert ranks.rank_values("train(model, optimizer, ()) == before") == [True] * 3
+
+
+def test_a_step_into_nan_is_not_copied_to_the_rank_that_refused_it(ranks):
+    code = """
+        %%ranks
+        model = DDP(layers())
+        optimizer = torch.optim.Adam(model.parameters())
+        before = train(model, optimizer, range(2))
+        model(torch.full((2, 9), torch.nan, device=device)).sum().backward()
+        if rank != 2: optimizer.step(); dist.barrier()
+    """
+    assert "On ranks 0, 1, `model` and its optimizers are now as on rank 2" in hang_and_abort(ranks, code)
+    assert ranks.rank_values("train(model, optimizer, ()) == before") == [True] * 3
+
+
+def test_tensors_outside_the_model_are_kept_and_what_moved_on_is_named(ranks, backend):
+    ranks.run(
+        """
+        %%ranks
+        model = DDP(layers())
+        optimizer = torch.optim.Adam(model.parameters())
+        ema = [each.detach().clone() for each in model.parameters()]
+        class Meter:
+            total = torch.zeros((), device=device)
+        batches, done = iter(torch.utils.data.DataLoader(range(99))), 0
+        def step(leave=False):
+            global done, doubled
+            next(batches)
+            loss = model(torch.rand(8, 9, device=device)).square().mean()
+            if leave: return
+            loss.backward(); optimizer.step(); optimizer.zero_grad()
+            for average, parameter in zip(ema, model.parameters()):
+                average.data.mul_(0.9).add_(parameter.data, alpha=0.1)
+            Meter.total += loss.detach()
+            doubled = model.module[0].bias.detach() * 2 + done
+            done += 1
+        for _ in range(12): step()
+        def state():
+            return [each.tolist() for each in (*ema, Meter.total)]
+        before = state()
+        """
+    )
+    error = hang_and_abort(ranks, "%%ranks\nfor _ in range(1 if rank == 1 else 2): step(leave=rank == 1)")
+    assert ranks.rank_values("state() == before") == [True] * 3
+    assert "`batches` has already given the dropped step's batch" in error
+    assert "ema" not in error
+    assert "Meter" not in error
+    assert ("Do not trust `doubled` on ranks 0, 2" in error) == (backend == "nccl")
+    assert ("`done` is 14 and was 12" in error) == (backend == "nccl")
+
+
+def test_a_tensor_that_is_made_behind_the_hang_is_not_overwritten(ranks, backend):
+    if backend != "nccl":
+        pytest.skip("only a GPU has a queue")
+    ranks.run("%%ranks\nx = torch.ones(1, device=device)\ntorch.full((999,), 7.0, device=device);")
+    hang_and_abort(
+        ranks, "%%ranks\nif rank: dist.all_reduce(x)\nfresh = torch.full((999,), 3.0, device=device)"
+    )
+    assert ranks.rank_values("fresh.unique().tolist()") == [[3]] * 3
+
+
+def test_tensors_that_do_not_fit_are_named(ranks, backend):
+    if backend != "nccl":
+        pytest.skip("only a GPU is rescued")
+    ranks.run(
+        """
+        %%ranks
+        from unittest import mock
+        limit = mock.patch("nbflight.rank.host_memory.free_bytes", lambda: 3 << 26)
+        small, large = torch.ones(9, device=device), torch.ones(1 << 25, device=device)
+        x = torch.ones(1, device=device)
+        small.add_(0), limit.start()
+        """
+    )
+    error = hang_and_abort(ranks, "%%ranks\nif rank: dist.all_reduce(x); small.add_(1)")
+    ranks.run("%%ranks\nlimit.stop(); del large")
+    assert "no room or time to rescue `large` on ranks 1, 2" in error
+    assert ranks.rank_values("small[0].item()") == [1] * 3
+
+
+def test_a_loader_that_was_left_in_the_middle_of_a_message_serves_the_next_epoch(ranks):
+    code = """
+        %%ranks
+        class Slow:
+            def __reduce__(self): return (load, ())
+        def load():
+            if is_slow and rank == 0: time.sleep(600)
+        is_slow = True
+        loader = torch.utils.data.DataLoader([Slow()] * 4, None, num_workers=1, persistent_workers=True)
+        list(loader)
+        first = loader._iterator
+        dist.barrier()
+    """
+    hang_and_abort(ranks, code)
+    assert ranks.rank_values("loader._iterator is None") == [True, False, False]
+    ranks.run("%%ranks\nis_slow = False\nassert len(list(loader)) == 4\nloader = first = None")
 
 
 def test_a_loops_variable_does_not_pair_different_models(ranks):

@@ -81,6 +81,13 @@ def test_isends_that_cross_are_a_deadlock(ranks):
     assert "Ranks 0, 1 wait for each other" in hang_and_abort(ranks, code, "deadlock")
 
 
+def test_code_that_holds_a_raw_communicator_is_named(ranks):
+    assert ranks.rank_values("os.environ['NCCL_NVLS_ENABLE']") == ["0"] * 3
+    cell = ranks.run("%%ranks\nraw = dist.group.WORLD._get_backend(device)._comm_ptr()")
+    assert f"raw communicator was taken at <cell {cell.number}>:2" in ranks.run("%flight abort").text
+    assert "raw communicator" not in ranks.run("%flight abort").text
+
+
 def test_after_a_device_side_assert_that_rank_alone_is_restarted(ranks):
     code = (
         "%%ranks\nkept = rank\nx[torch.tensor([9 * (rank == 2)], device=device)].item()\ndist.all_reduce(x)"

@@ -39,6 +39,32 @@ dist.destroy_process_group()
             assert "moved by 2.0" in job.output(rank)
 
 
+def test_a_scripts_replicas_are_compared_and_repaired(tmp_path, backend):
+    code = """
+def main():
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1, bias=False).to(device))
+    optimizer = torch.optim.Adam(model.parameters())
+    def step(leave=False):
+        model(torch.rand(2, device=device)).sum().backward()
+        if leave: time.sleep(600)
+        optimizer.step(); optimizer.zero_grad()
+        return model.module.weight.tolist()
+    step(); step()
+    try:
+        step(leave=rank == 1); step()
+    except nbflight.Aborted:
+        pass
+    print("weights", step(), optimizer.state[model.module.weight]["step"])
+main()
+"""
+    with Scripts(tmp_path, START + code, 2, BACKEND=backend, NBFLIGHT_STALL_AFTER="1") as job:
+        assert abort_the_sleeper(job) == []
+        assert job.wait() == [0, 0]
+        assert "On rank 1, `model` and its optimizers are now as on rank 0" in job.output(1)
+        (line,) = {line for rank in range(2) for line in job.output(rank).splitlines() if "weights" in line}
+        assert "tensor(4.)" in line
+
+
 def test_a_rebuilt_group_is_destroyed_while_gloos_thread_still_needs_the_gil(tmp_path):
     code = """
 import threading

@@ -8,8 +8,9 @@ from __future__ import annotations
 
 import inspect
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import partial
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
@@ -20,10 +21,11 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from nbflight.rank import cuda_driver, stacks
 from nbflight.rank.pytorch import schedulers
-from nbflight.rank.pytorch.private import c10d
+from nbflight.rank.pytorch.private import c10d, models
+from nbflight.rank.pytorch.step_start import StepStart
+from nbflight.rank.pytorch.training import Training
 from nbflight.rank.session import Session
 
-_STEP = torch.optim.Optimizer.profile_hook_step(lambda: None).__code__  # Every optimizer's step runs in it.
 _LBFGS = inspect.getfile(torch.optim.LBFGS)
 
 
@@ -34,17 +36,38 @@ class Step(NamedTuple):
     gpu: cuda_driver.Gpu
     done: cuda_driver.Event
     set_schedulers_back: Callable[[], None]
+    start: StepStart | None
+
+
+@dataclass
+class _History:
+    """Of one optimizer."""
+
+    taken: int = 0
+    passes: int = 0  # Backward passes in this process, at its last step.
+    operations: int = -1  # Likewise.
+    inputs: list[Any] = field(default_factory=list)  # See OptimizerSteps.inputs.
+    steps_alone: bool = False
+
+
+class _Begun(NamedTuple):
+    optimizer_id: int = 0
+    states: int = 0
+    operations: int = 0
+    inputs: tuple[Any, ...] = ()
 
 
 class OptimizerSteps:
-    def __init__(self, session: Session, between_steps: Callable[[], None]) -> None:
+    def __init__(self, session: Session, training: Training, between_steps: Callable[[], None]) -> None:
         """``between_steps`` is called after a step, every few seconds."""
-        self._between_steps, self._called_at = between_steps, 0.0
+        self._between_steps = between_steps
+        self._called_at = 0.0
         self._session = session
-        self.taken: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
+        self._training = training
+        self._histories: WeakKeyDictionary[Any, _History] = WeakKeyDictionary()
         self.queued: deque[Step] = deque()
         self.frozen = False  # From the rescue on, what is queued stays queued: the abort makes it all run.
-        self._before: tuple[int, int] = (0, 0)
+        self._begun = _Begun()
         self._hooks = [
             register_optimizer_step_pre_hook(self._pre),
             register_optimizer_step_post_hook(self._post),
@@ -63,7 +86,7 @@ class OptimizerSteps:
         """
         inner: set[CodeType | None] = set()
         for caller in stacks.outwards(frame):
-            if caller.f_code is _STEP:
+            if caller.f_code is models.OPTIMIZER_STEP:
                 given = (*caller.f_locals.get("args", ()), *caller.f_locals.get("kwargs", {}).values())
                 return inner.isdisjoint(map(_code_of, given))
             inner.add(caller.f_code)
@@ -74,18 +97,69 @@ class OptimizerSteps:
         frames = stacks.outwards(stacks.main_frame())
         return any(frame.f_code.co_filename == _LBFGS for frame in frames)
 
+    def oldest_first(self, optimizers: list[Any]) -> list[Any]:
+        places = {id(each): at for at, each in enumerate(self._training.optimizers)}
+        return sorted(optimizers, key=lambda each: places.get(id(each), -1))
+
+    def taken(self, optimizer: Any) -> int:
+        return self._history(optimizer).taken
+
+    def set_taken(self, optimizer: Any, count: int) -> None:
+        self._history(optimizer).taken = count
+
+    def count(self, optimizer: Any) -> int:
+        """Its steps by its own count if it keeps one, which also covers compiled steps and checkpoints."""
+        counts = [
+            state["step"] for state in optimizer.state.values() if type(state) is dict and "step" in state
+        ]
+        return max(map(int, counts), default=self.taken(optimizer))
+
+    def steps_alone(self, optimizer: Any) -> bool:
+        """True if it has ever applied gradients that were computed without communicating, as in local SGD."""
+        return self._history(optimizer).steps_alone
+
+    def inputs(self, optimizer: Any) -> list[Any]:
+        """What a step would start from: the backward passes, the changes to the gradients, and the rates."""
+        with c10d.no_torch_function():
+            gradients = (each.grad for group in optimizer.param_groups for each in group["params"])
+            first = next((each for each in gradients if each is not None), None)
+        if first is None:
+            return []
+        versions = [models.version_of(each) for each in (first, *models.plain_parts(first))]
+        rates = [rate for group in optimizer.param_groups if type(rate := group.get("lr")) is float]
+        return [self._training.passes - self._history(optimizer).passes, *versions, *rates]
+
+    def last_inputs(self, optimizer: Any) -> list[Any]:
+        """[] if that step issued operations, so that no rank can repeat it alone."""
+        return self._history(optimizer).inputs
+
+    def _history(self, optimizer: Any) -> _History:
+        if optimizer not in self._histories:
+            self._histories[optimizer] = _History(passes=self._training.optimizers.get(optimizer, 0))
+        return self._histories[optimizer]
+
     def _pre(self, optimizer: Any, *_: Any) -> None:
         if not torch.compiler.is_compiling():
-            self._before = id(optimizer), len(optimizer.state)
+            self._session.guarded(self._begin, optimizer)
 
     def _post(self, optimizer: Any, *_: Any) -> None:
         # Compiled steps keep their counts on the GPU. One step may also pass here twice, through super().
-        if not torch.compiler.is_compiling() and self._before[0] == id(optimizer):
-            self._session.guarded(self._note, optimizer, self._before[1])
+        if not torch.compiler.is_compiling() and self._begun.optimizer_id == id(optimizer):
+            self._session.guarded(self._note, optimizer)
+            self._training.note_step(optimizer)
 
-    def _note(self, optimizer: Any, states_before: int) -> None:
-        self._before = (0, 0)
-        self.taken[optimizer] = self.taken.get(optimizer, 0) + 1
+    def _begin(self, optimizer: Any) -> None:
+        operations = self._session.recorder.ring.head
+        self._begun = _Begun(id(optimizer), len(optimizer.state), operations, tuple(self.inputs(optimizer)))
+
+    def _note(self, optimizer: Any) -> None:
+        begun, self._begun = self._begun, _Begun()
+        history, operations = self._history(optimizer), self._session.recorder.ring.head
+        history.taken += 1
+        history.steps_alone |= history.passes != self._training.passes and history.operations == operations
+        history.inputs = list(begun.inputs) if begun.operations == operations else []
+        history.passes = self._training.passes
+        history.operations = operations
         if time.monotonic() - self._called_at > 5:
             self._called_at = time.monotonic()
             self._between_steps()
@@ -100,7 +174,8 @@ class OptimizerSteps:
                 stream = c10d.current_stream(gpu.index)
                 if not gpu.is_capturing(stream):
                     done, way_back = gpu.record(stream), schedulers.way_back(optimizer)
-                    self.queued.append(Step(optimizer, stepped, states_before, gpu, done, way_back))
+                    start = self._training.start
+                    self.queued.append(Step(optimizer, stepped, begun.states, gpu, done, way_back, start))
 
     def poll(self) -> None:
         if self._session.aborter.refusing is None:
@@ -120,7 +195,7 @@ class OptimizerSteps:
 
     def undo_queued(self) -> int:
         """Returns the most steps undone for any one optimizer."""
-        before = dict(self.taken)
+        undone: Counter[int] = Counter()
         while self.queued:
             step = self.queued.pop()
             step.gpu.release(step.done)
@@ -132,8 +207,11 @@ class OptimizerSteps:
                 count = state.get(parameter, {}).get("step")
                 if count is not None and not getattr(count, "is_cuda", False):
                     state[parameter]["step"] = count - 1
-            self.taken[step.optimizer] -= 1
-        return max((count - self.taken[optimizer] for optimizer, count in before.items()), default=0)
+            self._history(step.optimizer).taken -= 1
+            self._history(step.optimizer).inputs = []
+            self._training.start = step.start
+            undone[id(step.optimizer)] += 1
+        return max(undone.values(), default=0)
 
 
 def _code_of(closure: Any) -> CodeType | None:

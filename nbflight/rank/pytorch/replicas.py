@@ -1,11 +1,11 @@
-"""Checks that DDP's replicas are still copies of each other, and makes them so again."""
+"""Describes this rank's models and optimizers, so that the ranks can be compared."""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable
 from functools import wraps
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 from zlib import crc32
 
@@ -13,8 +13,12 @@ import torch
 import torch.distributed as dist
 
 from nbflight.rank.patches import Patches
-from nbflight.rank.pytorch.inventory import Inventory, parameters_of, state_of
-from nbflight.rank.pytorch.private import c10d, models
+from nbflight.rank.pytorch import schedulers
+from nbflight.rank.pytorch.averages import averages_of
+from nbflight.rank.pytorch.inventory import Inventory, holds_any, parameters_of, state_of
+from nbflight.rank.pytorch.optimizer_steps import OptimizerSteps
+from nbflight.rank.pytorch.private import c10d, fsdp, models
+from nbflight.rank.repair_plan import Optimizer, Replica, State
 from nbflight.rank.session import Session
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -40,103 +44,129 @@ def follow(session: Session) -> Patches:
     return patches
 
 
-def fingerprints(inventory: Inventory, steps_taken: Mapping[Any, int]) -> dict[str, Any]:
-    """For each named DDP model, a digest of it and its optimizers; for each sharded optimizer, its steps."""
-    replicas = {}
-    for name, model in inventory.named(inventory.replicas).items():
+def models_by_identity(inventory: Inventory) -> dict[str, tuple[str, Any]]:
+    """Each DDP model that has a name, with that name."""
+    named = inventory.named(inventory.replicas).items()
+    return {_identities.get(model, name): (name, model) for name, model in named}
+
+
+class Trained(NamedTuple):
+    """An optimizer whose parameters are replicated or sharded."""
+
+    name: str
+    optimizer: Any
+    ranks: list[int]
+    model: str  # The identity of its DDP model, or "" if the parameters are sharded.
+
+
+def optimizers_by_identity(inventory: Inventory, steps: OptimizerSteps) -> dict[str, Trained]:
+    """Those that have a name. Alike ones are told apart by the order in which they were made."""
+    named = models_by_identity(inventory)
+    owners = {id(each): identity for identity, (_, model) in named.items() for each in model.parameters()}
+    found, alike = {}, Counter[str]()
+    for optimizer in steps.oldest_first(inventory.optimizers):
+        parameters = parameters_of(optimizer)
+        model = next((owners[id(each)] for each in parameters if id(each) in owners), "")
+        if name := inventory.name_of(optimizer):
+            group = named[model][1].process_group if model else None
+            ranks = c10d.ranks_of(group) if model else fsdp.sharing_ranks(inventory.fsdp_states, parameters)
+            kind = f"{model} {ranks} {type(optimizer).__name__} {len(parameters)}"
+            alike[kind] += 1
+            if ranks:
+                found[f"{kind} {alike[kind]}"] = Trained(name, optimizer, list(ranks), model)
+    return found
+
+
+def replicated_optimizers(optimizers: dict[str, Trained], model: str) -> list[Any]:
+    """Those of a DDP model that have the same state on every rank."""
+    own = (each.optimizer for _, each in sorted(optimizers.items()) if each.model == model)
+    return [each for each in own if not models.is_zero(each)]
+
+
+def helpers_of(inventory: Inventory, optimizer: Any) -> dict[str, Any]:
+    """Its schedulers in the order in which they were made, and then all loss scalers, by name."""
+    own = [each for each in schedulers.of(optimizer) if hasattr(each, "last_epoch")]
+    scalers = inventory.named([each for each in inventory.scalers if each.is_enabled()])
+    return {name: each for each in own if (name := inventory.name_of(each))} | scalers
+
+
+class Describer:
+    def __init__(self, inventory: Inventory, steps: OptimizerSteps, damage: dict[str, Any]) -> None:
+        """``damage`` is what the rank's report says of the last abort."""
+        self._inventory = inventory
+        self._steps = steps
+        self._damage = damage
+        self._is_sound = not (damage.get("lost") or damage.get("half_stepped"))
+        self._rank = dist.get_rank()
+
+    def state(self) -> State:
+        trained = optimizers_by_identity(self._inventory, self._steps)
+        replicas = {
+            identity: self._replica(name, model, replicated_optimizers(trained, identity))
+            for identity, (name, model) in models_by_identity(self._inventory).items()
+        }
+        optimizers = {key: self._optimizer(each, replicas.get(each.model)) for key, each in trained.items()}
+        return {"replicas": replicas, "optimizers": optimizers}
+
+    def _replica(self, name: str, model: Any, optimizers: list[Any]) -> Replica:
         shared: list[torch.Tensor] = [
             each for each in models.replicated(model) if isinstance(each, torch.nn.Parameter)
         ]
-        tensors = shared + [
-            tensor for each in _optimizers(inventory, model) for tensor in state_of(each, shared)
-        ]
-        members = dist.get_process_group_ranks(model.process_group)
-        digest = crc32(repr([_sum(each) for each in tensors]).encode())
-        replicas[name] = {"identity": _identities.get(model, name), "ranks": members, "digest": digest}
-    sharded = (
-        each for each in inventory.optimizers if any(models.local(p) is not p for p in parameters_of(each))
-    )
-    steps = {label: steps_taken.get(each, 0) for each in sharded if (label := inventory.name_of(each))}
-    return {"replicas": replicas, "steps": steps, "helpers": _helpers(inventory)}
+        tensors = shared + [tensor for each in optimizers for tensor in state_of(each, shared)]
+        is_hit = holds_any(self._damage.get("addresses", []))
+        parts = [part for each in shared for part in models.plain_parts(each)]
+        averages = averages_of(self._inventory, model)
+        return {
+            "rank": self._rank,
+            "name": name,
+            "ranks": dist.get_process_group_ranks(model.process_group),
+            "digest": digest(tensors),
+            "steps": [self._steps.count(each) for each in optimizers],
+            "is_sound": self._is_sound
+            and are_finite(parts)
+            and not any(map(is_hit, map(models.storage_of, parts))),
+            "steps_alone": any(map(self._steps.steps_alone, optimizers)),
+            "averages": {label: digest(each.tensors) for label, each in averages.items()},
+        }
+
+    def _optimizer(self, trained: Trained, owner: Replica | None) -> Optimizer:
+        optimizer = trained.optimizer
+        helpers = helpers_of(self._inventory, optimizer)
+        scalers = [each for each in helpers.values() if not hasattr(each, "last_epoch")]
+        gradients = [each.grad for each in parameters_of(optimizer) if each.grad is not None]
+        parts = [part for each in gradients for part in models.plain_parts(each)]
+        can_step = owner is None and not (scalers or self._damage.get("mid_pass")) and are_finite(parts)
+        return {
+            "rank": self._rank,
+            "name": trained.name,
+            "ranks": trained.ranks,
+            "is_sharded": owner is None,
+            "is_sound": self._is_sound if owner is None else owner["is_sound"],
+            "steps_alone": self._steps.steps_alone(optimizer),
+            "steps": self._steps.count(optimizer),
+            "last_step": self._steps.last_inputs(optimizer),
+            "next_step": self._steps.inputs(optimizer) if can_step else [],
+            "helper_names": list(helpers),
+            "helpers": list(map(_describe, helpers.values())),
+            "epochs": max((getattr(each, "last_epoch", 0) for each in helpers.values()), default=0),
+            "awaits_update": self._damage.get("awaits_update") or any(map(models.awaits_update, scalers)),
+        }
 
 
-def _helpers(inventory: Inventory) -> dict[str, str]:
-    """Ranks whose schedulers or loss scales differ would drift apart from the next step on."""
-    schedulers = inventory.named(inventory.schedulers).items()
-    places = {name: f"step {each.last_epoch}" for name, each in schedulers if hasattr(each, "last_epoch")}
-    return places | {name: models.describe_scale(each) for name, each in _scalers(inventory).items()}
+def _describe(helper: Any) -> str:
+    return f"step {helper.last_epoch}" if hasattr(helper, "last_epoch") else models.describe_scale(helper)
 
 
-def _scalers(inventory: Inventory) -> dict[str, Any]:
-    return inventory.named([scaler for scaler in inventory.scalers if scaler.is_enabled()])
+def are_finite(tensors: Iterable[torch.Tensor]) -> bool:
+    wide = (each.detach() for each in tensors if each.is_floating_point() and each.element_size() > 1)
+    return all(bool(extreme.isfinite()) for each in wide if each.numel() for extreme in each.aminmax())
 
 
-def _optimizers(inventory: Inventory, model: Any) -> list[Any]:
-    own = {id(parameter) for parameter in model.parameters()}
-    replicated = inventory.named([each for each in inventory.optimizers if not models.is_zero(each)])
-    return [each for each in replicated.values() if any(id(p) in own for p in parameters_of(each))]
+def digest(tensors: Iterable[torch.Tensor]) -> int:
+    return crc32(repr([_sum(part) for each in tensors for part in models.plain_parts(each)]).encode())
 
 
 def _sum(tensor: torch.Tensor) -> int:
     """Of its bits, in integers that wrap: exact in any order and on any GPU, with no wider copy."""
-    tensor = models.local(tensor).detach()
     kind = _INTEGERS.get(tensor.element_size())
-    return (
-        0
-        if kind is None or tensor.layout is not torch.strided
-        else int(tensor.reshape(-1).view(kind).sum(dtype=kind))
-    )
-
-
-def copy_from(source: int, inventory: Inventory) -> list[str]:
-    """Every rank calls it. Returns a sentence for each model that was copied."""
-    mine = {
-        _identities.get(model, name): (name, model)
-        for name, model in inventory.named(inventory.replicas).items()
-        if source in dist.get_process_group_ranks(model.process_group)
-    }
-    holders: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(holders, list(mine))
-    copied = []
-    for identity, (name, model) in sorted(mine.items()):
-        if all(identity in holders[rank] for rank in dist.get_process_group_ranks(model.process_group)):
-            optimizers = _optimizers(inventory, model)
-            schedulers = [each for each in inventory.schedulers if vars(each).get("optimizer") in optimizers]
-            _copy(model, optimizers, source)
-            _copy_helpers(inventory.named(schedulers) | _scalers(inventory), source, model.process_group)
-            what = "and its optimizers are" if optimizers else "is"
-            copied.append(f"`{name}` {what} now as on rank {source}.")
-    return copied
-
-
-def _copy(model: Any, optimizers: list[Any], source: int) -> None:
-    group, shared = model.process_group, {id(each): each for each in models.replicated(model)}
-    for tensor in shared.values():
-        dense = tensor.detach().contiguous()
-        dist.broadcast(dense, source, group)
-        tensor.detach().copy_(dense)
-    for optimizer in optimizers:
-        # As an object, since a rank that took no step has no state tensors to copy into.
-        box = [_on_cpu(optimizer.state_dict()) if dist.get_rank() == source else None]
-        dist.broadcast_object_list(box, source, group)
-        if dist.get_rank() != source:
-            own = {each: optimizer.state[each] for each in parameters_of(optimizer) if id(each) not in shared}
-            optimizer.load_state_dict(box[0])
-            optimizer.state.update(own)
-
-
-def _copy_helpers(helpers: dict[str, Any], source: int, group: Any) -> None:
-    box = [{name: helper.state_dict() for name, helper in helpers.items()}]
-    dist.broadcast_object_list(box, source, group)
-    for name in helpers.keys() & box[0].keys():
-        helpers[name].load_state_dict(box[0][name])
-
-
-def _on_cpu(saved: dict[str, Any]) -> dict[str, Any]:
-    states = {
-        index: {
-            key: value.cpu() if isinstance(value, torch.Tensor) else value for key, value in state.items()
-        }
-        for index, state in saved["state"].items()
-    }
-    return saved | {"state": states}
+    return 0 if kind is None else int(tensor.detach().reshape(-1).view(kind).sum(dtype=kind))

@@ -1,95 +1,39 @@
-"""A copy in host memory of the state on a GPU whose streams are stuck."""
+"""Takes the snapshot of a rank whose streams are stuck: all that fits, with models and optimizers first."""
 
 from __future__ import annotations
 
 import os
 import threading
 import time
-from contextlib import closing, suppress
-from functools import cache
-from typing import Any
 
-import numpy as np
-import psutil
-import torch
-
-from nbflight.rank import cuda_driver
-from nbflight.rank.cuda_driver import CudaError, Gpu
-from nbflight.rank.outside_copy import OutsideCopy
+from nbflight.rank import host_memory
 from nbflight.rank.pytorch.inventory import Inventory
 from nbflight.rank.pytorch.optimizer_steps import OptimizerSteps
+from nbflight.rank.pytorch.snapshot import Snapshot
+from nbflight.rank.pytorch.training import Training
 from nbflight.rank.session import Session
 from nbflight.rank.status import THREAD_PREFIX
+from nbflight.recording import ring
 
-_PATIENCE_S = 0.4
 _STEP_S = 0.05  # For an optimizer's step that began during the copy to end, and so be seen.
 _LONGEST_STILLNESS_S = 2.0
 _BASE_WAIT_S = 20
 _SLOWEST_BYTES_PER_S = 100e6
-_NO_ROOM = "that needs about 0.6 GB of free GPU memory, outside PyTorch's cache"
-
-
-class Snapshot:
-    def __init__(self, tensors: list[torch.Tensor], sharers: int) -> None:
-        """``sharers``: how many ranks on this host may be doing the same."""
-        storages = (tensor.untyped_storage() for tensor in tensors if tensor.is_cuda)
-        self._storages = {storage.data_ptr(): storage for storage in storages if storage.nbytes()}
-        self._reader: OutsideCopy | None = None
-        self.size = sum(storage.nbytes() for storage in self._storages.values())
-        if self.size * sharers > psutil.virtual_memory().available * 0.9:
-            raise MemoryError(f"{self.size / 2**30:.1f} GiB a rank do not fit in the host's free memory")
-        self._copies = {
-            address: np.empty(each.nbytes(), np.uint8) for address, each in self._storages.items()
-        }
-
-    def take(self) -> None:
-        if _driver_answers({gpu for gpu, _, _ in self._pieces()}):
-            self._copy(to_host=True)
-        else:
-            self._take_through_reader()
-
-    def put_back(self) -> None:
-        """The device must be idle."""
-        self._copy(to_host=False)
-
-    def give_up(self) -> None:
-        if self._reader is not None:
-            self._reader.kill()
-
-    def _pieces(self) -> list[tuple[Gpu, int, Any]]:
-        # FSDP frees its gathered parameters in place, and gathers them again before their next use.
-        return [
-            (cuda_driver.gpu(storage.device.index), address, self._copies[address])
-            for address, storage in self._storages.items()
-            if storage.data_ptr() == address and storage.nbytes() == self._copies[address].size
-        ]
-
-    def _copy(self, to_host: bool) -> None:
-        free_stream = cache(Gpu.free_stream)
-        for gpu, address, copy in self._pieces():
-            destination, source = (copy.ctypes.data, address) if to_host else (address, copy.ctypes.data)
-            with gpu.current():
-                gpu.copy(destination, source, copy.size, free_stream(gpu))
-
-    def _take_through_reader(self) -> None:
-        try:
-            with closing(OutsideCopy()) as self._reader:
-                for gpu, address, copy in self._pieces():
-                    self._reader.copy(gpu, address, copy.data)
-        except (CudaError, OSError) as error:
-            cause = _NO_ROOM if "OUT_OF_MEMORY" in str(error) else error
-            raise RuntimeError(f"CUDA is blocked, and reading from outside failed: {cause}") from None
+_SHARE_OF_FREE_MEMORY = 0.9
+_OTHER_BYTES_PER_S_OF_WAIT = 100e6  # Other tensors must leave most of the rescue's time to the models.
 
 
 class Rescue(threading.Thread):
-    """Takes the snapshot. It is a thread because it can block in the driver, and the abort must not."""
+    """It is a thread because it can block in the driver, and the abort must not."""
 
-    def __init__(self, session: Session, steps: OptimizerSteps) -> None:
+    def __init__(self, session: Session, steps: OptimizerSteps, training: Training) -> None:
         super().__init__(name=f"{THREAD_PREFIX}rescue", daemon=True)
-        self._session, self._steps = session, steps
+        self._session = session
+        self._steps = steps
+        self._training = training
         self._snapshot: Snapshot | None = None
         self._failure = "the GPU did not hand it over in time"
-        self._deadline = time.monotonic() + _BASE_WAIT_S  # Of the current attempt.
+        self._deadline = time.monotonic() + 2 * _BASE_WAIT_S  # Of the current attempt.
         self._is_late = False
 
     def outcome(self) -> tuple[Snapshot | None, str]:
@@ -104,8 +48,11 @@ class Rescue(threading.Thread):
 
     def run(self) -> None:
         try:
-            sharers = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
-            snapshot = self._snapshot = Snapshot(Inventory(self._session.namespace).state(), sharers)
+            inventory = Inventory(self._session)
+            others = [tensor for tensor, _ in inventory.reach.tensors()]
+            room = int(host_memory.free_bytes() * _SHARE_OF_FREE_MEMORY / ranks_on_host(self._session))
+            most_others = int(self._session.settings.rescue_wait * _OTHER_BYTES_PER_S_OF_WAIT)
+            snapshot = self._snapshot = Snapshot(inventory.state(), others, room, most_others)
             # A GPU that moves is working off its queue, to which nothing is added, so it will stop.
             still_s = _STEP_S
             while not self._attempt(snapshot, still_s):
@@ -120,6 +67,7 @@ class Rescue(threading.Thread):
         """The copy is of one moment only if the streams stood still all the while."""
         self._deadline = time.monotonic() + _BASE_WAIT_S + snapshot.size / _SLOWEST_BYTES_PER_S
         self._steps.drop_done()
+        self._training.marks.probe()
         finished = self._session.recorder.finished
         snapshot.take()
         time.sleep(still_s)
@@ -127,16 +75,7 @@ class Rescue(threading.Thread):
         return finished == self._session.recorder.finished and not self._steps.drop_done()
 
 
-def _driver_answers(gpus: set[Gpu]) -> bool:
-    answered = threading.Event()
-
-    def ask() -> None:
-        with suppress(CudaError):
-            for gpu in gpus:
-                with gpu.current():
-                    gpu.free_stream()
-            answered.set()
-
-    # If it blocks, it ends when the abort frees the driver.
-    threading.Thread(target=ask, name=f"{THREAD_PREFIX}probe", daemon=True).start()
-    return answered.wait(_PATIENCE_S)
+def ranks_on_host(session: Session) -> int:
+    """Each has a ring in the job's folder, whatever launched it, unless its container has its own folder."""
+    ranks = {path.name.split("-")[1] for path in session.folder.path.glob(f"rank-*{ring.SUFFIX}")}
+    return max(len(ranks), int(os.environ.get("LOCAL_WORLD_SIZE", "1")))

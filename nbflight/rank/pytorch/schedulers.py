@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
 from functools import wraps
 from typing import Any
@@ -15,6 +16,7 @@ from nbflight.rank.patches import Patches
 _SCHEDULED = ("lr", "momentum", "betas")
 
 _known: WeakValueDictionary[int, Any] = WeakValueDictionary()
+_numbers = itertools.count()
 
 
 def follow() -> Patches:
@@ -24,7 +26,7 @@ def follow() -> Patches:
         @wraps(original)
         def init(scheduler: Any, *arguments: Any, **options: Any) -> None:
             original(scheduler, *arguments, **options)
-            _known[id(scheduler)] = scheduler
+            _known[next(_numbers)] = scheduler
 
         return init
 
@@ -34,11 +36,14 @@ def follow() -> Patches:
     return patches
 
 
+def of(optimizer: Any) -> list[Any]:
+    """Its schedulers, oldest first."""
+    return [each for each in _known.values() if vars(each).get("optimizer") is optimizer]
+
+
 def way_back(optimizer: Any) -> Callable[[], None]:
     """Returns what puts the optimizer's schedulers, and the settings that they change, back as now."""
-    fields = [
-        (vars(each), dict(vars(each))) for each in _known.values() if vars(each).get("optimizer") is optimizer
-    ]
+    fields = [(vars(each), dict(vars(each))) for each in of(optimizer)]
     fields += [
         (group, {key: _kept(group[key]) for key in _SCHEDULED if key in group})
         for group in optimizer.param_groups
@@ -49,6 +54,21 @@ def way_back(optimizer: Any) -> Callable[[], None]:
             owner.update(values)
 
     return go_back
+
+
+def settings_of(optimizer: Any) -> list[dict[str, Any]]:
+    """Those that schedulers change, for each group of parameters, in a form that another rank can take."""
+    groups = [{key: group[key] for key in _SCHEDULED if key in group} for group in optimizer.param_groups]
+    return [
+        {key: each.cpu() if torch.is_tensor(each) else each for key, each in group.items()}
+        for group in groups
+    ]
+
+
+def apply_settings(optimizer: Any, settings: list[dict[str, Any]]) -> None:
+    for group, values in zip(optimizer.param_groups, settings, strict=True):
+        for key, value in values.items():
+            group[key] = group[key].copy_(value) if torch.is_tensor(group.get(key)) else value
 
 
 def _kept(value: Any) -> Any:

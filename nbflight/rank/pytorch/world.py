@@ -14,14 +14,14 @@ from typing import Any
 
 import torch
 
-from nbflight.rank import patches
+from nbflight.rank import patches, stacks
 from nbflight.rank.abort import Aborter, together
 from nbflight.rank.environment import ERROR_HANDLING_OFF, environment
 from nbflight.rank.pytorch import gloo_sockets, graphs, groups, tap
 from nbflight.rank.pytorch.backend import WatchedBackend
 from nbflight.rank.pytorch.cuda_lane import CudaLane
 from nbflight.rank.pytorch.groups import WatchedGroup
-from nbflight.rank.pytorch.private import backends, c10d
+from nbflight.rank.pytorch.private import backends, c10d, models
 from nbflight.rank.pytorch.recovery import Recovery
 from nbflight.rank.pytorch.size_board import SizeBoard
 from nbflight.rank.pytorch.store import AbortableStore, Meetings
@@ -188,6 +188,16 @@ class World(Library):
     def must_finish(self, frame: FrameType | None) -> bool:
         return self.batching > 0 or self.recovery.steps.is_stepping(frame)
 
+    def begin_cell(self) -> None:
+        self.recovery.forget_inventory()
+        self.recovery.training.begin_cell()
+
+    def note_interruption(self, frame: FrameType | None) -> None:
+        """An exception inside a DataLoader can leave a message from a worker half read."""
+        for caller in stacks.outwards(frame):
+            if caller.f_globals.get("__name__") == torch.utils.data.DataLoader.__module__:
+                models.abandon_workers(caller.f_locals.get("self"))
+
     def rescue(self) -> None:
         self.recovery.rescue(has_other_device=self.works.has_queued)
 
@@ -211,7 +221,7 @@ class World(Library):
         self.recovery.restore(written)
 
     def mend(self) -> dict[str, Any] | None:
-        return None if self.recovery.report is None else self.recovery.mend()
+        return None if self.recovery.report is None else self.recovery.mend_alone()
 
     def drain(self) -> None:
         # A slower peer may still need this rank for an operation that it never waited for.

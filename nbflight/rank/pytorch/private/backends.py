@@ -32,6 +32,9 @@ TIMEOUT_SETTERS = [
     for name in ("set_timeout", "_set_default_timeout")
     if name in vars(owner)
 ]
+RAW_COMMUNICATOR_GETTERS = [
+    (owner, name) for owner in NCCL_CLASSES for name in ("_comm_ptr", "comm_ptr") if name in vars(owner)
+]
 
 
 class Creation(NamedTuple):

@@ -1,24 +1,93 @@
-"""What DDP, FSDP2, pipelines and the helpers of an optimizer keep in the course of a training step."""
+"""What DDP, pipelines, loaders and the helpers of an optimizer keep in the course of a training step."""
 
 from __future__ import annotations
 
+import gc
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
+from types import CodeType
 from typing import Any
 
 import torch
+from torch._utils import _flatten_dense_tensors
+from torch.utils.data import dataloader
 
-_FSDP = "torch.distributed.fsdp._fully_shard._fsdp_state"
+from nbflight.rank.pytorch.private.c10d import no_torch_function
+
+DDP_FORWARD = "_pre_forward"
+OPTIMIZER_STEP = torch.optim.Optimizer.profile_hook_step(lambda: None).__code__  # Every step runs in it.
+LOADER_ITERATORS = (dataloader._SingleProcessDataLoaderIter, dataloader._MultiProcessingDataLoaderIter)
 _SCHEDULES = "torch.distributed.pipelining.schedules"
 
 
-def local(tensor: torch.Tensor) -> torch.Tensor:
-    """This rank's part of a DTensor, or what a functional collective writes to."""
-    part: Any = getattr(tensor, "_local_tensor", tensor)
-    plain: torch.Tensor = part.elem if type(part).__name__ == "AsyncCollectiveTensor" else part
-    return plain
+def plain_parts(tensor: Any) -> list[torch.Tensor]:
+    """The dense tensors that hold its values on this rank: itself, or those inside a subclass."""
+    with no_torch_function():
+        if hasattr(type(tensor), "__tensor_flatten__"):
+            inner = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
+            return [part for each in inner if isinstance(each, torch.Tensor) for part in plain_parts(each)]
+        is_wrapper = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+        is_dense = tensor.layout is torch.strided and torch._C._has_storage(tensor) and not tensor.is_meta
+        return [tensor] if is_dense and not (is_wrapper or torch.nn.parameter.is_lazy(tensor)) else []
+
+
+def storage_of(part: torch.Tensor) -> torch.UntypedStorage:
+    with no_torch_function():
+        return part.untyped_storage()
+
+
+def version_of(part: torch.Tensor) -> int:
+    """How often it has been changed in place."""
+    with no_torch_function():
+        return 0 if part.is_inference() else part._version
+
+
+def flattened(tensors: list[torch.Tensor]) -> torch.Tensor:
+    """A copy of them all, one after the other."""
+    flat: torch.Tensor = _flatten_dense_tensors(tensors)
+    return flat.clone() if len(tensors) == 1 else flat
+
+
+def is_faked() -> bool:
+    """True if a mode is active that may trace or fake operations."""
+    return bool(torch._C._len_torch_dispatch_stack())
+
+
+def runs_step(code: CodeType) -> bool:
+    """True for an optimizer's step and a pipeline's schedule, whose loops are parts of one step."""
+    return code is OPTIMIZER_STEP or "/torch/distributed/pipelining/" in code.co_filename
+
+
+def batches_given(value: Any) -> int:
+    """By a DataLoader's iterator. -1 for anything else."""
+    return int(value._num_yielded) if type(value) in LOADER_ITERATORS else -1
+
+
+def abandon_workers(iterator: Any) -> None:
+    """Has the DataLoader that keeps these persistent workers start new ones for its next epoch."""
+    if type(iterator) in LOADER_ITERATORS and getattr(iterator, "_persistent_workers", False):
+        for holder in gc.get_referrers(iterator):
+            fields = vars(holder) if issubclass(type(holder), dataloader.DataLoader) else holder
+            if type(fields) is dict and fields.get("_iterator") is iterator:
+                fields["_iterator"] = None
+
+
+def persistent_buffers(module: torch.nn.Module) -> list[tuple[dict[str, Any], str]]:
+    buffers = module._buffers
+    kept = (name for name, each in buffers.items() if each is not None)
+    return [(buffers, name) for name in kept if name not in module._non_persistent_buffers_set]
+
+
+def saved_tensors(model: torch.nn.Module) -> list[torch.Tensor]:
+    """Those of its ``state_dict``, in that order, without running its hooks."""
+    return [
+        tensor
+        for _, module in model.named_modules(remove_duplicate=False)
+        for name, tensor in own_tensors(module).items()
+        if name not in module._non_persistent_buffers_set
+    ]
 
 
 def own_tensors(module: torch.nn.Module) -> dict[str, torch.Tensor]:
@@ -42,6 +111,10 @@ def describe_scale(scaler: Any) -> str:
     return "scale {scale:g} for {_growth_tracker} steps".format(**scaler.state_dict())
 
 
+def awaits_update(scaler: Any) -> bool:
+    return bool(vars(scaler).get("_per_optimizer_states"))
+
+
 def reset_scaler(scaler: Any, optimizers: list[Any]) -> None:
     """One that still took the gradients for unscaled would step with the next ones as they are, scaled."""
     stages = vars(scaler).get("_per_optimizer_states", {})
@@ -62,6 +135,19 @@ def replicated(model: Any) -> list[torch.Tensor]:
 def is_settled(model: Any) -> bool:
     """Whether DDP has finished rearranging its buckets, which it does in its first two steps."""
     return bool(model._has_rebuilt_buckets) and not model.static_graph
+
+
+def is_mid_backward(model: Any) -> bool:
+    """If so, DDP's next forward pass would raise "Expected to have finished reduction"."""
+    try:
+        model._check_reducer_finalized()
+    except RuntimeError:
+        return True
+    return False
+
+
+def is_joining(model: Any) -> bool:
+    return bool(model._join_config.enable)
 
 
 def likeness(model: Any) -> str:
@@ -127,7 +213,7 @@ def schedule_kinds() -> tuple[type, ...]:
 
 def reset_schedule(schedule: Any) -> None:
     """A pipeline's last stage would take the dropped step's losses for the next one's."""
-    _forget(schedule, "_internal_losses")
+    forget(schedule, "_internal_losses")
 
 
 def forget_meshes() -> None:
@@ -136,44 +222,7 @@ def forget_meshes() -> None:
         import_module("torch.distributed.tensor.debug")._clear_sharding_prop_cache()
 
 
-def fsdp_state(module: torch.nn.Module) -> Any:
-    return sys.modules[_FSDP]._get_module_fsdp_state(module) if _FSDP in sys.modules else None
-
-
-def _param_groups(state: Any) -> list[Any]:
-    groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
-    return [group for group in groups if group is not None]
-
-
-def shards(state: Any) -> list[torch.Tensor]:
-    """During a step the module holds gathered copies in their place."""
-    return [parameter.sharded_param for group in _param_groups(state) for parameter in group.fsdp_params]
-
-
-def reset_fsdp(state: Any) -> None:
-    """Forget the step that was under way. The device must be idle."""
-    idle = type(state._training_state).IDLE
-    state._training_state = idle
-    state._modules_to_run_forward.clear()
-    state._state_ctx.iter_forward_root = None
-    state._state_ctx.post_backward_final_callback_queued = False
-    _forget(state._comm_ctx, "all_gather_state", "reduce_scatter_state", "reduce_scatter_states")
-    _forget(state._comm_ctx, "post_forward_order", "_last_post_reduce_events")
-    for group in _param_groups(state):
-        _forget(group, "_all_gather_result", "_post_reduce_event", "_reshard_after_forward_event")
-        _forget(group, "_all_reduce_state", "_partial_reduce_output", "_post_forward_indices")
-        group._training_state = idle
-        for parameter in group.fsdp_params:
-            parameter.unsharded_accumulated_grad = parameter.sharded_param.grad = None
-            if hasattr(parameter, "_unsharded_param"):
-                parameter._unsharded_param.grad = None
-            # One by one, because the abort may have come while the group was half gathered.
-            if hasattr(parameter, "_unsharded_param") or parameter.all_gather_outputs:
-                parameter.to_sharded()
-        group._sharded_state = type(group._sharded_state).SHARDED
-
-
-def _forget(owner: Any, *names: str) -> None:
+def forget(owner: Any, *names: str) -> None:
     """Which of these there are depends on the release."""
     for name in names:
         value = getattr(owner, name, None)

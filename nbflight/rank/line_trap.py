@@ -1,0 +1,57 @@
+"""Runs a function when the program comes to a later line, by the means that a debugger uses."""
+
+from __future__ import annotations
+
+import dis
+import sys
+from collections.abc import Callable
+from types import CodeType, FrameType
+from typing import Any
+
+Condition = Callable[[FrameType, str], bool]  # Of a frame and a trace event, such as "line" or "return".
+
+
+class LineTrap:
+    """For the main thread. It costs nothing until it is set."""
+
+    def __init__(self) -> None:
+        self._conditions: dict[FrameType, Condition] = {}
+        self._action: Callable[[], None] = lambda: None
+        self._earlier_tracer: Any = None
+
+    def set(self, conditions: dict[FrameType, Condition], action: Callable[[], None]) -> None:
+        """Run ``action`` once, at the first event in any of these frames for which its condition holds."""
+        self.clear()
+        if conditions:
+            self._conditions = conditions
+            self._action = action
+            self._earlier_tracer = sys.gettrace()
+            for frame in conditions:
+                frame.f_trace = self.on_event
+            sys.settrace(self.on_call)
+
+    def clear(self) -> None:
+        if self._conditions:
+            sys.settrace(self._earlier_tracer)
+            for frame in self._conditions:
+                frame.f_trace = None
+            self._conditions = {}
+
+    def on_call(self, *_: object) -> None:
+        """New frames are not traced."""
+
+    def on_event(self, frame: FrameType, event: str, _argument: object) -> None:
+        if frame in self._conditions and self._conditions[frame](frame, event):
+            self.clear()
+            self._action()
+
+
+def loops_back_to(code: CodeType, offset: int) -> Condition:
+    """True when a loop around the instruction at ``offset`` is about to begin its next iteration."""
+    # Since Python 3.13 a loop on one line is reported at its jump, and not where the jump leads.
+    jumps = {
+        each.offset
+        for each in dis.get_instructions(code)
+        if each.opname == "JUMP_BACKWARD" and each.argval <= offset
+    }
+    return lambda frame, event: event == "line" and (frame.f_lasti <= offset or frame.f_lasti in jumps)
