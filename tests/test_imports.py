@@ -14,7 +14,8 @@ MAY_USE = {
     "recording": {"recording", "errors"},
     "diagnosis": {"diagnosis", "recording", "errors"},
     "formats": {"formats", "view", "diagnosis", "recording", "errors", "__version__"},
-    "rank": {"rank", "monitor", "diagnosis", "recording", "errors", "settings"},
+    "masking": {"masking", "recording"},
+    "rank": {"rank", "masking", "monitor", "diagnosis", "recording", "errors", "settings"},
 }
 
 

@@ -2,21 +2,17 @@
 
 from __future__ import annotations
 
-import re
 from functools import cached_property
 
 import numpy as np
 
 from nbflight.diagnosis.meetings import Call, Meetings, run_starts
+from nbflight.recording.backends import PEER_GONE, TIMED_OUT
 from nbflight.recording.model import LIMIT_ENDED, UNABORTABLE, UNRECORDED, Mark, Rank
 from nbflight.recording.states import OpFlag, OpState, RankState
 
 # Rings are read one after another, and the end of a GPU operation is noticed late.
 SKEW_NS = 250_000_000
-_TIMEOUT = re.compile(r"timed out|timeout|failed to pass monitoredBarrier", re.IGNORECASE)
-_PEER_GONE = re.compile(
-    r"gloo/transport|Connection (closed|reset) by|ncclRemoteError|remote process exit|DistNetworkError"
-)
 
 
 class Conditions:
@@ -86,10 +82,10 @@ class Conditions:
     def _is_victim(self, rank: Rank) -> bool:
         failure = self.failures.get(rank.rank)
         if failure is None:
-            return bool(_PEER_GONE.search(rank.detail))
+            return bool(PEER_GONE.search(rank.detail))
         # A backend rejects a bad argument at once.
         waited = failure.ended_ns - failure.issued_ns >= SKEW_NS
-        return waited or failure.has(OpFlag.REFUSED) or bool(_PEER_GONE.search(rank.detail))
+        return waited or failure.has(OpFlag.REFUSED) or bool(PEER_GONE.search(rank.detail))
 
     def _lasts(self, rank: Rank) -> bool:
         """Any long call into C holds the GIL for a moment."""
@@ -109,7 +105,7 @@ class Conditions:
         if call.state != OpState.FAILED and call.rank not in self.gone:
             return False
         timeout_ns = self._recording.groups[call.group].timeout_s * 1e9
-        said_so = rank.rank in self.victims and bool(_TIMEOUT.search(rank.detail))
+        said_so = rank.rank in self.victims and bool(TIMED_OUT.search(rank.detail))
         return said_so or 0 < 0.95 * timeout_ns <= self.until(call) - call.issued_ns
 
     def has_finished(self, rank: int, waiter: Call) -> bool:

@@ -10,14 +10,14 @@ from nbflight.recording.model import NONE, Frame, Group, Signature, Stack
 
 _MAX_SPANS = 12
 _MAX_SOURCE = 120
-_TORCH = (
+TORCH_FOLDERS = (
     "distributed|nn|autograd|utils|optim|cuda|amp|multiprocessing|fx|profiler|futures|jit|_dynamo|_inductor"
     "|_functorch|_subclasses|_library|_prims_common|_higher_order_ops"
 )
-_NBFLIGHT = "rank|recording|notebook|monitor|cli"
+NBFLIGHT_FOLDERS = "rank|recording|notebook|monitor|cli"
 # By what follows the package's name, since users also have folders called torch and nbflight.
 _LIBRARY = re.compile(
-    rf"(^|/)(torch/(({_TORCH})/|(_\w+|overrides|library|functional)\.py$)|nbflight/({_NBFLIGHT})/"
+    rf"(^|/)(torch/(({TORCH_FOLDERS})/|(_\w+|overrides|library|functional)\.py$)|nbflight/({NBFLIGHT_FOLDERS})/"
     r"|cupyx?/|IPython/|ipykernel(/|_launcher)|tornado/|traitlets/|zmq/|nest_asyncio"
     r"|lib/python3[.\dt]*/(?!site-packages|dist-packages))"
     r"|^<(frozen |eval_with_key|string>|unknown>)|/torchinductor_|\.(c|cc|cpp|cu|h|so[.\d]*)$|^(\?\?)?$"

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import posixpath
 import re
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import lru_cache
+from itertools import pairwise
 
-from nbflight.diagnosis.wording import is_user_frame, user_frame
+from nbflight.diagnosis.wording import NBFLIGHT_FOLDERS, TORCH_FOLDERS, is_user_frame, user_frame
+from nbflight.recording.backends import PEER_GONE, TIMED_OUT
 from nbflight.recording.model import Frame, Job, Recording, Stack
 from nbflight.recording.states import RankState
 
@@ -14,6 +18,21 @@ NOTE = "Source lines, locals, host names, folders and the text of errors were le
 _EXCEPTION = re.compile(r"[A-Za-z_][\w.]*(?=:|$)")
 _ENDING = re.compile(r"killed by SIG[A-Z0-9]+|exit(ed)? (with )?(code|status) -?\d+")
 _MAX_FOLDERS = 16
+_SPECIAL_FILE = re.compile(r"<[\w. -]*>")
+_PYTHON = re.compile(r"python3[.\dt]*")
+_INDUCTOR = "torchinductor_"
+_INSTALLED = ("site-packages", "dist-packages")
+_LIBRARIES = (
+    "torch|torchvision|torchtitan|triton|numpy|cupy|cupyx|lightning|pytorch_lightning|transformers|accelerate"
+    "|datasets|deepspeed|megatron|ray|IPython|ipykernel|tornado|traitlets|zmq|nest_asyncio|nbflight"
+)
+# A library may be run from its source tree, among the user's folders. The diagnosis looks for these.
+_KNOWN_FOLDERS = {
+    *_INSTALLED,
+    *f"{_LIBRARIES}|lib|bin|fsdp|tensor|parallel|algorithms|data|{TORCH_FOLDERS}|{NBFLIGHT_FOLDERS}".split(
+        "|"
+    ),
+}
 
 
 def redact(recording: Recording) -> Recording:
@@ -27,16 +46,18 @@ def redact(recording: Recording) -> Recording:
             replace(
                 rank,
                 host=stand_ins.get(rank.host, ""),
-                detail=_detail(rank.state, rank.detail),
-                stack=_stack(rank.stack),
-                native_stack=_stack(rank.native_stack),
+                detail=redact_detail(rank.state, rank.detail),
+                stack=redact_stack(rank.stack),
+                native_stack=redact_stack(rank.native_stack),
                 locals={},
             )
             for rank in recording.ranks
         ],
-        stacks=[_stack(stack) for stack in recording.stacks],
+        stacks=[redact_stack(stack) for stack in recording.stacks],
         changes=[
-            change._replace(detail=_detail(change.state, change.detail), stack=_stack(change.stack))
+            change._replace(
+                detail=redact_detail(change.state, change.detail), stack=redact_stack(change.stack)
+            )
             for change in recording.changes
         ],
         marks=[mark._replace(text="") for mark in recording.marks],
@@ -50,22 +71,40 @@ def _job(job: Job) -> Job:
     return replace(job, id="", name="", reason="", notes=notes)
 
 
-def _detail(state: RankState, text: str) -> str:
-    """The type of an exception, or how a process ended."""
-    kept = _EXCEPTION.match(text) if state is RankState.RAISED else _ENDING.search(text)
-    return kept[0] if kept else ""
+def redact_detail(state: RankState, text: str) -> str:
+    """How a process ended, or an exception's type with the stock phrases that mark its rank as a victim."""
+    if state is not RankState.RAISED:
+        return ending[0] if (ending := _ENDING.search(text)) else ""
+    kind = _EXCEPTION.match(text)
+    message = text[kind.end() :] if kind else text
+    phrases = [found[0] for phrase in (PEER_GONE, TIMED_OUT) if (found := phrase.search(message))]
+    return ": ".join(filter(None, [kind[0] if kind else "", ", ".join(phrases)]))
 
 
-def _stack(stack: Stack) -> Stack:
+def redact_stack(stack: Stack) -> Stack:
     return tuple(Frame(without_folders(frame.file), frame.line, frame.function) for frame in stack)
 
 
 @lru_cache(maxsize=4096)
 def without_folders(path: str) -> str:
-    """Folders name users and hosts. Keep only those that tell a library's frame from the user's."""
-    parts = path.replace("\\", "/").split("/")[-_MAX_FOLDERS:]
-    endings = ("/".join(parts[first:]) for first in reversed(range(len(parts))))
-    return next((ending for ending in endings if _owner(ending) == _owner(path)), parts[-1])
+    """Folders name users and projects. Keep only a library's own, as far as they tell it from user code."""
+    if special := _SPECIAL_FILE.match(path):
+        return special[0]
+    *folders, name = posixpath.normpath(path.replace("\\", "/")).split("/")
+    parts = ["", *_library_folders(folders[-_MAX_FOLDERS:]), name]
+    endings = ["/".join(parts[first:]) for first in reversed(range(len(parts)))]
+    endings += [f"site-packages/{name}", f"lib/python3/{name}"]  # Where a dropped folder made the difference.
+    return next((ending for ending in endings if _owner(ending) == _owner(path)), name) if path else ""
+
+
+def _library_folders(folders: list[str]) -> Iterator[str]:
+    is_inside_library = False
+    for parent, folder in pairwise(["", *folders]):
+        is_inside_library |= parent in _INSTALLED and folder in _LIBRARIES.split("|")
+        if folder.startswith(_INDUCTOR):
+            yield _INDUCTOR  # The user's name follows it.
+        elif is_inside_library or folder in _KNOWN_FOLDERS or _PYTHON.fullmatch(folder):
+            yield folder
 
 
 def _owner(path: str) -> tuple[bool, bool]:

@@ -15,6 +15,7 @@ from typing import Any
 
 import psutil
 
+from nbflight.masking.source import masked_line
 from nbflight.monitor import processes
 from nbflight.recording.collector_source import GONE, Health
 from nbflight.settings import Settings
@@ -181,7 +182,7 @@ class Liveness:
         linecache.clearcache()  # The user may have edited a file since the last stall.
         directory = Path(f"/proc/{self.pid}/cwd")
         return [
-            [file, line, function, linecache.getline(str(directory / file), line).strip()]
+            [file, line, function, masked_line(str(directory / file), line)]
             for file, line, function in frames
         ]
 

@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 
 from nbflight.errors import FlightError
+from nbflight.masking.source import mask_cell
 from nbflight.monitor.jobs import JobFolder
 from nbflight.rank import autostart, cuda_driver
 from nbflight.rank import session as sessions
@@ -109,7 +110,7 @@ def _stopper() -> Stopper:
 
 
 def begin_cell(number: int, cell_id: str = "", source: str = "") -> None:
-    session, file, lines = _session(), f"<cell {number}>", source.rstrip().splitlines() or [""]
+    session, file, lines = _session(), f"<cell {number}>", mask_cell(source.rstrip())
     session.status.end_of_cell = [[file, len(lines), "<end of the cell>", lines[-1].strip()[:MAX_TEXT]]]
     session.begin_cell(number, file, source, cell_id)
     _stopper().begin_cell()

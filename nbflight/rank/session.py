@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 import psutil
 
 from nbflight.errors import Aborted
+from nbflight.masking.source import mask_cell
 from nbflight.monitor.jobs import JobFolder
 from nbflight.rank import stacks
 from nbflight.rank.abort import Aborter
@@ -191,7 +192,7 @@ class Session:
 
     def begin_cell(self, number: int, file: str, source: str, cell_id: str = "") -> None:
         # The monitor cannot ask for the source of the line that holds the GIL.
-        lines = [line[: stacks.MAX_TEXT] for line in source.splitlines()[:MAX_CELL_LINES]]
+        lines = [line[: stacks.MAX_TEXT] for line in mask_cell(source)[:MAX_CELL_LINES]]
         with suppress(OverflowError):
             self.recorder.ring.log(
                 {"type": "source", "file": file, "name": f"<cell {number}>", "lines": lines}

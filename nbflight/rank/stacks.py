@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import ast
-import linecache
-import reprlib
 import sys
 import threading
 from collections.abc import Iterable, Iterator
@@ -12,9 +9,10 @@ from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any
 
+from nbflight.masking.source import masked_line
+
 MAX_FRAMES = 96
 MAX_TEXT = 200
-MAX_LOCALS = 30
 MAX_CELL_NAMES = 4096
 
 _OWN_FOLDER = str(Path(__file__).parent.parent) + "/"
@@ -89,58 +87,5 @@ def is_own(code: CodeType) -> bool:
 
 def _describe_one(code: CodeType, line: int) -> list[Any]:
     file = code.co_filename
-    source = linecache.getline(file, line).strip()[:MAX_TEXT]
+    source = masked_line(file, line)[:MAX_TEXT]
     return [_cell_names.get(file, file)[-MAX_TEXT:], line, code.co_name[:MAX_TEXT], source]
-
-
-def summarise_locals(places: list[tuple[FrameType, int]]) -> dict[str, str]:
-    """The variables of the innermost frame that is the user's. None of the user's code is run for it."""
-    theirs = (
-        (frame, line)
-        for frame, line in places
-        if not is_own(frame.f_code) and "/lib/python" not in frame.f_code.co_filename
-    )
-    frame, line = next(theirs, (None, 0))
-    if frame is None:
-        return {}
-    values = frame.f_locals
-    # At the top level the locals are all the globals, and most have nothing to do with this line.
-    others = () if values is frame.f_globals else values
-    names = dict.fromkeys([*_names_around(frame.f_code.co_filename, line or 0), *others])
-    summaries = ((name, _summarise(values[name])) for name in names if name in values)
-    return dict([(name[:MAX_TEXT], text[:MAX_TEXT]) for name, text in summaries if text][:MAX_LOCALS])
-
-
-def _names_around(file: str, line: int) -> list[str]:
-    """Those in the line's statement, and then in the heads of the blocks around it, from the inside out."""
-    try:
-        tree = ast.parse("".join(linecache.getlines(file)))
-    except Exception:  # The file may have been edited since it was run.
-        return []
-    statements = [
-        node
-        for node in ast.walk(tree)
-        if isinstance(node, ast.stmt) and node.lineno <= line <= (node.end_lineno or 0)
-    ]
-    heads = [
-        part
-        for statement in reversed(statements)
-        for part in ast.iter_child_nodes(statement)
-        if isinstance(part, ast.expr | ast.withitem)
-    ]
-    return [node.id for head in heads for node in ast.walk(head) if isinstance(node, ast.Name)]
-
-
-def _summarise(value: Any) -> str:
-    kind = type(value)
-    if kind in (bool, float, str, type(None)) or (kind is int and value.bit_length() < 256):
-        return reprlib.repr(value)
-    if kind in (list, tuple, dict, set):
-        return f"{kind.__name__} of {len(value)}"
-    if kind.__name__ in ("Tensor", "Parameter", "DTensor", "ndarray") and not getattr(
-        value, "is_nested", False
-    ):
-        # Never its values: reading them would wait for a GPU that may be stuck.
-        return f"{kind.__name__} {list(value.shape)} {str(value.dtype).removeprefix('torch.')}"
-    is_code = issubclass(kind, type) or kind.__name__ in ("module", "function", "builtin_function_or_method")
-    return "" if is_code else kind.__name__

@@ -8,7 +8,7 @@ from itertools import islice
 from time import time_ns
 from typing import Any
 
-from nbflight.rank import stacks
+from nbflight.rank import exceptions, stacks
 from nbflight.rank.recorder import FAILED, Counted, Recorder
 from nbflight.recording import ring
 from nbflight.recording.states import RankState
@@ -31,6 +31,7 @@ class Status:
             "cell": 0,
             "stack": [],
             "locals": {},
+            "digests": {},
             "gpu_memory": 0,
             "error": "",
             "abort": None,
@@ -41,7 +42,7 @@ class Status:
         return RankState(self.fields["state"])
 
     def enter(self, state: RankState, **fields: Any) -> None:
-        change = {"detail": "", "stack": [], "locals": {}} | fields
+        change = {"detail": "", "stack": [], "locals": {}, "digests": {}} | fields
         with self._recorder.ring.lock:
             self.publish(state=state, since_ns=time_ns(), **change)
             logged = {name: self.fields[name] for name in ("state", "detail", "cell", "stack")}
@@ -51,14 +52,14 @@ class Status:
         if operation := self._recorder.open.get(vars(error).get(WAITED_FOR, -1)):
             self._recorder.finish(operation, FAILED)
         places = list(traceback.walk_tb(error.__traceback__))[::-1]
-        lines = "".join(traceback.format_exception_only(error)).strip().splitlines()
-        detail = lines[-1] if isinstance(error, SyntaxError) else lines[0]
-        if any(line.startswith("Original Traceback") for line in lines):  # From a DataLoader's worker.
-            detail += f" {lines[-1]}"
-        # The module's name would hide what it is from the diagnosis and from the reader alike.
-        detail = detail.removeprefix(f"{type(error).__module__}.")[:500]
-        summary = stacks.summarise_locals(places)
-        self.enter(RankState.RAISED, detail=detail, stack=stacks.describe(places), locals=summary)
+        summaries, digests = exceptions.summarise_locals(places)
+        self.enter(
+            RankState.RAISED,
+            detail=exceptions.describe(error, places),
+            stack=stacks.describe(places),
+            locals=summaries,
+            digests=digests,
+        )
 
     def sample(self, **fields: Any) -> None:
         """Say where the main thread is, if it is running."""

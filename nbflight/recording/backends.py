@@ -2,7 +2,14 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass, replace
+
+# What backends' errors say when another rank is at fault.
+TIMED_OUT = re.compile(r"timed out|timeout|failed to pass monitoredBarrier", re.IGNORECASE)
+PEER_GONE = re.compile(
+    r"gloo/transport|Connection (closed|reset) by|ncclRemoteError|remote process exit|DistNetworkError"
+)
 
 
 @dataclass(frozen=True)

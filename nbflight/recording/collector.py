@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from nbflight.recording import ring
-from nbflight.recording.collector_source import GONE, Health, Source
+from nbflight.recording.collector_source import GONE, Health, Source, compare_strings
 from nbflight.recording.collector_story import Story
 from nbflight.recording.collector_tables import Groups, Interned, Progress, only_used, to_stack, to_value
 from nbflight.recording.collector_window import Window
@@ -199,12 +199,14 @@ class Collector:
         groups = self.groups.values
         unseen = self.spans_hosts or (self.launched and any(group.backend != SETUP for group in groups))
         state, detail = (RankState.UNREACHABLE, "never heard from") if unseen else (RankState.UNKNOWN, "")
-        return [
+        ranks = [
             self.by_rank[rank].to_rank()
             if rank in self.by_rank
             else Rank(rank, False, state=state, detail=detail)
             for rank in range(self.world_size)
         ]
+        compare_strings(self.by_rank.values(), ranks)
+        return ranks
 
 
 def _to_rows(records: Table, owners: Table, sources: list[Source]) -> Table:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -146,3 +148,17 @@ class Source:
             gpu_memory_total=self.health.gpu_memory_total,
             gpu_use=self.health.gpu_use,
         )
+
+
+def compare_strings(sources: Iterable[Source], ranks: list[Rank]) -> None:
+    """Add to each hidden string whether other ranks hold the same. The digests stay out of the recording."""
+    holders: dict[tuple[str, str], dict[int, str]] = defaultdict(dict)
+    for source in sources:
+        for name, text in (source.status.get("digests") or {}).items():
+            key_id, _, digest = text.partition(":")
+            if name in ranks[source.rank].locals:
+                holders[name, key_id][source.rank] = digest
+    for (name, _), digests in holders.items():
+        outcome = "the same on" if len(set(digests.values())) == 1 else "differs among"
+        for rank in digests if len(digests) > 1 else ():
+            ranks[rank].locals[name] += f", {outcome} {len(digests)} ranks"

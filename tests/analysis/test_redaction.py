@@ -1,11 +1,12 @@
 import dataclasses
+import random
 
 import pytest
 
 from nbflight.cli import main
-from nbflight.diagnosis.wording import user_frame
+from nbflight.diagnosis.wording import is_user_frame, user_frame
 from nbflight.formats import nbflight_file
-from nbflight.formats.redaction import redact
+from nbflight.formats.redaction import redact, redact_detail, without_folders
 from nbflight.recording.model import Change, Frame, Mark
 from nbflight.recording.states import RankState
 from tests.support.synthetic import synthetic_recording
@@ -67,3 +68,39 @@ def test_export_redacts_on_request(recording, tmp_path):
     for options, leaks in (([], True), (["--redact"], False)):
         assert main(command + options) == 0
         assert ("secret" in (tmp_path / "out").read_text()) == leaks
+
+
+@pytest.mark.parametrize(
+    ("path", "kept"),
+    [
+        ("/tmp/torchinductor_alice/ab/cabcd.py", "/torchinductor_/cabcd.py"),
+        ("/home/alice/bin/train", "/bin/train"),
+        ("/env/lib/python3.12/site-packages/alice/models/net.py", "site-packages/net.py"),
+        ("/usr/lib/python3.12/alice/net.py", "lib/python3.12/net.py"),
+        ("/home/zmq/alice/net.py", "zmq/net.py"),
+        ("/src/alice/torch/distributed/fsdp/alice/api.py", "torch/distributed/fsdp/api.py"),
+        ("/env/site-packages/torch/../../../alice/net.py", "site-packages/net.py"),
+        ("<eval_with_key>.3 from /home/alice/net.py:12 in forward", "<eval_with_key>"),
+        ("<cell 5>", "<cell 5>"),
+    ],
+)
+def test_only_a_librarys_own_folders_are_kept(path, kept):
+    assert without_folders(path) == kept
+
+
+def test_no_path_keeps_a_folder_of_the_users_or_changes_hands():
+    chance = random.Random(1)
+    own = ["alice", "alice/work", "torchinductor_alice", "bin", "data", "zmq", "lib/python3.11", "torch/nn"]
+    libraries = ["", "site-packages/alice/", "site-packages/torch/nn/modules/", "dist-packages/ray/train/"]
+    for _ in range(2000):
+        folders = "/".join(chance.choices(own, k=chance.randint(1, 5)))
+        path = f"/{folders}/{chance.choice(libraries)}{chance.choice(['net.py', 'train', 'ops.cpp'])}"
+        kept = without_folders(path)
+        assert "alice" not in kept, path
+        assert "work" not in kept, path
+        assert is_user_frame(Frame(kept, 1, "")) == is_user_frame(Frame(path, 1, "")), path
+
+
+def test_a_victim_is_still_known_as_one():
+    detail = "RuntimeError: [gloo/transport/tcp/pair.cc:547] Connection closed by peer [10.0.0.7]:1234"
+    assert redact_detail(RankState.RAISED, detail) == "RuntimeError: gloo/transport"

@@ -4,7 +4,7 @@ import traceback
 
 import pytest
 
-from nbflight.rank.stacks import summarise_locals
+from nbflight.rank.exceptions import summarise_locals
 
 AT_TOP_LEVEL = """
 from collections.abc import Sized
@@ -30,7 +30,7 @@ def locals_of(source, folder):
     (folder / "train.py").write_text(source)
     with pytest.raises((ValueError, ZeroDivisionError)) as caught:
         exec(compile(source, folder / "train.py", "exec"), {})
-    return list(summarise_locals(list(traceback.walk_tb(caught.tb))[::-1]).items())
+    return list(summarise_locals(list(traceback.walk_tb(caught.tb))[::-1])[0].items())
 
 
 def test_the_top_level_shows_only_its_statement_and_the_loops_around_it(tmp_path):
@@ -43,4 +43,4 @@ def test_the_top_level_shows_only_its_statement_and_the_loops_around_it(tmp_path
 
 
 def test_a_function_shows_all_its_own_with_those_of_the_statement_first(tmp_path):
-    assert locals_of(IN_A_FUNCTION, tmp_path) == [("batch", "list of 0"), ("name", "'loss'")]
+    assert locals_of(IN_A_FUNCTION, tmp_path) == [("batch", "list of 0"), ("name", "str of 4")]

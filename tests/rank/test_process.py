@@ -232,4 +232,4 @@ next(iter(torch.utils.data.DataLoader(["absent.png"], num_workers=1, collate_fn=
     with Scripts(tmp_path, START + code, 2) as job:
         job.wait()
         (dump, *_) = wait_for(lambda: sorted(tmp_path.glob("nbflight-dumps/*.nbflight")), "a dump")
-        assert "absent.png" in nbflight.load(dump).ranks[0].detail
+        assert "No such file or directory" in nbflight.load(dump).ranks[0].detail
