@@ -21,6 +21,7 @@ from nbflight.rank import stacks
 from nbflight.rank.cuda_driver import Event, Gpu, drop_fired
 from nbflight.rank.recorder import ABORTED, COMPLETED, Operation, warn
 from nbflight.rank.status import THREAD_PREFIX
+from nbflight.recording import ring
 from nbflight.recording.states import RankState
 
 if TYPE_CHECKING:
@@ -54,12 +55,29 @@ class Aborter:
         self._sessions = sessions  # All of this process, which has one main thread for them.
         self._latest: Abort | None = None
         self._thread: threading.Thread | None = None
+        self._orders_version = 0
         self.refusing: Abort | None = None  # While set, new operations raise.
         self._can_signal = threading.current_thread() is threading.main_thread()
         if self._can_signal:
             signal.signal(SIGNAL, self.on_signal)
+            session.describe(abort_signal=int(SIGNAL))
 
-    def obey(self, order: dict[str, Any]) -> None:
+    def take_orders(self) -> None:
+        """In the heartbeat's thread."""
+        file = self._session.recorder.ring
+        version = file.slot_version(ring.ORDERS)
+        if version != self._orders_version and (orders := file.read_slot(ring.ORDERS)) is not None:
+            if orders.get("abort"):
+                self._obey(orders["abort"])
+            self._orders_version = version
+
+    def _let_orders_be_taken(self) -> None:
+        """The monitor signals a rank that holds the GIL. Sleeping in the handler lets the heartbeat run."""
+        file, deadline = self._session.recorder.ring, time.monotonic() + _WAKING_S
+        while file.slot_version(ring.ORDERS) != self._orders_version and time.monotonic() < deadline:
+            time.sleep(0.01)
+
+    def _obey(self, order: dict[str, Any]) -> None:
         if order["epoch"] > (self._latest.epoch if self._latest else self._session.epoch):
             before = self._latest
             self._latest = self.refusing = Abort(order["epoch"], order["reason"])
@@ -173,6 +191,9 @@ class Aborter:
 
     def on_signal(self, _number: int, frame: FrameType | None) -> None:
         """Runs as soon as a blocked call returns, before the program can use its wrong result."""
+        if not any(session.aborter.refusing for session in self._sessions):
+            for session in self._sessions:
+                session.aborter._let_orders_be_taken()
         abort = next(filter(None, (session.aborter.refusing for session in self._sessions)), None)
         if abort is None or (abort.reached_main and not abort.restored):
             return

@@ -22,6 +22,11 @@ def sharing_environment(rank: int) -> dict[str, str]:
     return {"NCCL_HOSTID": f"nbflight-{rank}", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
 
 
+def abortable_environment() -> dict[str, str]:
+    """NVIDIA's guide to aborting within a process requires that NVLink SHARP is off."""
+    return {"NCCL_NVLS_ENABLE": os.environ.get("NCCL_NVLS_ENABLE", "0")}
+
+
 def rank_environment(backend: str, rank: int, shared: bool) -> dict[str, str]:
     # A notebook's ranks are on one host, so their libraries need listen on no other interface.
     local = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
@@ -31,8 +36,6 @@ def rank_environment(backend: str, rank: int, shared: bool) -> dict[str, str]:
     # Inductor's own launcher keeps the GIL while the launch queue is full, so that no abort could begin.
     # Triton's lets it go.
     local |= {_STATIC_LAUNCHER: os.environ.get(_STATIC_LAUNCHER, "0")}
-    # NVIDIA's guide to aborting within a process requires that NVLink SHARP is off.
-    local |= {"NCCL_NVLS_ENABLE": os.environ.get("NCCL_NVLS_ENABLE", "0")}
     return local | (sharing_environment(rank) if backend == "nccl" and shared else {})
 
 

@@ -135,6 +135,7 @@ class Session:
             "gpu": "",
             "pipe": pipe and str(self.folder.directory / f"{pipe}{self.rank}.pipe"),
             "heartbeat_thread": 0,
+            "abort_signal": 0,
         }
 
     def _start_threads(self) -> list[threading.Thread]:

@@ -42,24 +42,15 @@ class Heartbeat(Periodic):
     """Needs the GIL and nothing else, so it goes on, and takes orders, when CUDA blocks the watchdog."""
 
     counter = ring.AT_HEARTBEAT
-    _orders_version = 0
 
     def duties(self) -> tuple[Callable[[], None], ...]:
         checker = self.session.gil_checker
-        return self._take_orders, self._pause_gc, *([checker.rearm] if checker else [])
+        return self.session.aborter.take_orders, self._pause_gc, *([checker.rearm] if checker else [])
 
     def _pause_gc(self) -> None:
         tracker, abort = self.session.tracker, self.session.aborter.refusing
         is_rescuing = tracker.busy and abort is not None and not abort.was_cut.is_set()
         self.session.gc_pause.update(tracker.is_stalled, is_rescuing)
-
-    def _take_orders(self) -> None:
-        file = self.session.recorder.ring
-        version = file.slot_version(ring.ORDERS)
-        if version != self._orders_version and (orders := file.read_slot(ring.ORDERS)) is not None:
-            self._orders_version = version
-            if orders.get("abort"):
-                self.session.aborter.obey(orders["abort"])
 
 
 class Watchdog(Periodic):

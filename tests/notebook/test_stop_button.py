@@ -24,7 +24,8 @@ def build(kind):
         for part in (model[0], model[3], model):
             fully_shard(part, mesh=mesh)
     elif kind == "fsdp1":
-        model = FullyShardedDataParallel(model, auto_wrap_policy=ModuleWrapPolicy([nn.Linear]), device_id=device)
+        policy = ModuleWrapPolicy([nn.Linear])
+        model = FullyShardedDataParallel(model, auto_wrap_policy=policy, device_id=device)
     else:
         model = nn.parallel.DistributedDataParallel(model)
     torch.manual_seed(1 + rank)

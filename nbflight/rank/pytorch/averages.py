@@ -40,7 +40,7 @@ def averages_of(inventory: Inventory, model: Any) -> dict[str, Average]:
     parameters = list(model.parameters())
     layouts = [parameters, [each for each in parameters if each.requires_grad], models.saved_tensors(model)]
     taken = {models.storage_of(part).data_ptr() for each in parameters for part in models.plain_parts(each)}
-    found = {}
+    found: dict[str, Average] = {}
     for value, path in inventory.reach.found.values():
         followers, extras = _contents(value, len(layouts[2]))
         layout = next((each for each in layouts if _are_alike(followers, each)), None)
@@ -49,7 +49,7 @@ def averages_of(inventory: Inventory, model: Any) -> dict[str, Average]:
         ):
             taken.update(addresses)
             pairs = {at: each for at, each in enumerate(layout) if isinstance(each, torch.nn.Parameter)}
-            found[str(path)] = Average([*followers, *extras], pairs)
+            found.setdefault(str(path), Average([*followers, *extras], pairs))
     return found
 
 

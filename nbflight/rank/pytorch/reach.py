@@ -9,6 +9,7 @@ import gc
 from collections import deque
 from collections.abc import Iterable
 from contextlib import suppress
+from itertools import takewhile
 from types import CodeType, FrameType, FunctionType, GeneratorType, ModuleType, TracebackType
 from typing import Any, NamedTuple
 
@@ -25,7 +26,6 @@ _INTERNALS = (
     *("nbflight.", "IPython.", "ipykernel.", "zmq.", "logging.", "threading."),
     *("torch.distributed.", "torch._", "torch.fx.", "torch.utils.hooks."),
 )
-_ITEM = "[...]"
 
 
 class Path(NamedTuple):
@@ -34,7 +34,8 @@ class Path(NamedTuple):
     is_item: bool  # Of a container or a model, as opposed to an attribute.
 
     def __str__(self) -> str:
-        return "".join(each.step for each in self._steps())
+        """Up to the first step that cannot be written down, as into a set or a closure."""
+        return "".join(takewhile(bool, (each.step for each in self._steps())))
 
     def holder(self) -> str:
         """Up to the first container or model on the way."""
@@ -104,10 +105,10 @@ def _parts(value: Any) -> list[tuple[str, bool, Any]]:
     if issubclass(kind, type | ModuleType):
         return _attributes(vars(value)) if _is_users(value) else []
     if kind is FunctionType:
-        return [("(...)", True, each) for each in (value.__closure__, value.__defaults__)]
+        return [("", True, each) for each in (value.__closure__, value.__defaults__)]
     if kind is GeneratorType:
         frame = value.gi_frame
-        return [(_ITEM, True, each) for each in (list(frame.f_locals.values()) if frame else ())]
+        return [("", True, each) for each in (list(frame.f_locals.values()) if frame else ())]
     if issubclass(kind, torch.nn.Module):
         fields = dict(vars(value))
         members = [fields.pop(name, {}) for name in ("_parameters", "_buffers", "_modules")]
@@ -120,7 +121,7 @@ def _parts(value: Any) -> list[tuple[str, bool, Any]]:
     with suppress(AttributeError, TypeError):  # It has no attributes of its own.
         parts += _attributes(object.__getattribute__(value, "__dict__"))
     if kind not in (list, tuple, dict):  # Slots, sets, closures, partials and so on.
-        parts += [(_ITEM, True, each) for each in gc.get_referents(value) if each is not kind]
+        parts += [("", True, each) for each in gc.get_referents(value) if each is not kind]
     return parts
 
 
@@ -129,7 +130,7 @@ def _items(value: Any) -> list[tuple[str, bool, Any]]:
     if issubclass(kind, dict):
         items = list(dict.items(value))
         return [
-            (f"[{key!r}]" if type(key) in (str, int) else _ITEM, True, each)
+            (f"[{key!r}]" if type(key) in (str, int) else "", True, each)
             for key, each in items
             if gc.is_tracked(each)
         ]

@@ -16,7 +16,7 @@ import torch
 
 from nbflight.rank import patches, stacks
 from nbflight.rank.abort import Aborter, together
-from nbflight.rank.environment import ERROR_HANDLING_OFF, environment
+from nbflight.rank.environment import ERROR_HANDLING_OFF, abortable_environment, environment
 from nbflight.rank.pytorch import gloo_sockets, graphs, groups, tap
 from nbflight.rank.pytorch.backend import WatchedBackend
 from nbflight.rank.pytorch.cuda_lane import CudaLane
@@ -58,6 +58,8 @@ class World(Library):
         self._limited: dict[Any, weakref.ref[Any]] = {}  # Subgroups that have a limit, by its key.
         if not session.libraries:
             session.limits.end_all()  # Those of the world before.
+        if session.takes_over and session.folder.kind != "run":  # There an abort ends the job.
+            os.environ.update(abortable_environment())
         session.libraries = [*session.libraries, self]
         session.describe(library=_versions())
 
