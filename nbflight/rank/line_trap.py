@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import dis
 import sys
 from collections.abc import Callable
-from types import CodeType, FrameType
+from types import FrameType
 from typing import Any
 
 Condition = Callable[[FrameType, str], bool]  # Of a frame and a trace event, such as "line" or "return".
@@ -28,6 +27,7 @@ class LineTrap:
             self._earlier_tracer = sys.gettrace()
             for frame in conditions:
                 frame.f_trace = self.on_event
+                frame.f_trace_opcodes = True
             sys.settrace(self.on_call)
 
     def clear(self) -> None:
@@ -35,6 +35,7 @@ class LineTrap:
             sys.settrace(self._earlier_tracer)
             for frame in self._conditions:
                 frame.f_trace = None
+                frame.f_trace_opcodes = False
             self._conditions = {}
 
     def on_call(self, *_: object) -> None:
@@ -46,12 +47,7 @@ class LineTrap:
             self._action()
 
 
-def loops_back_to(code: CodeType, offset: int) -> Condition:
-    """True when a loop around the instruction at ``offset`` is about to begin its next iteration."""
-    # Since Python 3.13 a loop on one line is reported at its jump, and not where the jump leads.
-    jumps = {
-        each.offset
-        for each in dis.get_instructions(code)
-        if each.opname == "JUMP_BACKWARD" and each.argval <= offset
-    }
-    return lambda frame, event: event == "line" and (frame.f_lasti <= offset or frame.f_lasti in jumps)
+def loops_back_to(offset: int) -> Condition:
+    """True when a loop around the instruction at ``offset`` begins its next iteration."""
+    # Not at a line event, which can come with the jump: an exception there escapes a `try` around the loop.
+    return lambda frame, event: event == "opcode" and frame.f_lasti <= offset

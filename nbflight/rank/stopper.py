@@ -99,7 +99,7 @@ class Stopper:
         for frame, (code, offset) in zip(frames, backward_call, strict=False):
             if frame.f_code is not code:
                 break
-            conditions[frame] = loops_back_to(code, min(offset, frame.f_lasti))
+            conditions[frame] = loops_back_to(min(offset, frame.f_lasti))
             if frame.f_lasti != offset:
                 break
         self._trap.set(conditions, lambda: self._stop(order))
@@ -117,7 +117,8 @@ class Stopper:
             self._raise(frame)
         outer = stacks.within_cell(frame)
         self._trap.set(
-            dict.fromkeys(outer, lambda later, _: self._may_raise(later)), lambda: self._raise(None)
+            dict.fromkeys(outer, lambda later, event: event != "line" and self._may_raise(later)),
+            lambda: self._raise(None),
         )
 
     def _may_raise(self, frame: FrameType | None) -> bool:

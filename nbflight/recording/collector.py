@@ -53,6 +53,8 @@ class Collector:
             self.sources = {name: known for name, known in self.sources.items() if known is not former}
             self.window.abandon(rank, before=source.first_id)
             source.shown = former.shown
+            if former.about["pid"] != about["pid"]:
+                self.story.forget_process(rank)
         self.sources[key] = self.by_rank[rank] = source
         self.version += 1
 

@@ -7,12 +7,13 @@ from typing import Any
 
 from nbflight.recording.collector_source import Source
 from nbflight.recording.collector_tables import to_stack
-from nbflight.recording.model import NONE, Change, Frame, Mark, Stack
+from nbflight.recording.model import LIMIT_ENDED, NONE, UNABORTABLE, UNRECORDED, Change, Frame, Mark, Stack
 from nbflight.recording.states import RankState
 
 MAX_MARKS_OF_A_KIND = 2000
 MAX_CHANGES = 20_000
 MAX_CELLS = 2000
+_ABOUT_A_PROCESS = ("off", "graph", UNRECORDED, UNABORTABLE, LIMIT_ENDED)  # Kinds of mark.
 
 
 def _put(table: dict[Any, Any], key: Any, value: Any, limit: int) -> None:
@@ -39,6 +40,11 @@ class Story:
             key = mark._replace(time_ns=0, rank=NONE)
             mark = min(mark._replace(rank=NONE), marks.get(key, mark))
         _put(marks, key, mark, MAX_MARKS_OF_A_KIND)
+
+    def forget_process(self, rank: int) -> None:
+        """What a rank's earlier process could not record says nothing about the one that replaces it."""
+        for kind in self._marks.keys() & _ABOUT_A_PROCESS:
+            self._marks[kind] = {key: mark for key, mark in self._marks[kind].items() if mark.rank != rank}
 
     def change(self, change: Change) -> None:
         self._changes.append(change)

@@ -6,6 +6,7 @@ import signal
 import pytest
 
 from tests.support.hangs import hang_and_abort
+from tests.support.waiting import wait_for
 
 HOLD_GIL = "import ctypes; ctypes.PyDLL(None).pthread_mutex_lock(mutex := ctypes.create_string_buffer(64)); \
 ctypes.PyDLL(None).pthread_mutex_lock(mutex)"
@@ -68,6 +69,13 @@ def test_a_restarted_rank_0_gets_the_trained_model_back(ranks):
     assert ranks.rank_values(state) == before
     ranks.run(f"%%ranks\n{step}")
     assert len(set(ranks.rank_values("net.weight.sum().item()"))) == 1
+
+
+def test_a_restarted_rank_is_recorded_though_its_predecessor_was_not(ranks):
+    ranks.run("%%ranks 1\nimport nbflight.rank.session as s\ns.active[0].recorder.switch_off(OSError())")
+    wait_for(lambda: "Recording is off on rank 1" in ranks.monitor().status()["verdict"])
+    ranks.run("%flight restart 1")
+    assert "Rank 1 never called" in hang_and_abort(ranks, "%%ranks\nif rank != 1: dist.barrier()")
 
 
 def test_a_rank_that_destroyed_the_world_is_restarted(ranks):

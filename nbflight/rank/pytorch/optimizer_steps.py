@@ -37,6 +37,7 @@ class Step(NamedTuple):
     done: cuda_driver.Event
     set_schedulers_back: Callable[[], None]
     start: StepStart | None
+    earlier_inputs: list[Any]  # Those of the step before.
 
 
 @dataclass
@@ -133,6 +134,11 @@ class OptimizerSteps:
         """[] if that step issued operations, so that no rank can repeat it alone."""
         return self._history(optimizer).inputs
 
+    def forget_passes(self) -> None:
+        """Their gradients have been dropped."""
+        for history in self._histories.values():
+            history.passes = self._training.passes
+
     def _history(self, optimizer: Any) -> _History:
         if optimizer not in self._histories:
             self._histories[optimizer] = _History(passes=self._training.optimizers.get(optimizer, 0))
@@ -157,6 +163,7 @@ class OptimizerSteps:
         history, operations = self._history(optimizer), self._session.recorder.ring.head
         history.taken += 1
         history.steps_alone |= history.passes != self._training.passes and history.operations == operations
+        earlier_inputs = history.inputs
         history.inputs = list(begun.inputs) if begun.operations == operations else []
         history.passes = self._training.passes
         history.operations = operations
@@ -175,7 +182,9 @@ class OptimizerSteps:
                 if not gpu.is_capturing(stream):
                     done, way_back = gpu.record(stream), schedulers.way_back(optimizer)
                     start = self._training.start
-                    self.queued.append(Step(optimizer, stepped, begun.states, gpu, done, way_back, start))
+                    self.queued.append(
+                        Step(optimizer, stepped, begun.states, gpu, done, way_back, start, earlier_inputs)
+                    )
 
     def poll(self) -> None:
         if self._session.aborter.refusing is None:
@@ -208,7 +217,7 @@ class OptimizerSteps:
                 if count is not None and not getattr(count, "is_cuda", False):
                     state[parameter]["step"] = count - 1
             self._history(step.optimizer).taken -= 1
-            self._history(step.optimizer).inputs = []
+            self._history(step.optimizer).inputs = step.earlier_inputs
             self._training.start = step.start
             undone[id(step.optimizer)] += 1
         return max(undone.values(), default=0)

@@ -175,6 +175,7 @@ class Recovery:
         if rewinds:
             self._rewind(report)
         self.training.start = None
+        self.steps.forget_passes()
         report["graphs"], self.graphs_reset = bool(self.graphs_reset), 0
         if self._doubtful:
             # Only now: until the reset, FSDP's modules held gathered parameters.

@@ -5,6 +5,7 @@ from __future__ import annotations
 import random
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -32,9 +33,11 @@ class StepStart:
     def __init__(self, session: Session) -> None:
         variables = [each for each in list(session.namespace.items()) if type(each[1]) in _FOLLOWED]
         generators = [torch.default_generator, random, np.random, *(value for _, value in variables)]
-        if session.gpu is not None and torch.cuda.is_initialized():
-            generators.append(torch.cuda.default_generators[session.gpu.index])
         self._restorers = [each for each in map(_random_state, generators) if each is not None]
+        if session.gpu is not None and torch.cuda.is_initialized():
+            with suppress(RuntimeError):  # CUDA has failed in this process.
+                generator = torch.cuda.default_generators[session.gpu.index]
+                self._restorers.append(partial(generator.set_state, generator.get_state()))
         self._seed = torch.initial_seed()
         self._statistics: dict[int, list[_Statistics]] = {}  # By the model's id.
         self.batches = {name: count for name, each in variables if (count := models.batches_given(each)) >= 0}
