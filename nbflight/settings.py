@@ -12,6 +12,7 @@ from nbflight.errors import FlightError
 
 POLICIES = ("report", "abort", "end")
 MAX_BUFFER_SIZE = 1_000_000
+DUMP_FOLDER = "nbflight-dumps"
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ class Settings:
     on_timeout: str = "report"
     dump_on_timeout: bool = True
     dump_deadline: float = 2.0
-    dump_prefix: str = "nbflight-dumps/"
+    dump_prefix: str = f"{DUMP_FOLDER}/"
     pipe: str = ""
     desync_report: bool = False
     abort_wait: float = 10.0

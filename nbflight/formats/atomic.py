@@ -10,15 +10,17 @@ from pathlib import Path
 from typing import BinaryIO
 
 from nbflight.errors import FlightError
+from nbflight.settings import DUMP_FOLDER
 
 
 @contextmanager
 def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
+    """Only the owner can read the file, since recordings hold source lines and variables."""
     target = Path(path)
     unfinished = target.parent / f".nbflight-{uuid.uuid4().hex}.tmp"
     try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with unfinished.open("xb") as file:
+        _make_folder(target.parent)
+        with os.fdopen(os.open(unfinished, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
@@ -28,3 +30,11 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     finally:
         with suppress(OSError):
             unfinished.unlink()
+
+
+def _make_folder(folder: Path) -> None:
+    """The default folder of dumps appears in the user's project unasked, so it keeps itself out of git."""
+    folder.mkdir(parents=True, exist_ok=True)
+    if folder.name == DUMP_FOLDER:
+        with suppress(FileExistsError), (folder / ".gitignore").open("x", encoding="utf-8") as file:
+            file.write("*\n")
