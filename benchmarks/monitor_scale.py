@@ -115,7 +115,7 @@ def simulated_job(layout, plan, **settings):
             [Path(base) / str(host) for host in range(len(layout))],
             multiprocessing.Barrier(len(layout) + 1),
         )
-        common = layout[-1].stop, Settings(dump_prefix=f"{base}/", **settings), plan, ready
+        common = layout[-1].stop, Settings(dump_prefix=f"{base}/", on_fault="report", **settings), plan, ready
         hosts = [
             multiprocessing.Process(target=simulate, args=(*own, *common))
             for own in zip(roots, layout, strict=True)

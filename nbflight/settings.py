@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from nbflight.errors import FlightError
+from nbflight.formats.atomic import DUMP_FOLDER
 
 POLICIES = ("report", "abort", "end")
 MAX_BUFFER_SIZE = 1_000_000
-DUMP_FOLDER = "nbflight-dumps"
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,7 @@ class Settings:
     gil_after: float = 0.3
     monitoring: bool = True
     heartbeat_timeout: float = 480.0
+    on_fault: str = "stop"
     on_timeout: str = "report"
     dump_on_timeout: bool = True
     dump_deadline: float = 2.0
@@ -100,6 +101,7 @@ _VARIABLES: dict[str, tuple[_Parser, dict[str, _Parser]]] = {
     "gil_after": (seconds, {}),
     "monitoring": (_switch, {"TORCH_NCCL_ENABLE_MONITORING": _switch}),
     "heartbeat_timeout": (seconds, {"TORCH_NCCL_HEARTBEAT_TIMEOUT_SEC": seconds}),
+    "on_fault": (_one_of({"stop": "stop", "report": "report"}), {}),
     "on_timeout": (_one_of({policy: policy for policy in POLICIES}), {}),
     "dump_on_timeout": (_switch, {"TORCH_NCCL_DUMP_ON_TIMEOUT": _switch}),
     "dump_deadline": (seconds, {"TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": _milliseconds}),

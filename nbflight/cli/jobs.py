@@ -6,14 +6,11 @@ import argparse
 import time
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from nbflight.errors import FlightError
 from nbflight.monitor import jobs
 from nbflight.monitor.client import Client
-
-if TYPE_CHECKING:
-    from nbflight.recording.model import Recording
 
 _WATCH_INTERVAL_S = 0.5
 
@@ -29,7 +26,9 @@ def add_commands(commands: Any) -> None:
         return parser
 
     listing = add("jobs", _jobs, "list your jobs on this host, running and crashed", of_job=False)
-    listing.add_argument("--clean", action="store_true", help="remove what crashed jobs left")
+    listing.add_argument(
+        "--clean", action="store_true", help="save what crashed jobs left as dumps, and remove it"
+    )
     modes = add(
         "status", _status, "show what each rank is doing, and the verdict"
     ).add_mutually_exclusive_group()
@@ -45,36 +44,24 @@ def add_commands(commands: Any) -> None:
 
 
 def _jobs(arguments: argparse.Namespace) -> int:
-    from nbflight.monitor import terminal
+    from nbflight.diagnosis.wording import harmless
+    from nbflight.monitor import black_box, terminal
 
     if arguments.clean:
-        with jobs.locked(jobs.root()):
-            removed = jobs.clean()
-        print(
-            f"Removed {', '.join(job.id for job in removed)}."
-            if removed
-            else "No crashed job has left anything."
-        )
+        lines = black_box.clean(jobs.root(), Path.cwd(), keep=0)
+        print("\n".join(map(harmless, lines)) or "No crashed job has left anything.")
     else:
         terminal.show(terminal.job_list(jobs.list_jobs()))
     return 0
 
 
-def _left_by(folder: jobs.JobFolder) -> Recording:
-    from nbflight.formats.loading import load
-    from nbflight.recording.collector import read_rings
-
-    last = folder.path / jobs.LAST_RECORDING
-    return load(last) if last.exists() else read_rings(folder.path)
-
-
 def _status(arguments: argparse.Namespace) -> int:
     from nbflight.diagnosis.report import describe, desync_report
-    from nbflight.monitor import terminal
+    from nbflight.monitor import black_box, terminal
 
     folder = jobs.find_job(arguments.job)
     if not folder.running:
-        recording = _left_by(folder)
+        recording = black_box.read(folder)
         print(f"Job {folder.id} has crashed. This is from what it left.\n")
         print(desync_report(recording) if arguments.desync else describe(recording.diagnose()))
     elif arguments.desync:
@@ -92,7 +79,7 @@ def _watch(client: Client) -> None:
 
     with terminal.live() as update:
         status: dict[str, Any] | None = None
-        while client.folder.running:
+        while client.folder.running or client.folder.wait_until_restored():
             try:
                 status, notice = client.status(), ""
             except FlightError as error:
@@ -104,6 +91,7 @@ def _watch(client: Client) -> None:
 
 def _dump(arguments: argparse.Namespace) -> int:
     from nbflight.formats import nbflight_file
+    from nbflight.monitor import black_box
 
     folder, out = jobs.find_job(arguments.job), arguments.out
     if out and out.endswith("/"):
@@ -113,8 +101,8 @@ def _dump(arguments: argparse.Namespace) -> int:
         print(Client(folder).dump(out))
         return 0
     path = Path(out or ".").expanduser().absolute()
-    path = path / f"{folder.id}-crash.nbflight" if path.is_dir() else path
-    nbflight_file.write(_left_by(folder), path)
+    path = path / black_box.dump_name(folder) if path.is_dir() else path
+    nbflight_file.write(black_box.read(folder), path)
     print(path)
     return 0
 
@@ -124,7 +112,7 @@ def _abort(arguments: argparse.Namespace) -> int:
 
     result = Client(jobs.find_job(arguments.job)).abort("`nbflight abort` was run")
     lines = [f"{'Ended' if result['ends'] else 'Aborted'}: {result['reason']}"]
-    lines += [f"The dump is at {result['dump']}"] if result["dump"] else []
+    lines.append(f"The dump is at {result['dump']}" if result["dump"] else result["dump_problem"])
     lines += [f"Rank {stuck['rank']} is still stuck: {stuck['why']}." for stuck in result["stuck"]]
     print("\n".join(map(harmless, lines)))
     return int(bool(result["stuck"]))

@@ -33,7 +33,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="nbflight run",
         usage="%(prog)s [options] TORCHRUN_ARGS SCRIPT ARGS",
-        description=f"{_SUMMARY.capitalize()}. Other options go to torchrun. Exits as the job does.",
+        description=f"{_SUMMARY.capitalize()}. Other options go to torchrun. Fails if the job does.",
         epilog="example: nbflight run --on-hang abort --nproc-per-node 4 train.py --epochs 3",
     )
     parser.add_argument(
@@ -48,8 +48,8 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument(
         "--on-hang",
         choices=("report", "abort"),
-        default="report",
-        help="abort: dump and end the job, at once if the fault is proven (default: report)",
+        help="report: only watch; abort: also end a suspected hang, and allow no restart "
+        "(default: a proven fault ends the job, after the dump)",
     )
     parser.add_argument(
         "--abort-after",
@@ -111,6 +111,8 @@ def _settings(options: argparse.Namespace) -> Settings:
         except OSError as error:
             raise FlightError(f"--out {options.out} is not a folder to write to: {error.strerror}") from None
         settings = replace(settings, dump_prefix=f"{out}{os.sep}")
+    if options.on_hang:
+        settings = replace(settings, on_fault="report" if options.on_hang == "report" else "stop")
     return replace(settings, stall_after=options.stall_after or settings.stall_after)
 
 

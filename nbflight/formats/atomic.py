@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import BinaryIO
 
 from nbflight.errors import FlightError
-from nbflight.settings import DUMP_FOLDER
+
+DUMP_FOLDER = "nbflight-dumps"
 
 
 @contextmanager

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
+from dataclasses import asdict
 from typing import Any
 
+from nbflight.diagnosis.findings import Finding
 from nbflight.diagnosis.wording import place_with_source, sentence, shorten, user_frame
 from nbflight.monitor.dumps import Dumps
 from nbflight.monitor.judge import faults
@@ -32,15 +34,35 @@ class Abort:
     def running(self) -> bool:
         return bool(self._journal.abort and self._journal.abort["phase"] != "done")
 
-    def start(self, reason: str, end: bool = False) -> dict[str, Any]:
-        """Returns the abort's state, which changes as it goes on. One that is under way is joined."""
+    def start(
+        self, reason: str, end: bool = False, findings: Sequence[Finding] = (), may_restart: bool = False
+    ) -> dict[str, Any]:
+        """Returns the abort's state, which changes as it goes on. One that is under way is joined.
+
+        ``findings`` are the faults that caused it, if no user or alarm did. ``may_restart`` ends only the
+        present attempt: ranks that are leaving by themselves are spared, and the launcher may start new ones.
+        """
         with self._watch.changed:
-            state = self._journal.abort
-            if state is None or not (self.running or (state["ends"] and self._journal.last_word)):
-                ends = end or self._watch.folder.kind == "run"
-                state = {"epoch": self._watch.epoch + 1, "phase": "dump", "reason": reason, "ends": ends}
-                state = self._journal.abort = state | {"dump": None, "stuck": []}
+            state, journal = self._journal.abort, self._journal
+            is_over = state and state["ends"] and journal.last_word and not state["error"]
+            if state is None or not (self.running or is_over):
+                state = journal.abort = {
+                    "epoch": self._watch.epoch + 1,
+                    "phase": "dump",
+                    "reason": reason,
+                    "time_ns": time.time_ns(),
+                    "ends": end or self._watch.folder.kind == "run",
+                    "may_restart": may_restart,
+                    "findings": list(map(asdict, findings)),
+                    "dump": None,
+                    "dump_problem": "The dump is still being written.",  # Why there is no dump.
+                    "stuck": [],
+                    "error": "",  # What kept the abort itself from finishing.
+                }
                 self._launch(state)
+            elif state["may_restart"] and not may_restart:  # The user wants no further attempt.
+                state["may_restart"] = journal.may_restart = False
+                self._watch.wish(end=state["phase"] != "dump")
             return state
 
     def _launch(self, state: dict[str, Any]) -> None:
@@ -54,17 +76,26 @@ class Abort:
                 self._dump(state)
             with watch.changed:
                 (self._end if state["ends"] else self._free)(state)
-        finally:
+        except Exception as error:
             with watch.changed:
-                state["phase"], watch.wishes.hurry = "done", False
-                self._journal.save()
-                watch.changed.notify_all()
-                watch.judge.diagnose_now()
+                state["error"] = f"the monitor met {error!r} in the step {state['phase']!r}"
+                self._journal.say(f"The abort failed: {state['error']}.")
+        with watch.changed:
+            state["phase"], watch.wishes.hurry = "done", False
+            self._journal.save()
+            watch.changed.notify_all()
+            watch.judge.diagnose_now()
+
+    def _is_outdated(self, state: dict[str, Any]) -> bool:
+        """True if the launcher has restarted the ranks since, and this abort is not for the new ones."""
+        return bool(state["may_restart"]) and self._journal.abort is not state
 
     def _dump(self, state: dict[str, Any]) -> None:
         watch = self._watch
         self._dumps.catch_up()
         with watch.changed:
+            if self._is_outdated(state):
+                return
             watch.judge.diagnose_now()
             summaries = [finding.summary for finding in faults(watch.diagnosis)[:2]]
             state["reason"] = shorten(" ".join([sentence(state["reason"]), *summaries]), _MAX_REASON)
@@ -73,10 +104,13 @@ class Abort:
             if state["ends"]:
                 # A notebook outlives its ranks, and can start them again.
                 self._journal.last_word = state["reason"] * (watch.folder.kind != "notebook")
+                self._journal.may_restart = state["may_restart"]
                 self._journal.say(f"Ending the job. {state['reason']}")
 
         def note(future: Future[str]) -> None:
-            state["dump"] = None if future.exception() else future.result()
+            error = future.exception()
+            state["dump"] = None if error else future.result()
+            state["dump_problem"] = sentence(str(error)) if error else ""
 
         # The dump is a copy, so a slow disk need not keep the ranks waiting beyond the deadline.
         written.add_done_callback(note)
@@ -86,13 +120,24 @@ class Abort:
             self._dumps.settle()
 
     def _end(self, state: dict[str, Any]) -> None:
+        watch = self._watch
+        if self._is_outdated(state):
+            return
         state["phase"] = "cut"
         self._journal.save()
-        self._watch.wish(end=True)
-        limit_s = self._settings.abort_wait + 3 * _BRIEFLY_S
-        self._wait(lambda source: 0 if source.ended_ns or source.unreachable_ns else limit_s)
-        self._watch.wish(end=bool(self._journal.last_word))
-        left = [source for source in self._watch.sources() if not source.ended_ns]
+        if state["may_restart"]:
+            ending = ranks_to_end(watch)
+            ranks = {source.rank for source in ending}
+            watch.wish(end_rings=[key for key, it in watch.collector.sources.items() if it.rank in ranks])
+        else:
+            ending = watch.sources()
+            watch.wish(end=True)
+        watch.changed.wait_for(
+            lambda: self._is_outdated(state) or all(it.ended_ns or it.unreachable_ns for it in ending),
+            self._settings.abort_wait + 3 * _BRIEFLY_S,
+        )
+        watch.wish(end=bool(self._journal.last_word) and not self._journal.may_restart)
+        left = [source for source in ending if not source.ended_ns]
         why = {True: "its host cannot be reached", False: "SIGKILL has not ended it"}
         state["stuck"] = [{"rank": source.rank, "why": why[bool(source.unreachable_ns)]} for source in left]
 
@@ -158,6 +203,11 @@ class Abort:
                 else _phase(source, epoch) != "freed"
             )
         ]
+
+
+def ranks_to_end(watch: Watch) -> list[Source]:
+    """The ranks whose programs still run. One that has raised or finished keeps its own exit status."""
+    return [it for it in watch.sources() if not it.over and it.own_state is not RankState.RAISED]
 
 
 def _phase(source: Source, epoch: int) -> str:

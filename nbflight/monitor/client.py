@@ -12,21 +12,20 @@ from pathlib import Path
 from typing import Any
 
 from nbflight.errors import FlightError
-from nbflight.monitor.jobs import JobFolder
+from nbflight.monitor.jobs import SOCKET, JobFolder
 from nbflight.monitor.writers import deliver_now
 
 PATIENCE_S = 60.0
-_SOCKET = "monitor.sock"
 _MAX_ADDRESS_BYTES = 100
 
 
 @contextmanager
 def socket_address(folder: JobFolder) -> Iterator[str]:
     """A name for the monitor's socket that is short enough to be a Unix socket's address."""
-    path = str(folder.path / _SOCKET)
+    path = str(folder.path / SOCKET)
     descriptor = os.open(folder.path, os.O_RDONLY)
     try:
-        yield path if len(os.fsencode(path)) < _MAX_ADDRESS_BYTES else f"/proc/self/fd/{descriptor}/{_SOCKET}"
+        yield path if len(os.fsencode(path)) < _MAX_ADDRESS_BYTES else f"/proc/self/fd/{descriptor}/{SOCKET}"
     finally:
         os.close(descriptor)
 
@@ -41,19 +40,25 @@ def patience(folder: JobFolder, call: str) -> float:
 class Client:
     """Blocking and thread-safe. It waits for a monitor that is starting, and restarts a dead one."""
 
-    def __init__(self, folder: JobFolder) -> None:
+    def __init__(self, folder: JobFolder, patience_s: float | None = None) -> None:
+        """``patience_s`` is for a caller that would rather have no answer than wait for one."""
         self.folder = folder
+        self._patience_s = patience_s
 
-    def status(self) -> dict[str, Any]:
-        return dict(self.call("status"))
+    def status(self, fresh: bool = False) -> dict[str, Any]:
+        """With ``fresh``, the diagnosis covers every operation that was issued before this call."""
+        return dict(self.call("status", fresh=True) if fresh else self.call("status"))
 
     def dump(self, path: str | os.PathLike[str] | None = None) -> str:
         """Write all ranks to one file, and return its path."""
         return str(self.call("dump", path=str(Path(path).expanduser().absolute()) if path else None))
 
     def abort(self, reason: str = "the user asked for it") -> dict[str, Any]:
-        """Returns when the abort is done. A call during an abort joins it."""
-        return dict(self.call("abort", reason=reason))
+        """Returns when the abort is done, and raises if it failed. A call during an abort joins it."""
+        state = dict(self.call("abort", reason=reason))
+        if state["error"]:
+            raise FlightError(f"the abort failed: {state['error']}")
+        return state
 
     def view(self, query: dict[str, Any]) -> dict[str, Any]:
         return dict(self.call("view", query=query))
@@ -77,9 +82,9 @@ class Client:
 
     def call(self, call: str, **arguments: Any) -> Any:
         request = json.dumps({"call": call, "arguments": arguments}).encode() + b"\n"
-        deadline = time.monotonic() + patience(self.folder, call)
+        deadline = time.monotonic() + (self._patience_s or patience(self.folder, call))
         while (reply := self._exchange(request, deadline)) is None:
-            if not self.folder.running:
+            if not (self.folder.running or self.folder.wait_until_restored()):
                 raise FlightError(f"job {self.folder.id} has ended")
             if time.monotonic() > deadline:
                 raise FlightError(f"the monitor of job {self.folder.id} does not answer")

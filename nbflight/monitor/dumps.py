@@ -22,6 +22,7 @@ from nbflight.recording.model import Mark, Rank, Recording
 from nbflight.recording.states import RankState
 
 KEPT_FAULT_DUMPS = 20  # A job that is suspected at every checkpoint must not fill the disk.
+_RECURRING = ("fault", "signal", "unreachable")
 _MAX_SAMPLED = 4
 
 
@@ -32,25 +33,42 @@ class Dumps:
         self._unfinished: set[Future[str]] = set()
 
     def start(self, label: str, reason: str, path: Path | None = None, native: bool = False) -> Future[str]:
-        """Dump the job as it is now. ``label`` goes into the file's name; ``native`` adds py-spy's stacks."""
-        watch = self._watch
-        with watch.changed:
-            recording = watch.collector.recording(time.time_ns())
-            recording.job.reason = reason
-            mark = Mark(recording.job.taken_ns, "dump", reason)
-            recording.marks.append(mark)
-            watch.mark(mark)
-            for remote in watch.remotes.values():
-                if remote.unreachable and not all(source.over for source in watch.sources()):
-                    recording.job.notes.append(
-                        f"Host {remote.name} could not be reached: its ranks are as last heard."
-                    )
-            sampled = self._request_native_stacks(recording) if native else []
-            future: Future[str] = Future()
+        """Dump the job as it is now. ``label`` goes into the file's name; ``native`` adds py-spy's stacks.
+
+        Any failure goes into the future, so that an abort goes on without its dump.
+        """
+        future: Future[str] = Future()
+        with self._watch.changed:
+            try:
+                recording = self._copy(reason)
+                sampled = self._request_native_stacks(recording) if native else []
+            except Exception as error:
+                self._fail(future, error)
+                return future
             self._unfinished.add(future)
-            arguments = future, recording, label, path, sampled
+        arguments = future, recording, label, path, sampled
         threading.Thread(target=self._finish, args=arguments, daemon=True).start()
         return future
+
+    def _copy(self, reason: str) -> Recording:
+        watch = self._watch
+        recording = watch.collector.recording(time.time_ns())
+        recording.job.reason = reason
+        mark = Mark(recording.job.taken_ns, "dump", reason)
+        recording.marks.append(mark)
+        watch.mark(mark)
+        for remote in watch.remotes.values():
+            if remote.unreachable and not all(source.over for source in watch.sources()):
+                recording.job.notes.append(
+                    f"Host {remote.name} could not be reached: its ranks are as last heard."
+                )
+        return recording
+
+    def _fail(self, future: Future[str], error: Exception) -> None:
+        problem = FlightError(f"the dump was not written: {error}")
+        with self._watch.changed:
+            self._journal.say(f"Warning: {problem}. The job's rings are intact.")
+        future.set_exception(problem)
 
     def catch_up(self) -> None:
         """Wait until every host has been heard from afresh, or the deadline has come."""
@@ -106,10 +124,7 @@ class Dumps:
                 self._add_native_stacks(recording, sampled)
             future.set_result(self._write(recording, label, path))
         except Exception as error:
-            problem = FlightError(f"the dump was not written: {error}")
-            with self._watch.changed:
-                self._journal.say(f"Warning: {problem}. The job goes on, and its rings are intact.")
-            future.set_exception(problem)
+            self._fail(future, error)
         finally:
             self._unfinished.discard(future)
 
@@ -121,8 +136,9 @@ class Dumps:
             dumps = self._journal.dumps
             about = {"reason": recording.job.reason, "label": label, "attempt": recording.job.attempt}
             dumps.append({"n": next_number(dumps), "path": str(path)} | about)
-            # The first fault may be the one that matters, so it stays.
-            surplus = [dump for dump in dumps if dump["label"] == "fault"][1 : 1 - KEPT_FAULT_DUMPS]
+            # The first may be the one that matters, so it stays.
+            alike = [dump for dump in dumps if dump["label"] == label and label in _RECURRING]
+            surplus = alike[1 : 1 - KEPT_FAULT_DUMPS]
             dumps[:] = [dump for dump in dumps if dump not in surplus]
             self._journal.save()
             if label != "end":

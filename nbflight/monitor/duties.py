@@ -7,13 +7,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nbflight.diagnosis.findings import Diagnosis, Finding
+from nbflight.diagnosis.findings import Diagnosis
 from nbflight.diagnosis.report import describe, desync_report
 from nbflight.diagnosis.wording import duration, group_label, operation_label, rank_list
 from nbflight.monitor.abort import Abort
 from nbflight.monitor.dumps import Dumps
+from nbflight.monitor.fault_policy import FaultPolicy
 from nbflight.monitor.judge import faults, finding_key
 from nbflight.monitor.watch import Watch
+from nbflight.recording.backends import traits
 from nbflight.recording.collector_source import Source
 from nbflight.recording.model import Table
 from nbflight.recording.states import OpFlag, RankState
@@ -29,8 +31,9 @@ class Alarm(NamedTuple):
 
 
 class Duties:
-    def __init__(self, watch: Watch, dumps: Dumps, abort: Abort) -> None:
+    def __init__(self, watch: Watch, dumps: Dumps, abort: Abort, policy: FaultPolicy) -> None:
         self._watch, self._dumps, self._abort = watch, dumps, abort
+        self._fault_policy = policy
         self._folder, self._journal, self._settings = watch.folder, watch.journal, watch.folder.settings
         self._watchdogs: dict[int, tuple[int, float]] = {}  # Each rank's last stamp, and seconds since.
         self._alarmed_at: dict[str, float] = {}
@@ -47,7 +50,16 @@ class Duties:
             self.tell_faults()
         alarms = [alarm for alarm in (self._timeout(), self._error(), self._heartbeat(elapsed_s)) if alarm]
         self._raise(alarms)
-        self._end_if_hung()
+        self._dump_lost_hosts()
+        if not self._abort.running:
+            self._fault_policy.apply()
+
+    def _dump_lost_hosts(self) -> None:
+        """A host that is preempted takes its rings along, so the monitor's copy is the only one."""
+        lost = [source for source in self._watch.sources() if source.unreachable_ns and not source.over]
+        if self._is_news("unreachable", sorted({str(source.about.get("host")) for source in lost})):
+            ranks = rank_list(source.rank for source in lost)
+            self._dumps.start("unreachable", f"The host of {ranks} cannot be reached.")
 
     def _is_news(self, topic: str, keys: list[str]) -> bool:
         """Each key is news once, until a time when its topic has none."""
@@ -107,14 +119,6 @@ class Duties:
         if policy == "end" or ((policy == "abort" or rebuilds) and not (stuck and labels == {"heartbeat"})):
             self._abort.start(alarms[0].text, end=policy == "end")
 
-    def _end_if_hung(self) -> None:
-        abort_after = self._folder.abort_after
-        for finding in faults(self._watch.diagnosis) if abort_after is not None else ():
-            if finding.proven:
-                self._abort.start("The fault is proven, and --on-hang is abort")
-            elif abort_after and _age_s(finding) >= abort_after:
-                self._abort.start(f"The hang has lasted {abort_after:g} s (--abort-after)")
-
     def _timeout(self) -> Alarm | None:
         collector, rows = self._watch.collector, self._watch.collector.window.open
         if not len(rows):
@@ -146,9 +150,9 @@ class Duties:
     def _can_time_out(self, row: Table) -> bool:
         collector, flags = self._watch.collector, OpFlag(int(row["flags"]))
         source = collector.by_rank[int(row["rank"])]
-        on_gloo = collector.groups.values[row["group"]].backend == "gloo"
-        # Gloo's clock starts at the wait, and an operation whose end cannot be seen may be over.
-        unsure = OpFlag.DETACHED in flags and (on_gloo or OpFlag.END_IS_BOUND in flags)
+        on_host = traits(collector.groups.values[row["group"]].backend).on_host
+        # On the host the clock starts at the wait, and an operation whose end cannot be seen may be over.
+        unsure = OpFlag.DETACHED in flags and (on_host or OpFlag.END_IS_BOUND in flags)
         return not unsure and self._is_watched(source) and source.state is not RankState.STOPPED
 
     def _is_watched(self, source: Source) -> bool:
@@ -191,7 +195,3 @@ class Duties:
         )
         silence = duration(self._settings.heartbeat_timeout * 1e9)
         return Alarm("heartbeat", f"[{ranks}] The watchdog has not run for {silence}: {cause}.")
-
-
-def _age_s(finding: Finding) -> float:
-    return (time.time_ns() - finding.since_ns) / 1e9 if finding.since_ns else 0

@@ -16,6 +16,7 @@ from nbflight.monitor.abort import Abort
 from nbflight.monitor.client import PATIENCE_S
 from nbflight.monitor.dumps import Dumps
 from nbflight.monitor.duties import Duties
+from nbflight.monitor.fault_policy import FaultPolicy
 from nbflight.monitor.host import Host
 from nbflight.monitor.journal import Journal
 from nbflight.monitor.watch import Watch
@@ -36,7 +37,8 @@ class Head:
         self.watch.on_attempt_end = self._close_attempt
         self.watch.refresh()
         self._abort = Abort(self.watch, self.dumps)
-        self._duties = Duties(self.watch, self.dumps, self._abort)
+        self._policy = FaultPolicy(self.watch, self._abort)
+        self._duties = Duties(self.watch, self.dumps, self._abort, self._policy)
         self._feed = Feed(self.watch.snapshot, live=True)
 
     @property
@@ -63,12 +65,17 @@ class Head:
             raise FlightError(f"the monitor has no call {call!r}")
         return getattr(self, call)(**arguments)
 
-    def status(self) -> dict[str, Any]:
-        watch, folder = self.watch, self._folder
+    def status(self, fresh: bool = False) -> dict[str, Any]:
+        watch, folder, not_before = self.watch, self._folder, 0.0
+        if fresh:  # Every rank of a script asks as it exits, and those that ask together share a diagnosis.
+            self.dumps.catch_up()
+            not_before = time.monotonic()
         with self._changed:
             watch.refresh()
-            if not self._abort.running and watch.judge.update(eager=True) and not self._journal.last_word:
+            is_new = not self._abort.running and watch.judge.update(eager=True, not_before=not_before)
+            if is_new and not self._journal.last_word:
                 self._duties.tell_faults()
+                self._policy.apply()
             diagnosis, collector = watch.diagnosis, watch.collector
             job = {
                 "id": folder.id,
@@ -143,6 +150,7 @@ class Head:
         """The job is about to be ended from outside. Its recording is how it stands now, not the teardown."""
         with self._changed:
             self.watch.refresh()
+            self._journal.may_restart = False
             if not self._journal.last_word:
                 self._journal.last_word = reason
                 self.dumps.start("end", reason)

@@ -42,7 +42,8 @@ class Wishes:
 
     orders: dict[str, Any] = field(default_factory=dict)
     hurry: bool = False  # An abort is under way, so poll fast.
-    end: bool = False
+    end: bool = False  # End every rank, and let no launcher restart them.
+    end_rings: list[str] = field(default_factory=list)  # End only the processes of these rings.
     sample: int = 0  # Counts the requests for native stacks.
     sample_ranks: list[int] = field(default_factory=list)
 
@@ -58,6 +59,7 @@ class LocalRank:
         self.health = Health()
         self.told: Health | None = None
         self.exit_notice: int | None = None
+        self.kill_at = math.inf
 
     def _slot(self, slot: int) -> dict[str, Any]:
         version, (known, value) = self.reader.slot_version(slot), self._slots.get(slot, (0, {}))
@@ -112,7 +114,7 @@ class Host:
             rank.health = rank.liveness.check(beat_ns, now_ns, rank.rank in suspects, traced)
             if use := self._gpus.of(rank.about().get("gpu", "")):
                 rank.health = replace(rank.health, gpu_use=use[0], gpu_memory_total=use[1])
-            if time.monotonic() > self._kill_at:
+            if time.monotonic() > min(self._kill_at, rank.kill_at):
                 rank.liveness.signal(signal.SIGKILL, self.folder.kind == "run")
         self._pending.piped = sorted({*self._pending.piped, *self._pipes.written()})
 
@@ -135,11 +137,15 @@ class Host:
                 former.close()
 
     def _scan(self) -> None:
-        with os.scandir(self.folder.path) as entries:
-            found = {(entry.name, entry.inode()) for entry in entries if entry.name.endswith(ring.SUFFIX)}
-        for name in self.ranks.keys() - found:
-            self._close(name)
+        """A ring that someone has deleted stays open, since its rank still writes to it."""
+        known = {name[0]: name for name in self.ranks}
+        found: set[tuple[str, int]] = set()
+        with suppress(FileNotFoundError), os.scandir(self.folder.path) as entries:
+            rings = (entry for entry in entries if entry.name.endswith(ring.SUFFIX))
+            found = {(it.name, it.inode()) for it in rings if not (it.name in known and it.is_symlink())}
         for name in found - self.ranks.keys() - self._unreadable:
+            if name[0] in known:
+                self._close(known[name[0]])
             try:
                 self._open(name)
             except (OSError, ValueError, KeyError) as error:
@@ -172,10 +178,11 @@ class Host:
         """Restarts must not fill the disk."""
         by_age = sorted(self.ranks.values(), key=lambda rank: rank.order)
         latest = {rank.rank: rank for rank in by_age}
-        for rank in by_age:
+        for name, rank in list(self.ranks.items()):
             if (latest[rank.rank] is not rank or rank.order[0] < by_age[-1].order[0]) and rank.over:
                 rank.reader.path.with_suffix(ring.GIL_SUFFIX).unlink(missing_ok=True)
                 rank.reader.path.unlink(missing_ok=True)
+                self._close(name)
 
     def obey(self, wishes: Wishes) -> None:
         # A ring made later gets no orders: its process has nothing to do with an abort before it.
@@ -189,6 +196,11 @@ class Host:
             ]
             pids = {rank.rank: rank.liveness.pid for rank in wanted}
             self._native.start(wishes.sample, pids, self.folder.settings.dump_deadline)
+        doomed = set(wishes.end_rings)
+        for rank in self.ranks.values():
+            if rank.key in doomed and rank.kill_at == math.inf:
+                rank.kill_at = time.monotonic() + self.folder.settings.abort_wait
+                self._terminate(rank)
         if wishes.end:
             self.end_ranks(self.folder.settings.abort_wait)
         elif self.gone:
@@ -201,8 +213,11 @@ class Host:
                 (self.folder.path / ENDING).touch()
             self._kill_at = time.monotonic() + grace_s
             for rank in self.ranks.values():
-                for number in (signal.SIGTERM, signal.SIGCONT):
-                    rank.liveness.signal(number, self.folder.kind == "run")
+                self._terminate(rank)
+
+    def _terminate(self, rank: LocalRank) -> None:
+        for number in (signal.SIGTERM, signal.SIGCONT):
+            rank.liveness.signal(number, self.folder.kind == "run")
 
     @property
     def gone(self) -> bool:

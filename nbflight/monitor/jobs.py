@@ -1,4 +1,4 @@
-"""Job folders: making, joining, finding and cleaning them, and starting their monitors.
+"""Job folders: making, joining, finding and removing them, and starting their monitors.
 
 Ranks and ``%load_ext`` import this, so it needs neither NumPy nor ZeroMQ.
 """
@@ -29,10 +29,13 @@ from nbflight.settings import Settings
 DESCRIPTION = "job.json"
 JOURNAL = "journal.json"
 PIPES = "pipes.json"
+SOCKET = "monitor.sock"
+MONITOR = "monitor.json"  # Which process the monitor is.
 LAST_RECORDING = "last.nbflight"
 OVER = "over"  # The monitor has left for good, and the rings are kept as a black box.
 ENDING = "ending"  # The monitor is ending the ranks, so their launcher must not restart them.
-KEPT_CRASHES = 5
+INTERACTIVE = "interactive"  # A rank is a kernel or a prompt, whose variables must outlive a fault.
+RESTORE_S = 0.5  # With two polls, how long a monitor gets to restore a folder that was deleted.
 
 _PACKAGE_PARENT = str(Path(__file__).resolve().parents[2])
 _START = "import sys; sys.path.append(sys.argv[1]); from nbflight.monitor.main import main; main(sys.argv[2])"
@@ -68,10 +71,27 @@ class JobFolder:
 
     @property
     def running(self) -> bool:
-        if (self.path / OVER).exists() or not self.path.exists():
+        if (self.path / OVER).exists() or not (self.path / DESCRIPTION).exists():
             return False
         with self._monitor_lock(fcntl.LOCK_SH) as free:
             return free is None or self.owner_lives() or bool(self.members())
+
+    def wait_until_restored(self) -> bool:
+        """True if the folder is missing, and comes back because it was deleted under a running job."""
+        deadline = time.monotonic() + RESTORE_S + 2 * self.settings.poll_interval
+        while not (self.path / DESCRIPTION).exists() and time.monotonic() < deadline:
+            time.sleep(0.02)
+        return self.running
+
+    @property
+    def interactive(self) -> bool:
+        return bool(self.origin_pid) or (self.path / INTERACTIVE).exists()
+
+    @property
+    def monitor_is_suspended(self) -> bool:
+        pid, started = self.read(MONITOR).get("identity", (0, 0))
+        found = processes.stat(pid)
+        return found is not None and found.started == started and found.state in "Tt"
 
     def owner_lives(self) -> bool:
         return self.owner is not None and processes.is_alive(*self.owner)
@@ -143,7 +163,7 @@ class JobFolder:
 
     def remove_pipes(self) -> None:
         """All but those that a later job, with the same setting, now serves."""
-        others = (job for job in _jobs_in(self.path.parent) if job.id != self.id and job.running)
+        others = (job for job in jobs_in(self.path.parent) if job.id != self.id and job.running)
         for path in map(Path, self.read(PIPES).keys() - {path for job in others for path in job.read(PIPES)}):
             with suppress(OSError):
                 if path.is_fifo():
@@ -162,6 +182,12 @@ def root() -> Path:
     """The folder of this user's jobs."""
     base = "/dev/shm" if os.access("/dev/shm", os.W_OK) else tempfile.gettempdir()
     path = Path(os.environ.get("NBFLIGHT_DIR") or f"{base}/nbflight-{os.getuid()}").expanduser().absolute()
+    make_private(path)
+    return path
+
+
+def make_private(path: Path) -> None:
+    """Make the folder if it is missing, and see that no other user owns it or can enter it."""
     try:
         path.mkdir(mode=0o700, parents=True, exist_ok=True)
         if {path.lstat().st_uid, path.stat().st_uid} != {os.getuid()}:
@@ -170,7 +196,6 @@ def root() -> Path:
             path.chmod(0o700)
     except OSError as error:
         raise FlightError(f"cannot keep jobs in {path} ({error.strerror}); set NBFLIGHT_DIR") from None
-    return path
 
 
 @contextmanager
@@ -212,7 +237,15 @@ def join_job(key: str, name: str, settings: Settings, origin_pid: int = 0) -> Jo
             _enrol(folder.path)
         else:
             folder = _make(name, "script", settings, key=key, origin_pid=origin_pid)
+        if _is_interactive():
+            (folder.path / INTERACTIVE).touch()
     return _enter(folder)
+
+
+def _is_interactive() -> bool:
+    """True in a Jupyter kernel, in an ipyparallel engine and at Python's or IPython's prompt."""
+    get_shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)
+    return get_shell() is not None or bool(sys.flags.interactive) or hasattr(sys, "ps1")
 
 
 def _enrol(path: Path) -> None:
@@ -237,7 +270,6 @@ def _enter(folder: JobFolder) -> JobFolder:
 
 def _make(name: str, kind: str, settings: Settings, **fields: Any) -> JobFolder:
     linked = {} if kind == "notebook" else link_from_environment()
-    clean(keep=KEPT_CRASHES)
     path = root() / os.urandom(4).hex()
     described = {"name": name, "kind": kind, "settings": asdict(settings), "created_ns": time.time_ns()}
     defaults = {"world_size": 0, "owner": None, "key": "", "abort_after": None, "directory": str(Path.cwd())}
@@ -265,10 +297,10 @@ def _write_json(path: Path, value: dict[str, Any]) -> None:
 
 def list_jobs() -> list[JobFolder]:
     """This user's jobs on this host, running and crashed, oldest first."""
-    return _jobs_in(root())
+    return jobs_in(root())
 
 
-def _jobs_in(folder: Path) -> list[JobFolder]:
+def jobs_in(folder: Path) -> list[JobFolder]:
     jobs = []
     for description in folder.glob(f"*/{DESCRIPTION}"):
         with suppress(FlightError):
@@ -291,15 +323,4 @@ def find_job(wanted: str | None = None) -> JobFolder:
 
 def own_jobs() -> list[JobFolder]:
     """The jobs that this process created, joined or is a rank of, while their folders last."""
-    for path in [path for path in list(_own) if not path.exists()]:
-        _own.pop(path, None)
-    return list(_own.values())
-
-
-def clean(keep: int = 0) -> list[JobFolder]:
-    """Remove what crashed jobs left, but for the latest ``keep``."""
-    crashed = [job for job in list_jobs() if not job.running]
-    removed = crashed[: max(len(crashed) - keep, 0)]
-    for job in removed:
-        job.remove()
-    return removed
+    return [job for job in list(_own.values()) if job.path.exists()]

@@ -28,6 +28,7 @@ class Journal:
         self.abort: dict[str, Any] | None = kept.get("abort")
         self.told: list[str] = kept.get("told", [])  # The faults and alarms that have had their dump.
         self.last_word: str = kept.get("last_word", "")  # Why the job is being ended from outside.
+        self.may_restart: bool = kept.get("may_restart", False)  # The last word is only for this attempt.
         self._lines: queue.Queue[str] = queue.Queue(MAX_ENTRIES)
         if folder.has_terminal:
             threading.Thread(target=self._print, daemon=True).start()
@@ -41,6 +42,8 @@ class Journal:
     def begin_attempt(self, attempt: int) -> None:
         if attempt > self.attempt:
             self.attempt, self.marks, self.abort, self.told = attempt, [], None, []
+            if self.may_restart:
+                self.last_word, self.may_restart = "", False
             self.save()
 
     def echo(self, text: str) -> None:

@@ -10,6 +10,7 @@ from nbflight.diagnosis import diagnose
 from nbflight.diagnosis.findings import Diagnosis, Finding
 from nbflight.recording.collector import Collector
 from nbflight.recording.model import Table
+from nbflight.recording.states import RankState
 
 _INTERVAL_S = 0.2
 _REST = 3  # After a diagnosis, rest this many times as long as it took.
@@ -35,18 +36,34 @@ class Judge:
         self._next_ids = collector.window.next_id.copy()
         self._judged_at = self._cost_s = 0.0
         self._timeless = False
+        self._idle: set[tuple[int, int]] = set()
         self._known: set[str] = set()
 
-    def update(self, eager: bool = False) -> bool:
-        """Diagnose if that can tell anything new and is due. ``eager`` is for someone who asks."""
+    def update(self, eager: bool = False, not_before: float = 0.0) -> bool:
+        """Diagnose if that can tell anything new and is due. ``eager`` is for someone who asks.
+
+        It is due at once if the last one began before the monotonic time ``not_before``, or if someone
+        asks after a cell has ended.
+        """
         collector, waited_s = self.collector, time.monotonic() - self._judged_at
         changed = collector.version != self._version
         if not changed and self._timeless:
             return False
-        if waited_s < max(_REST * self._cost_s, 0 if eager and changed else self._interval_s(changed)):
+        is_outdated = self._judged_at < not_before
+        is_urgent = changed and (is_outdated or (eager and not self._idle_ranks() <= self._idle))
+        rest_s = max(_REST * self._cost_s, 0 if eager and changed else self._interval_s(changed))
+        if waited_s < rest_s and not is_urgent:
             return False
         self.diagnose_now()
         return True
+
+    def _idle_ranks(self) -> set[tuple[int, int]]:
+        """The ranks that are between cells, each with the time since which it has been."""
+        return {
+            (rank, source.status["since_ns"])
+            for rank, source in self.collector.by_rank.items()
+            if source.own_state in (RankState.IDLE, RankState.RAISED)
+        }
 
     def _interval_s(self, changed: bool) -> float:
         # While a fault stands and nothing moves, only the seconds in its wording change.
@@ -55,6 +72,7 @@ class Judge:
     def diagnose_now(self) -> None:
         collector, began = self.collector, time.thread_time()
         self._version, self._judged_at = collector.version, time.monotonic()
+        self._idle = self._idle_ranks()
         new = int((collector.window.next_id - self._next_ids).max(initial=0))
         self._next_ids = collector.window.next_id.copy()
         # Twice the new operations, so that each is seen beside its partners even if those came earlier.

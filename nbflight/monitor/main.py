@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import resource
 import select
+import signal
 import threading
 import time
 import traceback
@@ -13,10 +14,11 @@ from typing import TYPE_CHECKING, Any
 
 from nbflight.errors import FlightError
 from nbflight.formats import nbflight_file
-from nbflight.monitor import jobs, link
+from nbflight.monitor import black_box, jobs, link, processes
 from nbflight.monitor.head import Head
 from nbflight.monitor.host import Host
 from nbflight.monitor.journal import Journal
+from nbflight.monitor.restore import FolderBackup
 from nbflight.monitor.server import Server
 
 if TYPE_CHECKING:
@@ -25,6 +27,16 @@ if TYPE_CHECKING:
 
 _HURRIED_S = 0.005
 _ORPHAN_GRACE_S = 1.0
+_CLEANING_S = 30.0
+# Schedulers send these to every process of a job, some time before SIGKILL.
+_WARNING_SIGNALS = (
+    signal.SIGTERM,
+    signal.SIGHUP,
+    signal.SIGINT,
+    signal.SIGUSR1,
+    signal.SIGUSR2,
+    signal.SIGXCPU,
+)
 
 
 class Monitor:
@@ -34,6 +46,13 @@ class Monitor:
         self._poller = select.poll()
         self._alarm_clock, self._wake = os.pipe()
         self._poller.register(self._alarm_clock, select.POLLIN)
+        self._signals: list[int] = []
+        for number in _WARNING_SIGNALS:
+            signal.signal(number, self._note_signal)
+        with suppress(OSError):
+            folder.write(jobs.MONITOR, {"identity": processes.identity(os.getpid())})
+        self._backup = FolderBackup(folder)
+        self._was_deleted = False
         self._stopped = False
         self._errors: set[str] = set()
         self._linked: dict[str, Any] = {}
@@ -44,7 +63,12 @@ class Monitor:
             self._host = Host(folder, self._poller)
             self._head = Head(self._host, self._journal, self._changed)
             self._follow_link()
+            self._backup.missing([])
         self._server = Server(folder, self._answer)
+
+    def _note_signal(self, number: int, _frame: object) -> None:
+        self._signals.append(number)
+        os.write(self._wake, b".")
 
     def _answer(self, call: str, arguments: dict[str, Any]) -> Any:
         if call == "stop":
@@ -56,18 +80,53 @@ class Monitor:
 
     def run(self) -> None:
         polled_at, woken = time.monotonic(), set[int]()
-        while not self._stopped and (self._folder.path / jobs.DESCRIPTION).exists():
+        cleaner = threading.Thread(target=self._clean, daemon=True)
+        cleaner.start()
+        while not self._stopped and self._keep_folder():
             elapsed_s, polled_at = time.monotonic() - polled_at, time.monotonic()
             with self._changed:
                 self._poll(elapsed_s, woken)
             if self._job_is_over() and self._leave():
                 break
             woken = self._sleep(polled_at)
+        self._head.dumps.settle()
         self._host.close()
         self._journal.flush()
         self._server.finish()
-        if not (self._folder.path / jobs.DESCRIPTION).exists():
+        if self._stopped or not (self._folder.path / jobs.DESCRIPTION).exists():
             self._folder.remove()  # Whoever removed the job may have raced with a last write of ours.
+        cleaner.join(_CLEANING_S)
+
+    def _clean(self) -> None:
+        with suppress(OSError):
+            black_box.clean(self._folder.path.parent, self._folder.directory)
+
+    def _keep_folder(self) -> bool:
+        """Restore what has been deleted of the folder. False if it is gone and the job has no use for it."""
+        folder = self._folder
+        with self._changed:
+            ranks = list(self._host.ranks.values())
+            if not (missing := self._backup.missing(ranks)):
+                return True
+            if all(rank.over for rank in ranks) and not (folder.kind == "run" and folder.owner_lives()):
+                return jobs.DESCRIPTION not in missing
+            with suppress(OSError, FlightError):  # The next poll tries again.
+                self._backup.restore(missing, ranks)
+                if jobs.SOCKET in missing:
+                    self._server = Server(folder, self._answer)
+            if not self._was_deleted and not self._stopped:
+                self._was_deleted = True
+                self._journal.say(
+                    f"Warning: {folder.path} was deleted. The job goes on and is still watched, but its "
+                    "rings will not outlive a crash of all its processes."
+                )
+                self._dump("deleted", "The job's folder was deleted.")
+        return True
+
+    def _dump(self, label: str, reason: str) -> None:
+        """A relay has sent its rings to the hub, which dumps them if this host falls silent."""
+        if not self._relay and self._host.ranks and not self._journal.last_word:
+            self._head.dumps.start(label, reason)
 
     def _sleep(self, polled_at: float) -> set[int]:
         interval_s = self._folder.settings.poll_interval
@@ -85,6 +144,9 @@ class Monitor:
             self._host.check(self._host.ranks_behind(woken))
             self._follow_link()
             (self._relay or self._head).poll(elapsed_s)
+            if self._signals:
+                name, self._signals = signal.Signals(self._signals[0]).name, []
+                self._dump("signal", f"The job received {name}.")
         except Exception as error:
             # Dump and Abort matter most when things go wrong, so a fault in one poll ends nothing.
             frame = traceback.extract_tb(error.__traceback__)[-1]
@@ -135,11 +197,14 @@ class Monitor:
         if folder.kind == "notebook":
             self._keep_last_recording()
             self._end_orphans()
+            self._head.dumps.settle()
         else:
             with suppress(FlightError, FileNotFoundError):  # The folder may have been removed meanwhile.
                 (self._relay or self._head).finish()
         if self._host.ranks and (folder.kind == "notebook" or (not self._relay and self._head.crashed)):
             self._keep_last_recording()
+            with suppress(FlightError):  # The job folder may be in memory, and go with the job's allocation.
+                black_box.save(folder, folder.directory)
             with suppress(OSError):
                 (folder.path / jobs.OVER).touch()
         else:

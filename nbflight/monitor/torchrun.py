@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 from nbflight.errors import FlightError
 from nbflight.monitor.client import Client
+from nbflight.monitor.exit_status import stops_for_fault
 from nbflight.monitor.jobs import ENDING, JobFolder
 
 _STARTUP = Path(__file__).with_name("startup")
@@ -52,7 +53,9 @@ def run(folder: JobFolder, arguments: list[str]) -> Outcome:
         with suppress(subprocess.TimeoutExpired):
             launcher.wait(0.2)
     status = launcher.returncode if launcher.returncode >= 0 else 128 - launcher.returncode
-    return Outcome(status or int((folder.path / ENDING).exists()), _finish(client))
+    # Ranks exit with 0 after a mismatch in their last operation, and some do when they are told to end.
+    failed = (folder.path / ENDING).exists() or (not status and _has_failed(client))
+    return Outcome(status or int(failed), _finish(client))
 
 
 def _start(folder: JobFolder, arguments: list[str]) -> subprocess.Popen[bytes]:
@@ -79,6 +82,13 @@ def _forward(number: int, launcher: subprocess.Popen[bytes], client: Client, ins
             if insists:
                 return
     launcher.send_signal(number)
+
+
+def _has_failed(client: Client) -> bool:
+    try:
+        return stops_for_fault(client.status(fresh=True), client.folder.settings)
+    except FlightError:
+        return False
 
 
 def _finish(client: Client) -> str:

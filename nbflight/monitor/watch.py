@@ -59,7 +59,7 @@ class Watch:
         self.collector = Collector(job, world_size, window, launched=folder.kind != "notebook")
         self.judge = Judge(self.collector)
         if attempt > journal.attempt:
-            self.wishes.orders = {}
+            self.wishes.orders, self.wishes.end_rings = {}, []
             journal.begin_attempt(attempt)
         for mark in journal.marks:
             self.collector.mark(Mark(*mark))
@@ -137,7 +137,7 @@ class Watch:
 
     def _admit(self, key: str, about: dict[str, Any]) -> None:
         self._known.add(key)
-        if self.journal.last_word and self._ends_attempt(about):
+        if self.journal.last_word and not self.journal.may_restart and self._ends_attempt(about):
             return  # The launcher has restarted ranks of a job that is being ended.
         attempt, ends = max(about.get("attempt", 0), self.collector.job.attempt), self._ends_attempt(about)
         if ends:

@@ -34,9 +34,11 @@ class Bulletin:
     def news(self, status: Status, way_out: str = "", verdicts: bool = True) -> list[str]:
         """``way_out`` follows the verdict on a hang. Without ``verdicts``, they count as told."""
         abort = status["abort"] or {"epoch": 0, "phase": "done"}
+        found = []
         if abort["epoch"] != self._epoch:  # What it ended is over, but was not withdrawn.
+            found = self._untold([Finding(**finding) for finding in abort.get("findings", ())], status)
             self._epoch, self._standing = abort["epoch"], {}
-        found = (self._findings(status) if abort["phase"] == "done" else []) + self._dumps(status)
+        found += (self._findings(status) if abort["phase"] == "done" else []) + self._dumps(status)
         hangs = bool(self._standing and waiting_ranks(status, SURE_AFTER_S))
         found += [way_out] if way_out and hangs and not self._hung else []
         self._hung = hangs
@@ -44,12 +46,15 @@ class Bulletin:
 
     def _findings(self, status: Status) -> list[str]:
         found = {finding_key(finding): finding for finding in faults_in(status)}
-        before, self._standing = self._standing, found
-        if fresh := [finding for key, finding in found.items() if key not in before]:
-            return [describe(Diagnosis("fault", len(status["ranks"]), fresh))]
-        if not found and any(not finding.proven for finding in before.values()):
-            return ["The job has moved on, so that suspicion is withdrawn."]
-        return []
+        lines = self._untold(list(found.values()), status)
+        if not found and self.suspects:
+            lines.append("The job has moved on, so that suspicion is withdrawn.")
+        self._standing = found
+        return lines
+
+    def _untold(self, findings: list[Finding], status: Status) -> list[str]:
+        fresh = [finding for finding in findings if finding_key(finding) not in self._standing]
+        return [describe(Diagnosis("fault", len(status["ranks"]), fresh))] if fresh else []
 
     def _messages(self, status: Status) -> list[str]:
         fresh = [message for message in status["messages"] if message["n"] > self._message]
@@ -80,9 +85,9 @@ def shown_path(path: str) -> str:
 
 
 def abort_lines(abort: dict[str, Any]) -> list[str]:
-    """The reason, which includes the finding, and the dump."""
-    dump = [f"The dump is {shown_path(abort['dump'])}"] if abort["dump"] else []
-    return [harmless(abort["reason"]), *dump]
+    """The reason, which includes the finding, and the dump or why there is none."""
+    dump = f"The dump is {shown_path(abort['dump'])}" if abort["dump"] else harmless(abort["dump_problem"])
+    return [harmless(abort["reason"]), dump]
 
 
 def stuck_ranks(abort: dict[str, Any]) -> dict[int, str]:

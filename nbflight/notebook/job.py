@@ -40,11 +40,17 @@ class Job:
 
     @property
     def running(self) -> bool:
-        return not self.ended and self.folder.running
+        """Ranks that live count even without their folder, since starting anew would kill them."""
+        lives = any(kernel.returncode is None for kernel in self.kernels.values())
+        return not self.ended and (lives or self.folder.running)
 
     def check_running(self) -> None:
         if not self.running:
             raise FlightError("the ranks have ended; start new ones with `%flight start`")
+        if not (self.folder.running or self.folder.wait_until_restored()):
+            raise FlightError(
+                f"the ranks live, but {self.folder.path} was deleted and their monitor has not put it back"
+            )
 
     def launch(self, rank: int) -> Request:
         """Start the rank's kernel, or its next one, and ask it to join."""

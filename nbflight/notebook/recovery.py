@@ -58,9 +58,9 @@ def abort(watch: Watch, reason: str) -> None:
     request = pool.submit(watch.job.client.abort, reason)
     pool.shutdown(wait=False)
     watch.until(lambda: watch.abort or request.done())
+    watch.look()
     if not watch.abort:
         request.result()
-        watch.look()
 
 
 def conclude(watch: Watch) -> list[str]:
@@ -109,6 +109,9 @@ def _wait_for_end(watch: Watch) -> dict[str, Any]:
         watch.transcript.say("Aborting. Some ranks are still saving their state, or cannot be freed ...")
         watch.until(done)
     state = watch.status["abort"]
+    if state["error"]:
+        job.epoch = state["epoch"]
+        raise FlightError(f"the abort failed: {state['error']}. `%flight abort` tries again")
     stuck = stuck_ranks(state)
     freed = [kernel for rank, kernel in job.kernels.items() if rank not in stuck]
     watch.until(lambda: not any(kernel.busy for kernel in freed), job.folder.settings.abort_wait)

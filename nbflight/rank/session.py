@@ -17,6 +17,7 @@ import psutil
 
 from nbflight.errors import Aborted
 from nbflight.masking.source import mask_cell
+from nbflight.monitor.exit_status import exit_if_results_are_wrong
 from nbflight.monitor.jobs import JobFolder
 from nbflight.rank import stacks
 from nbflight.rank.abort import Aborter
@@ -231,6 +232,7 @@ class Session:
             if self.status.state is RankState.RUNNING and not self.has_cells:
                 for library in self.libraries:
                     library.drain()
+                exit_if_results_are_wrong(self.folder, self.epoch)
         finally:
             self.close(ending=True)
 

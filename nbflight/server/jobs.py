@@ -10,7 +10,7 @@ from typing import Any
 
 from nbflight.errors import FlightError
 from nbflight.monitor.client import Client
-from nbflight.monitor.jobs import JobFolder, list_jobs
+from nbflight.monitor.jobs import RESTORE_S, JobFolder, list_jobs
 
 SUMMARY_WAIT_S = 2.0
 
@@ -21,9 +21,13 @@ class EndedError(FlightError):
 
 
 def running_job(job_id: str) -> JobFolder:
-    for job in list_jobs():
-        if job.id == job_id and job.running:
-            return job
+    """A view takes an end for final, so a folder that was deleted gets time to be restored."""
+    deadline = time.monotonic() + RESTORE_S
+    while time.monotonic() < deadline:
+        for job in list_jobs():
+            if job.id == job_id and job.running:
+                return job
+        time.sleep(0.05)
     raise EndedError(job_id)
 
 

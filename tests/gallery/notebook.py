@@ -12,8 +12,8 @@ INTRODUCTION = """\
 # A gallery of faults
 
 Each cell is a tiny real program with one mistake, or with none. Run the first cell, then any other, one at a
-time: most of them hang. Read the verdict, look at the timeline, and press **Abort** before you go on, also
-after a mismatch whose cell ended. `%flight` shows the widget again wherever you are.
+time: most of them hang. Read the verdict, look at the timeline, and press **Abort** before you go on. A
+mismatch aborts its cell by itself. `%flight` shows the widget again wherever you are.
 
 A proven fault is reported at once, and a suspicion after five seconds."""
 

@@ -33,7 +33,9 @@ class Stage:
         """Ranks are started anew only if the program before did not leave them in working order."""
         if not self.usable:
             self.close()
-            self.notebook = Notebook(self.folder, NBFLIGHT_STALL_AFTER=str(self.stall_after))
+            # A mismatch must stand, so that its verdict and its dump can be compared.
+            settings = {"NBFLIGHT_STALL_AFTER": str(self.stall_after), "NBFLIGHT_ON_FAULT": "report"}
+            self.notebook = Notebook(self.folder, **settings)
             self.notebook.run(f"{START} --backend {self.backend}")
         self.usable = False
         return Run(self, program)

@@ -42,7 +42,15 @@ def use_subprocesses():
     return subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
 
 
+def disagree(rank, device):
+    """Both backends complete this with no error."""
+    x = torch.ones(4, device=device, dtype=torch.int32 if rank else torch.float32)
+    dist.all_reduce(x)
+    x.cpu()
+
+
 def work(fault, rank, device):
+    is_first_attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") == "0"
     group = dist.new_group(timeout=timedelta(seconds=6)) if fault == "timeout" else None
     step(device)
     step(device, group)
@@ -52,9 +60,13 @@ def work(fault, rank, device):
         )
     if rank == 1 and fault in ("skip", "timeout"):
         wait_for_file("go")
-    if rank == 1 and fault == "die" and os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") == "0":
+    if rank == 1 and fault == "die" and is_first_attempt:
         os.kill(os.getpid(), signal.SIGKILL)
     step(device, group)
+    if fault.startswith("mismatch") and is_first_attempt:
+        disagree(rank, device)
+        while fault == "mismatch":
+            step(device)
     if fault == "skip":
         step(device)
         if rank == 1:
@@ -71,4 +83,5 @@ if __name__ == "__main__":
     # Each attempt has its own keys, since torchrun's store still holds those of the one before.
     store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
     store = dist.PrefixStore(os.environ["TORCHELASTIC_RESTART_COUNT"], store)
-    work(sys.argv[1], rank, join(rank, world_size, **({"store": store} if sys.argv[1] == "die" else {})))
+    options = {"store": store} if sys.argv[1] in ("die", "mismatch") else {}
+    work(sys.argv[1], rank, join(rank, world_size, **options))

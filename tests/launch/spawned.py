@@ -8,13 +8,13 @@ from job import join, work
 import nbflight
 
 
-def main(rank, port, when):
+def main(rank, port, when, fault="skip"):
     if when == "before":
         nbflight.record()
     device = join(rank, 2, init_method=f"tcp://127.0.0.1:{port}")
     if when == "after":
         nbflight.record()
-    work("skip", rank, device)
+    work(fault, rank, device)
 
 
 if __name__ == "__main__":

@@ -32,6 +32,17 @@ def test_mp_spawn(launch, backend, root, when):
     wait_for(lambda: not list(root.iterdir()), "the job's folder to go")
 
 
+@pytest.mark.parametrize("fault", ["mismatch-last", pytest.param("mismatch", marks=pytest.mark.full)])
+def test_a_mismatch_fails_a_script_that_records_itself(launch, backend, root, fault):
+    variables = {"JOB_BACKEND": backend, "NBFLIGHT_POLL_INTERVAL": 2}
+    run = launch(sys.executable, HERE / "spawned.py", free_port(), "before", fault, **variables)
+
+    assert run.wait() == 1
+    assert "Ending the job. The ranks disagree" in run.output
+    (dump,) = Path("nbflight-dumps").glob("*-abort.nbflight")
+    assert verdict(dump) == [("mismatch", [0, 1])]
+
+
 @needs("ipyparallel")
 @pytest.mark.full
 def test_ipyparallel_hangs_is_aborted_and_goes_on(launch, backend, root, tmp_path):

@@ -66,6 +66,37 @@ def test_on_hang_abort_ends_a_suspected_hang_after_the_time_given(launch, backen
     assert finding.summary in run.output.splitlines()[-2 - len(finding.details) - 1]
 
 
+def test_a_mismatch_ends_a_job_that_would_train_on(launch, backend):
+    run = launch(*RUN, *one_host(), JOB, "mismatch", JOB_BACKEND=backend)
+
+    assert run.wait() == 1
+    assert "Ending the job. The ranks disagree" in run.output
+    assert verdict("nbflight-dumps") == [("mismatch", [0, 1])]
+
+
+def test_torchrun_restarts_the_ranks_that_a_mismatch_ended(launch, backend):
+    run = launch(*RUN, *one_host(), "--max-restarts", 1, JOB, "mismatch", JOB_BACKEND=backend)
+
+    assert run.wait() == 0
+    (first,) = Path("nbflight-dumps").glob("*-abort.nbflight")
+    (second,) = Path("nbflight-dumps").glob("*-end.nbflight")
+    assert (verdict(first), verdict(second)) == ([("mismatch", [0, 1])], [])
+    assert nbflight.load(second).job.attempt == 1
+
+
+@pytest.mark.parametrize(
+    ("options", "status"), [((), 1), pytest.param(("--on-hang", "report"), 0, marks=pytest.mark.full)]
+)
+def test_a_mismatch_in_the_last_operation_fails_the_job_unless_it_is_only_watched(
+    launch, backend, options, status
+):
+    variables = {"JOB_BACKEND": backend, "NBFLIGHT_POLL_INTERVAL": 60}  # The ranks end before a poll.
+    run = launch(*RUN, *options, *one_host(), JOB, "mismatch-last", **variables)
+
+    assert run.wait() == status
+    assert "[mismatch]" in run.output
+
+
 def test_pytorchs_timeout_still_ends_the_job_after_the_dump(launch, backend):
     # After an NCCL timeout PyTorch sleeps four times this long before it ends the process.
     variables = {"JOB_BACKEND": backend, "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": 1000}

@@ -4,6 +4,8 @@ import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
 import nbflight
 from tests.monitor.support import restart_monitor
 from tests.support.waiting import wait_for
@@ -88,3 +90,15 @@ def test_abort_ends_the_ranks_of_a_run_with_term_and_then_kill(start_job):
     assert [rank.process.wait() for rank in job.ranks] == [-signal.SIGTERM, -signal.SIGKILL]
     assert nbflight.load(result["dump"]).diagnose().findings[0].kind == "missing"
     assert job.client.abort() == result
+
+
+def test_an_abort_that_meets_an_error_is_reported_as_failed_and_can_be_tried_again(start_job):
+    job = start_job()
+    job.ranks[1].do("session.status.publish(abort={'epoch': 1})")  # No rank leaves out the phase.
+    job.ranks[1].do("obey, session.aborter.obey = session.aborter.obey, lambda order: None")
+
+    with pytest.raises(nbflight.FlightError, match="the abort failed: the monitor met KeyError"):
+        job.client.abort()
+
+    job.ranks[1].do("session.aborter.obey = obey")
+    assert job.client.abort()["stuck"] == []

@@ -8,9 +8,11 @@ from pathlib import Path
 import pytest
 
 import nbflight
+from nbflight.cli import main
 from nbflight.errors import FlightError
 from nbflight.monitor.jobs import PIPES
 from nbflight.monitor.probes import GpuUse, find_py_spy
+from nbflight.notebook.bulletin import abort_lines
 from tests.monitor.support import monitors
 from tests.support.waiting import wait_for
 
@@ -28,7 +30,7 @@ def test_a_fault_is_dumped_once_and_a_new_one_again(start_job):
 
 
 def test_a_silent_mismatch_outlasts_the_window_until_an_abort(start_job):
-    job = start_job(3, buffer_size=64)
+    job = start_job(3, buffer_size=64, on_fault="report")
     for rank, size in zip(job.ranks, (4, 4, 5), strict=True):
         rank.do(f"all_reduce({size})")
     assert job.finding("mismatch")["culprits"] == [2]
@@ -171,13 +173,17 @@ def test_dumps_that_overlap_are_whole_and_apart(start_job):
     assert {len(nbflight.load(path).operations) for path in paths} == {4000}
 
 
-def test_a_dump_that_cannot_be_written_warns_and_abort_goes_on(start_job):
+def test_a_dump_that_cannot_be_written_warns_and_abort_goes_on(start_job, capsys):
     Path("taken").touch()
     job = start_job(dump_prefix="taken/")
     with pytest.raises(FlightError, match="the dump was not written"):
         job.client.dump()
     result = job.client.abort()
     assert (result["dump"], result["stuck"]) == (None, [])
+    assert result["dump_problem"].startswith("The dump was not written: cannot write")
+    assert abort_lines(result)[1] == result["dump_problem"]
+    assert main(["abort"]) == 0
+    assert "The dump was not written" in capsys.readouterr().out
     assert job.message("Warning: the dump was not written")
 
 

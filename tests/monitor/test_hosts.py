@@ -34,6 +34,7 @@ def hosts(puppets, root):
             "NBFLIGHT_MONITOR": f"127.0.0.1:{port}",
             "NBFLIGHT_SECRET": SECRET,
             "NBFLIGHT_STALL_AFTER": "1",
+            "NBFLIGHT_ON_FAULT": "report",
             "NBFLIGHT_DUMP_PREFIX": f"host{rank}/",
             "PYTHONPATH": os.pathsep.join(
                 filter(None, [str(Path.cwd()) * rank, os.environ.get("PYTHONPATH")])
@@ -74,6 +75,7 @@ def test_a_silent_host_is_unreachable_and_catches_up_and_both_ends_can_restart(h
     relay.send_signal(signal.SIGSTOP)
     try:
         near.wait_for_states("running", "unreachable")
+        wait_for(lambda: near.dumps("unreachable"), "the dump of what the silent host had sent")
         near.ranks[0].do("all_reduce(times=3000)")
         far.ranks[0].do("all_reduce(times=5); all_reduce(size=9); all_reduce(times=2994)")
         assert "could not be reached" in nbflight.load(near.client.dump()).job.notes[0]

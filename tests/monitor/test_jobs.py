@@ -75,6 +75,7 @@ def test_a_killed_owner_takes_ranks_and_monitor_along_and_leaves_the_recording(o
 
     assert [rank.process.wait() < 0 for rank in job.ranks] == [True, True]
     wait_for(lambda: not monitors(job.folder), "the monitor to end")
+    assert nbflight.load(f"nbflight-dumps/{job.folder.id}-crash.nbflight").diagnose().status == "fault"
     assert main(["dump", job.folder.id[:4]]) == 0
     assert nbflight.load(capsys.readouterr().out.strip()).diagnose().findings[0].culprits == [1]
     with pytest.raises(FlightError, match="has ended"):
@@ -98,6 +99,7 @@ def test_after_sigkill_of_everything_the_rings_tell_and_can_be_cleaned(owned_job
         assert recording.diagnose().findings[0].culprits == [1]
     assert main(["jobs", "--clean"]) == 0
     assert list(root.iterdir()) == []
+    assert len(nbflight.load(f"nbflight-dumps/{job.folder.id}-crash.nbflight").operations) == 7
 
 
 def test_after_sigkill_of_all_of_a_scripts_ranks_their_last_operations_are_kept(puppets, root):
@@ -111,17 +113,6 @@ def test_after_sigkill_of_all_of_a_scripts_ranks_their_last_operations_are_kept(
     recording = nbflight.load("left.nbflight")
     assert recording.operations["seq"].tolist() == [*range(1, 502)] * 2
     assert recording.diagnose().findings[0].kind == "dead"
-
-
-def test_what_crashes_leave_is_bounded(start_job, root):
-    job = start_job(0)
-    for number in range(jobs.KEPT_CRASHES + 3):
-        crashed = root / f"crash{number}"
-        crashed.mkdir()
-        shutil.copy(job.folder.path / jobs.DESCRIPTION, crashed)
-        (crashed / jobs.OVER).touch()
-    start_job(0)
-    assert sorted(found.running for found in jobs.list_jobs()) == [False] * jobs.KEPT_CRASHES + [True] * 2
 
 
 def test_status_dump_and_abort_commands(start_job, capsys):

@@ -39,7 +39,8 @@ def server(tmp_path_factory):
     os.mkfifo(root / "pipe.nbflight")
     (root.parent / "onlookers.py").write_text(AUTHORIZER)
     options = ["--ServerApp.base_url=/user/ada/", "--ServerApp.authorizer_class=onlookers.MayOnlyRead"]
-    with jupyter_server(root, *options, environment={"PYTHONPATH": str(root.parent)}) as server:
+    path = os.pathsep.join(filter(None, [str(root.parent), os.environ.get("PYTHONPATH")]))
+    with jupyter_server(root, *options, environment={"PYTHONPATH": path}) as server:
         yield server
 
 
