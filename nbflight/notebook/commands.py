@@ -63,17 +63,19 @@ class Commands:
         self._screen.show(job.folder)
 
     def stop(self) -> None:
-        if self._job is not None and not self._job.running:
-            self.close()
-            print("The ranks had already ended.")
+        own, folder = self._job, self._screen.current
+        if own is None or (folder is not None and folder.id != own.folder.id):
+            folder = folder or self._screen.job
+            self._screen.turn_from(folder)
+            print(f"Let go of job {folder.id}, which {'goes on running' if folder.running else 'has ended'}.")
+            if own is not None and own.running:
+                self._screen.turn_to(own.folder)
+                print("Commands now go to this notebook's ranks.")
             return
-        folder = self._screen.job
-        self._screen.turn_from(folder)
-        if self._job is None or folder.id != self._job.folder.id:
-            print(f"Let go of job {folder.id}, which goes on running.")
-            return
-        self.close(_PATIENCE_S)
-        print(f"Stopped {rank_list(range(folder.world_size))}.")
+        was_running = own.running
+        self._screen.turn_from(own.folder)
+        self.close(_PATIENCE_S if was_running else _HASTE_S)
+        print(f"Stopped {rank_list(own.everyone)}." if was_running else "The ranks had already ended.")
 
     def run_cell(self, wanted: str, code: str, cell: Cell) -> None:
         job = self._ranks()

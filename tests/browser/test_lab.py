@@ -10,7 +10,7 @@ from nbflight.formats import nbflight_file
 from nbflight.monitor.client import Client
 from nbflight.monitor.jobs import create_job
 from nbflight.settings import Settings
-from tests.browser.driver import Notebook, expect, press_abort, press_dump
+from tests.browser.driver import Notebook, expect, from_palette, press_abort, press_dump
 from tests.browser.hostile import MARKUP, NAME, check_every_pane, hostile_recording
 from tests.support.jupyter import jupyter_server
 
@@ -58,6 +58,36 @@ def test_a_double_click_opens_a_file_with_no_kernel_and_its_markup_stays_text(pa
     finally:
         Client(job).stop()
     expect(page.locator(".nbf-panel:visible .nbf-notices")).to_contain_text("This job has ended")
+
+
+def test_the_palette_never_acts_on_another_job_and_abort_says_that_its_dump_failed(page, server, tmp_path):
+    (tmp_path / "taken").touch()
+    first = create_job("train.py", "run", Settings(dump_prefix=f"{tmp_path}/taken/"), world_size=2)
+    second = create_job("train.py", "run", Settings(dump_prefix=f"{tmp_path}/second/"), world_size=2)
+    try:
+        page.goto(server.page_url("lab/workspaces/palette"))
+        page.get_by_title("nbflight jobs").click()
+        page.locator(".nbf-job", has_text=first.id).click()
+        panel = page.locator(".nbf-panel:visible")
+        press_abort(panel)
+        expect(panel).to_contain_text("Aborted. The dump was not written: cannot write")
+        Client(first).stop()
+        expect(panel).to_contain_text("This job has ended")
+
+        for command in ("Dump", "Abort"):
+            notice = page.locator(".jp-toast-message", has_text=f"train.py ({first.id}) has ended")
+            expect(notice).to_have_count(0)
+            from_palette(page, f"nbflight: {command} the Job")
+            expect(notice.first).to_be_visible()
+            page.mouse.move(0, 0)
+        page.evaluate("jupyterapp.shell.currentWidget.close()")
+        from_palette(page, "nbflight: Dump the Job")
+        expect(page.locator(".jp-Dialog")).to_contain_text("Which job?")
+        status = Client(second).status()
+        assert (status["abort"], status["dumps"]) == (None, [])
+    finally:
+        for job in (first, second):
+            Client(job).stop()
 
 
 def test_a_kernel_that_is_itself_a_rank_is_dumped_and_freed_by_the_buttons(page, server, tmp_path):

@@ -1,13 +1,17 @@
 """The watchdog's duties and the black box, while real ranks are stuck in a real collective."""
 
 import os
+import shutil
 import signal
 from contextlib import contextmanager
 
 import pytest
 
 import nbflight
+from nbflight.monitor.client import Client
+from nbflight.monitor.jobs import create_job
 from nbflight.monitor.probes import find_py_spy
+from nbflight.settings import Settings
 from tests.monitor.support import Job, monitors, restart_monitor
 from tests.support.hangs import wait_for_finding
 from tests.support.kernel import Notebook
@@ -110,6 +114,56 @@ def test_a_monitor_that_is_killed_during_the_hang_comes_back_and_aborts(ranks, j
     with hanging(ranks, HANG.format(None)):
         restart_monitor(job)
         assert wait_for_finding(ranks.monitor(), "missing")["culprits"] == [1]
+
+
+@pytest.mark.parametrize("rest", ["", "while True: dist.all_reduce(x); x.cpu()"], ids=["last", "goes on"])
+def test_a_mismatch_stops_its_cell_and_the_ranks_keep_their_variables(ranks, rest):
+    cell = ranks.fail(f"%%ranks\nkept = rank\ndist.all_reduce(x.int() if rank == 2 else x.clone())\n{rest}")
+
+    assert cell.error_name == "Aborted"
+    assert "results cannot be trusted. Rank 2 called all_reduce" in cell.error
+    assert cell.text.count("Fix: Cast to one dtype") == 1
+    dump = ranks.monitor().status()["abort"]["dump"]
+    assert nbflight.load(dump).diagnose().findings[0].culprits == [2]
+    assert ranks.rank_values("kept") == [0, 1, 2]
+
+
+def test_an_abort_that_fails_says_so_and_can_be_tried_again(ranks):
+    ranks.run("""%%ranks 1
+from nbflight.rank.session import active
+obey, active[0].aborter.obey = active[0].aborter.obey, lambda order: None
+active[0].status.publish(abort={"epoch": 10**6})  # No rank leaves out the phase.
+""")
+    cell = ranks.fail("%flight abort")
+    assert "Aborted." not in cell.text
+    assert "abort failed: the monitor met KeyError" in cell.error
+    assert "`%flight abort` tries again" in cell.error
+
+    ranks.run("%%ranks 1\nactive[0].status.publish(abort=None); active[0].aborter.obey = obey")
+    assert "Aborted." in ranks.run("%flight abort").text
+
+
+def test_commands_do_not_fall_back_to_the_ranks_when_an_attached_job_has_ended(ranks, job):
+    other, before = create_job("other.py", "run", Settings(), 1), job.client.status()["abort"]
+    ranks.run(f"%flight attach {other.id}")
+    Client(other).stop()
+
+    for command in ("abort", "dump"):
+        refusal = ranks.fail(f"%flight {command}").error
+        assert f"{other.id} (other.py) has ended; `%flight attach {job.folder.id}`" in refusal
+    assert "Commands now go to this notebook's ranks" in ranks.run("%flight stop").text
+    assert job.client.status()["abort"] == before
+    assert job.folder.id in ranks.run("%flight status").text
+
+
+def test_ranks_whose_folder_was_deleted_go_on_and_can_be_aborted(ranks, job):
+    ranks.run("%%ranks\nkept = rank")
+    shutil.rmtree(job.folder.path, ignore_errors=True)
+
+    assert "already started" in ranks.fail("%flight start").error
+    assert ranks.rank_values("kept") == [0, 1, 2]
+    with hanging(ranks, HANG.format(None)):
+        assert job.dumps("deleted")
 
 
 def test_after_sigkill_of_everything_the_rings_hold_the_last_operation(notebook, backend):

@@ -6,12 +6,12 @@ import { jobSource } from "../sources/server";
 import { ABORT_WARNING, abort, dump } from "../view/commands";
 import { messageOf } from "../view/words";
 import type { Job, JobList } from "./jobs";
-import type { JobPanels } from "./panels";
+import type { JobPanels, Named } from "./panels";
 
 export function addJobCommands(app: JupyterFrontEnd, list: JobList, panels: JobPanels): string[] {
   const add = (name: string, label: string, act: (job: Job) => unknown) => {
     const execute = async () => {
-      const job = await choose(list, panels.current());
+      const job = await choose(list, panels.current(), name === "show");
       if (job) await act(job);
     };
     app.commands.addCommand(`nbflight:${name}`, { label, execute });
@@ -24,13 +24,17 @@ export function addJobCommands(app: JupyterFrontEnd, list: JobList, panels: JobP
   ];
 }
 
-/** The job in front, or the only one; otherwise the user says which. */
-async function choose(list: JobList, current: string | undefined): Promise<Job | undefined> {
+/** The job whose tab is in front, and never another in its place. With no such tab, the user says which. */
+async function choose(list: JobList, current: Named | undefined, onlyLooks: boolean): Promise<Job | undefined> {
   await list.refresh();
   const { jobs, problem } = list;
-  if (!jobs.length) Notification.info(problem || "No job is running.", { autoClose: 4000 });
-  const shown = jobs.find(({ id }) => id === current);
-  if (shown || jobs.length < 2) return shown ?? jobs[0];
+  const candidates = current ? jobs.filter(({ id }) => id === current.id) : jobs;
+  if (!candidates.length) {
+    const none = current ? `${current.name} (${current.id}) has ended.` : "No job is running.";
+    Notification.info(problem || none, { autoClose: 4000 });
+    return undefined;
+  }
+  if (current || (onlyLooks && jobs.length === 1)) return candidates[0];
   const items = jobs.map(({ id, name, status }) => `${name} (${id}, ${status})`);
   const { value } = await InputDialog.getItem({ title: "Which job?", items });
   return jobs[items.indexOf(value ?? "")];
@@ -51,5 +55,5 @@ async function run(command: typeof dump, job: Job): Promise<void> {
   const busy = Notification.emit("Waiting for the ranks…", "in-progress", { autoClose: false });
   const body = await command(jobSource(job.id).commands).catch(messageOf);
   Notification.dismiss(busy);
-  await showDialog({ title: job.name, body, buttons: [Dialog.okButton()] });
+  await showDialog({ title: `${job.name} (${job.id})`, body, buttons: [Dialog.okButton()] });
 }

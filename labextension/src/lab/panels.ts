@@ -28,12 +28,12 @@ export class Panel extends Widget {
   }
 }
 
-type Named = Pick<Job, "id" | "name">;
+export type Named = Pick<Job, "id" | "name">;
 
 export interface JobPanels {
   open(job: Named): void;
-  /** The id of the job whose panel is in front. */
-  current(): string | undefined;
+  /** The job whose panel is in front. */
+  current(): Named | undefined;
 }
 
 /** A tab for each job that the user opens. They come back after a reload. */
@@ -57,5 +57,5 @@ export function addJobPanels(app: JupyterFrontEnd, restorer: ILayoutRestorer | n
   };
   app.commands.addCommand(OPEN, { execute: (job) => open(job as Named) });
   void restorer?.restore(tracker, { command: OPEN, args: (tab) => ({ ...jobs.get(tab) }), name: (tab) => tab.id });
-  return { open, current: () => (app.shell.currentWidget ? jobs.get(app.shell.currentWidget)?.id : undefined) };
+  return { open, current: () => (app.shell.currentWidget ? jobs.get(app.shell.currentWidget) : undefined) };
 }

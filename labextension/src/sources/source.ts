@@ -1,7 +1,9 @@
 import type { Moment, Update } from "../data/wire";
 
 export interface AbortResult {
-  dump: string;
+  dump: string | null;
+  /** Why there is no dump. */
+  dump_problem: string;
   stuck: { rank: number; why: string }[];
 }
 

@@ -11,7 +11,7 @@ export async function dump(commands: Commands): Promise<string> {
 }
 
 export async function abort(commands: Commands): Promise<string> {
-  const { dump, stuck } = await commands.abort();
+  const { dump, dump_problem, stuck } = await commands.abort();
   const left = stuck.slice(0, 8).map(({ rank, why }) => `Rank ${rank} could not be freed: ${why}.`);
-  return ["Aborted.", ...left, dump ? `Dumped to ${dump}` : ""].join(" ");
+  return ["Aborted.", ...left, dump ? `Dumped to ${dump}` : dump_problem].join(" ");
 }
