@@ -5,21 +5,30 @@ from __future__ import annotations
 import os
 import sys
 import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, wait
 from contextlib import suppress
-from typing import TYPE_CHECKING
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
-from nbflight.errors import FlightError
+from IPython.core.getipython import get_ipython
+
+from nbflight.errors import Aborted, FlightError
 from nbflight.monitor.client import Client
 from nbflight.monitor.jobs import JobFolder, list_jobs
 from nbflight.notebook.cells import Cell
+from nbflight.notebook.failures import concise
 from nbflight.notebook.interrupts import GRACE_S, INTERRUPTED, SURE_AFTER_S, WAY_OUT, Overheard
 from nbflight.notebook.screen import Screen
 from nbflight.rank import autostart
 
 if TYPE_CHECKING:
-    from nbflight.notebook.bulletin import Bulletin
+    from nbflight.notebook.bulletin import Status
 
 _LOOK_EVERY_S = 0.25
+_ASK_EVERY_S = 0.05
+_PATIENCE_S = 5.0  # A monitor that is starting on a busy machine can take this long.
 
 # A fork in the middle of a look would inherit whatever locks it holds, such as an import's.
 _looking = threading.RLock()
@@ -31,7 +40,7 @@ os.register_at_fork(
 class OwnGroups:
     def __init__(self, screen: Screen) -> None:
         self._screen = screen
-        self._bulletins: dict[str, Bulletin] = {}
+        self._followed: dict[str, _Followed] = {}
         self._ended = threading.Event()
         self._thread: threading.Thread | None = None
         self._interrupts = Overheard()
@@ -52,32 +61,116 @@ class OwnGroups:
     def end_cell(self, error: BaseException | None) -> None:
         self._ended.set()
         self._interrupts.end()
-        sentences = autostart.end_cell(error)
-        if self._thread is not None:
-            self._thread.join()
-        self._look(hanging=False)
-        if sentences:
+        try:
+            if self._thread is not None:
+                self._thread.join()
+            faults = [abort for job in _own_jobs() if (abort := self._look_last(job))]
+        finally:  # The user may interrupt the wait.
+            sentences = autostart.end_cell(error)
+        if faults and error is None:
+            _fail_cell(faults[0], sentences)
+        elif sentences:
             print("\n".join(sentences), file=sys.stderr)
 
     def _keep_looking(self) -> None:
         while not self._ended.wait(_LOOK_EVERY_S):
-            self._look(hanging=True)
+            for job in _own_jobs():
+                if status := self._follow(job).status(self._ended.is_set):
+                    self._tell(job, status, WAY_OUT)
+                    self._abort_if_interrupted(job, status)
 
-    def _look(self, hanging: bool) -> None:
-        with _looking, suppress(FlightError):  # The job has just ended.
-            for job in list_jobs():
-                if job.origin_pid == os.getpid() and job.kind != "notebook" and job.running:
-                    self._follow(job, hanging)
+    def _look_last(self, job: JobFolder) -> dict[str, Any] | None:
+        """Returns the abort that a fault has caused, if this cell is the first to end after it."""
+        followed = self._follow(job)
+        while status := followed.status(fresh=True):
+            self._tell(job, status)
+            abort: dict[str, Any] | None = status["abort"]
+            if not abort or not abort["findings"] or abort["epoch"] <= followed.epoch:
+                return None
+            if abort["phase"] == "done":
+                followed.epoch = abort["epoch"]
+                return abort
+            time.sleep(_ASK_EVERY_S)
+        return None
 
-    def _follow(self, job: JobFolder, hanging: bool) -> None:
-        from nbflight.notebook.bulletin import Bulletin, waiting_ranks
+    def _follow(self, job: JobFolder) -> _Followed:
+        if job.id not in self._followed:
+            with _looking:
+                self._followed[job.id] = _Followed(job)
+                self._screen.show(job)
+        return self._followed[job.id]
 
-        if job.id not in self._bulletins:
-            self._bulletins[job.id] = Bulletin(tells_aborts=True)
-            self._screen.show(job)
-        status = Client(job).status()
-        if news := self._bulletins[job.id].news(status, WAY_OUT * hanging):
-            print("\n".join(news), file=sys.stderr, flush=True)
-        if hanging and self._interrupts.age_s() > GRACE_S and waiting_ranks(status, SURE_AFTER_S):
+    def _tell(self, job: JobFolder, status: Status, way_out: str = "") -> None:
+        with _looking:
+            if news := self._followed[job.id].bulletin.news(status, way_out):
+                print("\n".join(news), file=sys.stderr, flush=True)
+
+    def _abort_if_interrupted(self, job: JobFolder, status: Status) -> None:
+        from nbflight.notebook.bulletin import waiting_ranks
+
+        if self._interrupts.age_s() > GRACE_S and waiting_ranks(status, SURE_AFTER_S):
             self._interrupts.forget()
-            Client(job).abort(INTERRUPTED)
+            _in_thread(partial(Client(job).abort, INTERRUPTED))
+
+
+class _Followed:
+    """One job of this kernel. Its monitor is asked from a side thread, so no cell depends on an answer."""
+
+    def __init__(self, job: JobFolder) -> None:
+        from nbflight.notebook.bulletin import Bulletin
+
+        self.bulletin = Bulletin(tells_aborts=True)
+        self.epoch = 0  # Of the latest abort for a fault that has ended a cell.
+        self._job = job
+        self._overdue: Future[Status] | None = None
+
+    def status(self, give_up: Callable[[], bool] = lambda: False, fresh: bool = False) -> Status | None:
+        """None if there is no answer in time. A monitor that owes one is not waited for again."""
+        if self._overdue is not None and not self._overdue.done():
+            return None
+        deadline = time.monotonic() + _PATIENCE_S
+        if self._job.monitor_is_suspended:
+            return None
+        answer = _in_thread(partial(Client(self._job).status, fresh))
+        while not wait([answer], _ASK_EVERY_S).done:
+            if give_up() or self._job.monitor_is_suspended:
+                return None
+            if time.monotonic() > deadline:
+                self._overdue = answer
+                return None
+        return None if answer.exception() else answer.result()
+
+
+def _own_jobs() -> list[JobFolder]:
+    with _looking, suppress(FlightError):
+        return [
+            job
+            for job in list_jobs()
+            if job.origin_pid == os.getpid() and job.kind != "notebook" and job.running
+        ]
+    return []
+
+
+def _in_thread(call: Callable[[], Status]) -> Future[Status]:
+    """A pool's thread would keep the kernel from exiting while the monitor is silent."""
+    future: Future[Status] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(call())
+        except FlightError as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name="nbflight-request", daemon=True).start()
+    return future
+
+
+def _fail_cell(abort: dict[str, Any], sentences: list[str]) -> None:
+    """The cell's code has ended, but its result can still fail, and that stops the cells queued behind it."""
+    from nbflight.notebook.bulletin import abort_lines
+
+    shell, error = get_ipython(), concise(Aborted("\n".join(abort_lines(abort) + sentences)))
+    if shell is not None and shell.last_execution_result is not None:
+        shell.last_execution_result.error_in_exec = error
+        shell.last_execution_succeeded = False
+        shell.showtraceback((Aborted, error, None))

@@ -28,6 +28,7 @@ from nbflight.view.feed import Feed
 
 PUSH_INTERVAL_S = 0.5
 VERDICT_INTERVAL_S = 1.0
+_DISPLAY_PATIENCE_S = 3.0
 
 
 def live_widget(folder: JobFolder) -> LiveWidget:
@@ -93,12 +94,14 @@ class LiveWidget(_View):
         commands: dict[str, Callable[..., Any]] = {
             name: partial(run, self._client) for name, run in COMMANDS.items()
         }
-        super().__init__("The job has ended.", {**commands, "hello": self._pusher.greet}, job=folder.id)
+        super().__init__("No verdict yet.", {**commands, "hello": self._pusher.greet}, job=folder.id)
         threading.Thread(target=self._watch, name="nbflight-widget", daemon=True).start()
 
     def _ipython_display_(self) -> None:
+        folder = self._client.folder
         with suppress(FlightError):
-            self._verdict = self._client.status()["verdict"]
+            if not folder.monitor_is_suspended:
+                self._verdict = Client(folder, _DISPLAY_PATIENCE_S).status()["verdict"]
         super()._ipython_display_()
 
     def close(self) -> None:

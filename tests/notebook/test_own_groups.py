@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import time
 from contextlib import contextmanager
 from importlib.util import find_spec
 
@@ -10,6 +11,7 @@ import pytest
 
 import nbflight
 from nbflight.rank.environment import rank_environment
+from tests.support.jupyter import suspended_monitor
 from tests.support.kernel import REPOSITORY, Notebook
 from tests.support.waiting import wait_for
 
@@ -37,6 +39,16 @@ for turn in range(2):
     except nbflight.Aborted:
         total()
 time.sleep(600)
+"""
+STEADY_PEER = """
+import nbflight
+nbflight.record()
+{join}
+while True:
+    try:
+        total()
+    except nbflight.Aborted:
+        pass
 """
 ACCELERATE = """
 from accelerate import Accelerator, notebook_launcher
@@ -74,9 +86,9 @@ trainer.fit(Model(), torch.utils.data.DataLoader(torch.ones(8, 1)))
 
 
 @contextmanager
-def peer(folder, backend):
+def peer(folder, backend, code=PEER):
     script = folder / "peer.py"
-    script.write_text(PEER.format(join=JOIN.format(backend=backend, folder=folder, rank=1)))
+    script.write_text(code.format(join=JOIN.format(backend=backend, folder=folder, rank=1)))
     path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(REPOSITORY)]))
     variables = {"PYTHONPATH": path, "NBFLIGHT_STALL_AFTER": "1"}
     environment = os.environ | rank_environment(backend, 1, shared=True) | variables
@@ -121,6 +133,26 @@ def test_the_kernel_itself_hangs_and_is_dumped_attached_to_and_freed(tmp_path, b
             assert "interrupted" in monitor.status()["abort"]["reason"]
             assert notebook.value("total()") == 2
             assert monitor.folder.id in notebook.run("%flight status").text
+
+
+def test_a_mismatch_fails_the_kernels_cell_and_a_suspended_monitor_delays_none(tmp_path, backend):
+    with Notebook(tmp_path, **rank_environment(backend, 0, shared=True)) as notebook:
+        joining = notebook.begin(JOIN.format(backend=backend, folder=tmp_path, rank=0) + "total()")
+        job = notebook.monitor().folder
+        with peer(tmp_path, backend, STEADY_PEER):
+            assert joining.wait().reply["status"] == "ok", joining.error
+
+            cell = notebook.fail("kept = 7\nx = torch.ones(1).int().to(device)\ndist.all_reduce(x); x.item()")
+            assert cell.error_name == "Aborted"
+            assert "results cannot be trusted" in cell.error
+            assert "Fix: Cast to one dtype" in cell.text
+            assert notebook.value("(kept, total())") == (7, 2)
+
+            with suspended_monitor(job):
+                began = time.monotonic()
+                notebook.run("import os, time\ntime.sleep(0.5)\nos.waitpid(os.fork() or os._exit(0), 0)")
+                assert [notebook.value("total()") for _ in range(3)] == [2, 2, 2]
+                assert time.monotonic() - began < 15
 
 
 @pytest.mark.parametrize(
