@@ -79,7 +79,7 @@ class Duties:
         if self._is_news("fault", [finding_key(finding) for finding in found]):
             self._journal.echo(describe(Diagnosis("fault", diagnosis.world_size, found)))
             self._dumps.start("fault", found[0].summary)
-        elif stood and not found and diagnosis.status == "healthy":
+        elif stood and not found and _has_moved_on(diagnosis, self._settings.stall_after):
             self._journal.echo("The job has moved on, so that suspicion is withdrawn.")
         slow = [finding for finding in diagnosis.findings if finding.kind == "straggler"]
         if slow and self._is_news("straggler", [str(finding.culprits) for finding in slow]):
@@ -159,7 +159,7 @@ class Duties:
         return not (source.over or source.unreachable_ns or source.switched_off)
 
     def _error(self) -> Alarm | None:
-        epoch = self._watch.epoch
+        epoch, alarms = self._watch.epoch, []
         for source in self._watch.collector.by_rank.values():
             error = source.status.get("error")
             # A rank that an abort has not freed still tells of the epoch before it.
@@ -169,10 +169,9 @@ class Duties:
                 and self._is_watched(source)
                 and (reported["epoch"], reported["phase"]) == (epoch, "freed")
             ):
-                return Alarm(
-                    "error", f"[rank {source.rank}] {error}", breaks_group="nccl" not in error.lower()
-                )
-        return None
+                breaks_group = bool(source.status.get("breaks_group"))
+                alarms.append(Alarm("error", f"[rank {source.rank}] {error}", breaks_group=breaks_group))
+        return max(alarms, key=lambda alarm: alarm.breaks_group, default=None)
 
     def _heartbeat(self, elapsed_s: float) -> Alarm | None:
         """Silence is counted in the monitor's own polls, so a paused machine raises no alarm."""
@@ -195,3 +194,9 @@ class Duties:
         )
         silence = duration(self._settings.heartbeat_timeout * 1e9)
         return Alarm("heartbeat", f"[{ranks}] The watchdog has not run for {silence}: {cause}.")
+
+
+def _has_moved_on(diagnosis: Diagnosis, stall_after_s: float) -> bool:
+    """A suspicion also vanishes when its culprit can no longer be seen, but then its ranks still wait."""
+    long_ago_ns = time.time_ns() - stall_after_s * 1e9
+    return diagnosis.status == "healthy" or all(wait.since_ns > long_ago_ns for wait in diagnosis.waits)

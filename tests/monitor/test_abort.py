@@ -95,10 +95,10 @@ def test_abort_ends_the_ranks_of_a_run_with_term_and_then_kill(start_job):
 def test_an_abort_that_meets_an_error_is_reported_as_failed_and_can_be_tried_again(start_job):
     job = start_job()
     job.ranks[1].do("session.status.publish(abort={'epoch': 1})")  # No rank leaves out the phase.
-    job.ranks[1].do("obey, session.aborter.obey = session.aborter.obey, lambda order: None")
 
     with pytest.raises(nbflight.FlightError, match="the abort failed: the monitor met KeyError"):
         job.client.abort()
 
-    job.ranks[1].do("session.aborter.obey = obey")
-    assert job.client.abort()["stuck"] == []
+    # The rank writes a sound status as soon as it takes the order.
+    wait_for(lambda: not job.client.call("abort", reason="again")["error"], "an abort to succeed")
+    assert job.client.status()["abort"]["stuck"] == []

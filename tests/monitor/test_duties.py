@@ -100,15 +100,13 @@ def test_policy_end_ends_the_ranks_at_an_nccl_error(start_job):
     job.wait_for_states("dead", "dead")
 
 
-def test_policy_report_aborts_only_to_rebuild_a_gloo_group(start_job):
+def test_policy_report_aborts_only_to_rebuild_a_broken_group(start_job):
     job = start_job()
-    job.ranks[1].do("session.report_error('NCCL error: unhandled system error')")
+    job.ranks[0].do("issue(); session.report_error('CUDA error: device-side assert triggered')")
     wait_for(lambda: job.dumps("error"), "the dump")
     assert job.client.status()["abort"] is None
 
-    job.ranks[1].start(
-        "session.status.publish(error='Timed out waiting 1000ms for recv operation to complete')"
-    )
+    job.ranks[1].start("session.report_error('Timeout in group 0 (nccl2)', breaks_group=True)")
     wait_for(lambda: (job.client.status()["abort"] or {}).get("phase") == "done", "the abort")
     assert job.client.abort()["epoch"] == 2
 

@@ -131,7 +131,6 @@ def test_a_mismatch_stops_its_cell_and_the_ranks_keep_their_variables(ranks, res
 def test_an_abort_that_fails_says_so_and_can_be_tried_again(ranks):
     ranks.run("""%%ranks 1
 from nbflight.rank.session import active
-obey, active[0].aborter.obey = active[0].aborter.obey, lambda order: None
 active[0].status.publish(abort={"epoch": 10**6})  # No rank leaves out the phase.
 """)
     cell = ranks.fail("%flight abort")
@@ -139,8 +138,8 @@ active[0].status.publish(abort={"epoch": 10**6})  # No rank leaves out the phase
     assert "abort failed: the monitor met KeyError" in cell.error
     assert "`%flight abort` tries again" in cell.error
 
-    ranks.run("%%ranks 1\nactive[0].status.publish(abort=None); active[0].aborter.obey = obey")
-    assert "Aborted." in ranks.run("%flight abort").text
+    # The rank writes a sound status as soon as it takes the order.
+    wait_for(lambda: "Aborted." in ranks.begin("%flight abort").wait().text, "an abort to succeed")
 
 
 def test_commands_do_not_fall_back_to_the_ranks_when_an_attached_job_has_ended(ranks, job):
