@@ -19,6 +19,7 @@ from nbflight.recording.model import Mark
 from nbflight.recording.states import RankState
 
 _BRIEFLY_S = 1.0
+_WAKING_S = 2.0
 _MAX_REASON = 2000
 _PHASES = ("holding", "held", "cut", "freed")
 
@@ -170,15 +171,12 @@ class Abort:
 
     def _patience_to_hold(self, source: Source, epoch: int) -> float:
         phase = _phase(source, epoch)
-        if phase in _PHASES[1:] or source.over or source.state in (RankState.STOPPED, RankState.UNREACHABLE):
+        if phase in _PHASES[1:] or source.over or source.state is RankState.UNREACHABLE:
             return 0
         if phase == "holding":  # It is rescuing weights, which takes the GIL now and then.
             return self._patience_while_alive(source)
-        return (
-            min(_BRIEFLY_S, self._settings.abort_wait)
-            if source.state is RankState.GIL
-            else self._settings.abort_wait
-        )
+        is_being_woken = source.state in (RankState.GIL, RankState.STOPPED)
+        return min(_WAKING_S, self._settings.abort_wait) if is_being_woken else self._settings.abort_wait
 
     def _patience_to_free(self, source: Source, epoch: int) -> float:
         if _phase(source, epoch) == "freed" or source.over:
@@ -208,6 +206,12 @@ class Abort:
 def ranks_to_end(watch: Watch) -> list[Source]:
     """The ranks whose programs still run. One that has raised or finished keeps its own exit status."""
     return [it for it in watch.sources() if not it.over and it.own_state is not RankState.RAISED]
+
+
+def freed_epoch(source: Source | None) -> int:
+    """That of the last abort, if the rank has come free of it, and else 0."""
+    reported = (source.status.get("abort") if source else None) or {}
+    return int(reported["epoch"]) if reported.get("phase") == "freed" else 0
 
 
 def _phase(source: Source, epoch: int) -> str:

@@ -12,7 +12,7 @@ from typing import Any
 from nbflight.diagnosis.report import describe, desync_report
 from nbflight.errors import FlightError
 from nbflight.monitor import processes
-from nbflight.monitor.abort import Abort
+from nbflight.monitor.abort import Abort, freed_epoch
 from nbflight.monitor.client import PATIENCE_S
 from nbflight.monitor.dumps import Dumps
 from nbflight.monitor.duties import Duties
@@ -108,6 +108,7 @@ class Head:
                 "waiting_in": f"{wait.op} #{wait.seq}" if (wait := waits.get(rank.rank)) else None,
                 "waiting_s": (now_ns - wait.since_ns) / 1e9 if wait else None,
                 "heartbeat_age_s": max(now_ns - rank.heartbeat_ns, 0) / 1e9 if rank.heartbeat_ns else None,
+                "freed_epoch": freed_epoch(collector.by_rank.get(rank.rank)),
                 "operations": int(collector.window.next_id[rank.rank]),
             }
             for rank in collector.ranks()

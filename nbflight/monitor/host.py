@@ -74,6 +74,14 @@ class LocalRank:
     def status(self) -> dict[str, Any]:
         return self._slot(ring.STATUS)
 
+    def wake_for_abort(self) -> None:
+        """Help it to read its order if it is suspended, or holds the GIL in code that looks for signals."""
+        order = (self.reader.read_slot(ring.ORDERS) or {}).get("abort") or {}
+        if order.get("epoch", 0) > (self.status().get("abort") or {}).get("epoch", 0):
+            numbers = {"stopped": signal.SIGCONT, "gil": self.about().get("abort_signal")}
+            if number := numbers.get(self.health.condition):
+                self.liveness.signal(number, with_group=number == signal.SIGCONT)
+
     @property
     def over(self) -> bool:
         return self.liveness.gone or self.status().get("state") == "exited"
@@ -190,6 +198,8 @@ class Host:
             for rank in self.ranks.values():
                 rank.reader.write_slot(ring.ORDERS, wishes.orders)
         self.orders = wishes.orders
+        for rank in self.ranks.values() if wishes.hurry else ():
+            rank.wake_for_abort()
         if wishes.sample != self._native.request:
             wanted = [
                 rank for rank in self.ranks.values() if rank.rank in wishes.sample_ranks and not rank.over

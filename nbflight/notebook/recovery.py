@@ -18,6 +18,7 @@ _UNANSWERING = {"stopped": "its process is suspended", "gil": "it holds the GIL"
 _GPU_FAILED = "CUDA has failed for good in its process"
 _BRIEFLY_S = 1.0
 _SLOW_S = 3.0
+_LAST_CHANCE_S = 3.0
 
 
 def launch(watch: Watch, ranks: Sequence[int]) -> None:
@@ -70,8 +71,17 @@ def conclude(watch: Watch) -> list[str]:
         job.ended = True
         return [*abort_lines(state), "The ranks have been ended; `%flight start` starts new ones."]
     if job.lost:
-        return abort_lines(state) + stuck_lines(job.lost) + [offer(watch, list(job.lost))]
+        return abort_lines(state) + stuck_lines(job.lost) + [*_hope(watch), offer(watch, list(job.lost))]
     return abort_lines(state) + _rebuild(watch)
+
+
+def _hope(watch: Watch) -> list[str]:
+    kernels = watch.job.kernels
+    if living := [rank for rank in watch.job.lost if kernels[rank].returncode is None]:
+        return [
+            f"If {ranks_do(living, 'comes', 'come')} free later, the next cell goes on with nothing lost."
+        ]
+    return []
 
 
 def settle(watch: Watch) -> list[str]:
@@ -112,7 +122,17 @@ def _wait_for_end(watch: Watch) -> dict[str, Any]:
     if state["error"]:
         job.epoch = state["epoch"]
         raise FlightError(f"the abort failed: {state['error']}. `%flight abort` tries again")
-    stuck = stuck_ranks(state)
+
+    def still_stuck() -> dict[int, str]:
+        freed = {row["rank"] for row in watch.status["ranks"] if row["freed_epoch"] >= state["epoch"]}
+        alive = {rank for rank, kernel in job.kernels.items() if kernel.returncode is None}
+        return {rank: why for rank, why in stuck_ranks(state).items() if rank not in freed & alive}
+
+    # A restart loses a rank's variables, so one that is only late gets a last chance.
+    watch.until(
+        lambda: all(job.kernels[rank].returncode is not None for rank in still_stuck()), _LAST_CHANCE_S
+    )
+    stuck = still_stuck()
     freed = [kernel for rank, kernel in job.kernels.items() if rank not in stuck]
     watch.until(lambda: not any(kernel.busy for kernel in freed), job.folder.settings.abort_wait)
     job.epoch, job.lost = state["epoch"], _unusable(watch, [kernel.rank for kernel in freed]) | stuck

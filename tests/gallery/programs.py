@@ -17,7 +17,7 @@ class Program:
     proven: bool = False
     line: str = ""  # Part of a source line that the finding must point at.
     says: tuple = ()  # Parts of the verdict.
-    # "abort"; "itself", for a job that goes on; "interrupt" or "continue", done to the culprit; or "never".
+    # "abort"; "itself", for a job that goes on; "continue", done to the culprit; or "never".
     ends: str = "abort"
     needs_gpu: bool = False
 
@@ -84,7 +84,7 @@ SECTIONS = {
         Program("nothing_completes", "stalled", (), False, "ReduceOp.MAX", ends="itself"),
     ],
     "A rank is in trouble": [
-        Program("held_gil", "gil", (2,), False, "re.fullmatch(", ends="interrupt"),
+        Program("held_gil", "gil", (2,), False, "re.fullmatch("),
         Program("suspended_rank", "stopped", (1,), False, "dist.barrier()", ends="continue"),
         Program("raised_exception", "raised", (3,), True, "/ len(batch)", ("ZeroDivisionError", "batch")),
     ],

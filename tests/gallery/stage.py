@@ -12,7 +12,6 @@ from tests.support.kernel import Notebook
 
 START = "%flight start -n 4"
 _PATIENCE_S, _SETTLED_S = 120, 20  # These only end a run that has failed.
-_SIGNALS = {"interrupt": signal.SIGINT, "continue": signal.SIGCONT}
 _CHECK = (
     "%%ranks\nalive = torch.ones(1, device=device)\ndist.all_reduce(alive)\nassert alive.item() == world_size"
 )
@@ -88,16 +87,16 @@ class Run:
     def finish(self):
         """End the program as its lesson says, and check that the ranks work afterwards."""
         ends = self.program.ends
-        if ends in _SIGNALS:
+        if ends == "continue":
             with suppress(ProcessLookupError):
-                os.kill(self.status["ranks"][self.program.culprits[0]]["pid"], _SIGNALS[ends])
+                os.kill(self.status["ranks"][self.program.culprits[0]]["pid"], signal.SIGCONT)
         if ends == "never":
             return
-        if ends in ("abort", "interrupt"):
+        if ends == "abort":
             self.monitor.abort()
         for cell in self.cells:
             cell.wait(60)
-            assert ends in ("abort", "interrupt") or cell.reply["status"] == "ok", self.report()
+            assert ends == "abort" or cell.reply["status"] == "ok", self.report()
         check = self.stage.notebook.begin(_CHECK).wait(60)
         assert check.reply["status"] == "ok", (
             f"the next cell fails:\n{check.text}\n{check.error}\n{self.report()}"

@@ -49,6 +49,12 @@ def hold_gil(seconds):
     ctypes.PyDLL(None).sleep(seconds)
 
 
+def deadlock_with_gil():
+    mutex = ctypes.create_string_buffer(64)
+    for _ in range(2):
+        ctypes.PyDLL(None).pthread_mutex_lock(mutex)
+
+
 def spin_with_gil():
     return 7**10**10
 

@@ -41,10 +41,10 @@ def test_a_rescue_outlasts_abort_wait_and_a_second_abort_joins(start_job):
     assert (first.result()["epoch"], first.result()["stuck"]) == (1, [])
 
 
-def test_ranks_that_cannot_be_freed_are_named(start_job):
+def test_a_suspended_rank_is_continued_and_those_that_cannot_be_freed_are_named(start_job):
     job = start_job(4, abort_wait=2)
     job.ranks[0].start("hang()")
-    job.ranks[1].start("hold_gil(1000)")
+    job.ranks[1].start("deadlock_with_gil()")
     os.kill(job.ranks[2].pid, signal.SIGSTOP)
     job.ranks[3].kill()
     job.client.rank_ended(3, -signal.SIGKILL)
@@ -52,11 +52,9 @@ def test_ranks_that_cannot_be_freed_are_named(start_job):
 
     stuck = {entry["rank"]: entry["why"] for entry in job.client.abort()["stuck"]}
 
-    assert sorted(stuck) == [1, 2, 3]
+    assert sorted(stuck) == [1, 3]
     assert "holds the GIL" in stuck[1]
-    assert "suspended" in stuck[2]
     assert "SIGKILL" in stuck[3]
-    os.kill(job.ranks[2].pid, signal.SIGCONT)
     wait_for((job.folder.directory / "aborted-2").exists, "the resumed rank to find its orders")
 
 

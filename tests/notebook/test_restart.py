@@ -1,7 +1,6 @@
 """Ranks that an abort cannot free."""
 
 import os
-import signal
 
 import pytest
 
@@ -12,7 +11,6 @@ HOLD_GIL = "import ctypes; ctypes.PyDLL(None).pthread_mutex_lock(mutex := ctypes
 ctypes.PyDLL(None).pthread_mutex_lock(mutex)"
 FAULTS = {
     "dead": ("os.write(2, b'last words\\n'); os.kill(os.getpid(), signal.SIGKILL)", "killed by SIGKILL"),
-    "stopped": ("os.kill(os.getpid(), signal.SIGSTOP)", "suspended"),
     "gil": (HOLD_GIL, "holds the GIL"),
 }
 
@@ -33,15 +31,60 @@ def test_a_lost_rank_is_named_and_restarted_alone(ranks, kind):
     assert ranks.rank_values("globals().get('saved')") == [0, None, 2]
 
 
-def test_a_suspended_rank_that_is_continued_needs_no_restart(ranks):
-    ranks.run("%%ranks\nkept = rank")
-    pid = ranks.rank_pids()[2]
-    os.kill(pid, signal.SIGSTOP)
-    try:
-        assert "Rank 2 could not be freed: its process is suspended" in ranks.run("%flight abort").text
-    finally:
-        os.kill(pid, signal.SIGCONT)
+@pytest.mark.parametrize(
+    ("kind", "fault"),
+    [("stopped", "os.kill(os.getpid(), signal.SIGSTOP)"), ("gil", "re.match('(a*)*b', 'a' * 99)")],
+    ids=["suspended", "regex"],
+)
+def test_a_rank_that_a_signal_can_free_keeps_its_variables(ranks, kind, fault):
+    ranks.run("%%ranks\nimport os, re, signal\nkept = rank")
+    error = hang_and_abort(ranks, f"%%ranks\nif rank == 1: {fault}\ndist.barrier()", kind)
+    assert "restart" not in error
+    assert "could not" not in error
     assert ranks.rank_values("kept") == [0, 1, 2]
+
+
+def test_a_rank_that_comes_free_late_needs_no_restart(ranks):
+    """Its C call holds the GIL and ignores signals, until the test writes to a pipe."""
+    os.mkfifo(ranks.folder / "release")
+    code = """
+        %%ranks
+        import ctypes, os
+        kept = rank
+        if rank == 1: ctypes.PyDLL(None).system(b"cat release")
+        dist.barrier()
+    """
+    cell = ranks.begin(code).wait_for_text("[gil")
+    assert [each["rank"] for each in ranks.monitor().abort()["stuck"]] == [1]
+    assert "If rank 1 comes free later, the next cell goes on" in cell.wait().error
+    (ranks.folder / "release").write_text("")
+    wait_for(lambda: ranks.monitor().status()["ranks"][1]["state"] == "idle")
+    assert "Every rank is free now" in ranks.run("%%ranks\ndist.barrier()").text
+    assert ranks.rank_values("kept") == [0, 1, 2]
+
+
+def test_a_rank_that_wakes_after_its_peers_were_aborted_is_not_trusted(ranks, backend):
+    """Its watchdog sees an operation end at that moment, as it can over NVLink, with wrong values."""
+    if backend != "nccl":
+        pytest.skip("only a GPU runs queued work")
+    code = """
+        %%ranks
+        import ctypes
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(3, 3).to(device))
+        x = torch.ones(1, device=device)
+        dist.all_reduce(x); torch.cuda._sleep(1); x.item()
+        if rank == 1: torch.cuda._sleep(1 << 30)
+        dist.all_reduce(x)
+        if rank == 1: ctypes.PyDLL(None).system(b"cat late")
+        dist.barrier()
+    """
+    os.mkfifo(ranks.folder / "late")
+    cell = ranks.begin(code).wait_for_text("[gil")
+    ranks.monitor().abort()
+    cell.wait()
+    (ranks.folder / "late").write_text("")
+    wait_for(lambda: ranks.monitor().status()["ranks"][1]["state"] == "idle")
+    assert "its peers were aborted before it had copied them" in ranks.run("%%ranks\ndel model").text
 
 
 def test_a_rank_whose_kernel_never_ends_is_named_and_restarted_alone(ranks, backend):
