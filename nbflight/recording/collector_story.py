@@ -13,7 +13,8 @@ from nbflight.recording.states import RankState
 MAX_MARKS_OF_A_KIND = 2000
 MAX_CHANGES = 20_000
 MAX_CELLS = 2000
-_ABOUT_A_PROCESS = ("off", "graph", UNRECORDED, UNABORTABLE, LIMIT_ENDED)  # Kinds of mark.
+_ABOUT_A_LIMIT = (UNRECORDED, UNABORTABLE, LIMIT_ENDED)  # Kinds of mark.
+_ABOUT_A_PROCESS = ("off", "graph", *_ABOUT_A_LIMIT)
 
 
 def _put(table: dict[Any, Any], key: Any, value: Any, limit: int) -> None:
@@ -35,11 +36,21 @@ class Story:
         return sorted(self._changes, key=lambda change: change.time_ns)
 
     def mark(self, mark: Mark) -> None:
+        if mark.kind in _ABOUT_A_LIMIT and len(self._marks.get(mark.kind, ())) >= MAX_MARKS_OF_A_KIND:
+            self._forget_ended_limits()
         key, marks = mark, self._marks.setdefault(mark.kind, {})
         if mark.kind == "cell":  # Every rank writes one; the first stands for all.
             key = mark._replace(time_ns=0, rank=NONE)
             mark = min(mark._replace(rank=NONE), marks.get(key, mark))
         _put(marks, key, mark, MAX_MARKS_OF_A_KIND)
+
+    def _forget_ended_limits(self) -> None:
+        """They must not crowd out a limit that stands, and a limit must not outlast its end."""
+        ended_ns = {(end.rank, end.number): end.time_ns for end in self._marks.pop(LIMIT_ENDED, ())}
+        for kind in self._marks.keys() & _ABOUT_A_LIMIT if ended_ns else ():
+            self._marks[kind] = {
+                it: it for it in self._marks[kind] if it.time_ns > ended_ns.get((it.rank, it.number), -1)
+            }
 
     def forget_process(self, rank: int) -> None:
         """What a rank's earlier process could not record says nothing about the one that replaces it."""

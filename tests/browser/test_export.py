@@ -9,6 +9,7 @@ import pytest
 from nbflight import load
 from nbflight.formats import html
 from nbflight.recording.model import Job, Mark, Rank, Recording
+from nbflight.recording.rewind import time_span
 from nbflight.recording.states import RankState
 from tests.browser.hostile import MARKUP, check_every_pane, hostile_recording
 from tests.support.synthetic import synthetic_recording
@@ -155,6 +156,28 @@ def test_each_rank_shows_its_own_trouble_and_marks_explain_themselves(show):
     canvas = view.locator("canvas")
     canvas.hover(position={"x": canvas.bounding_box()["width"] - 15, "y": 30})
     expect(view.get_by_role("tooltip")).to_have_text("dump: a timeout")
+
+
+def test_what_is_not_recorded_is_flagged_and_never_called_healthy(show):
+    recording = synthetic_recording(4, 16)
+    first, last = time_span(recording)
+    limits = [("unabortable", "group 1", 1), ("limit_ended", "", 1), ("unrecorded", "symmetric memory", 2)]
+    for quarter, limit in enumerate(limits, 1):
+        recording.marks.append(Mark(first + (last - first) * quarter // 4, *limit, rank=2))
+    recording.marks.sort()
+    view = show(recording)
+    expect(view.locator(".nbf-badge")).to_have_text("? Inconclusive")
+    expect(view.locator(".nbf-verdict")).to_contain_text("On rank 2, symmetric memory is not recorded")
+
+    canvas, stories = view.locator("canvas"), set()
+    for x in range(60, int(canvas.bounding_box()["width"]), 40):
+        canvas.hover(position={"x": x, "y": 30})
+        stories.update(view.get_by_role("tooltip").locator("div").all_inner_texts())
+    assert {story for story in stories if story.startswith("On rank 2")} == {
+        "On rank 2, Abort may not be able to free or rebuild group 1.",
+        "On rank 2, group 1 no longer limits recording or Abort.",
+        "On rank 2, symmetric memory is not recorded. A hang there is not seen.",
+    }
 
 
 def test_filters_narrow_the_ranks_and_operations(show):

@@ -12,6 +12,7 @@ from nbflight.monitor.jobs import create_job
 from nbflight.settings import Settings
 from tests.browser.driver import Notebook, expect, from_palette, press_abort, press_dump
 from tests.browser.hostile import MARKUP, NAME, check_every_pane, hostile_recording
+from tests.monitor.support import Puppet
 from tests.support.jupyter import jupyter_server
 
 pytestmark = pytest.mark.browser
@@ -58,6 +59,28 @@ def test_a_double_click_opens_a_file_with_no_kernel_and_its_markup_stays_text(pa
     finally:
         Client(job).stop()
     expect(page.locator(".nbf-panel:visible .nbf-notices")).to_contain_text("This job has ended")
+
+
+def test_no_part_of_lab_calls_a_job_healthy_while_something_is_not_recorded(page, server, tmp_path):
+    job = create_job("train.py", "run", Settings(dump_prefix=f"{tmp_path}/"), world_size=1)
+    rank = Puppet(job.path, 0, 1)
+    try:
+        rank.ready()
+        rank.do("all_reduce(); session.limits.add('key', 'unrecorded', 'symmetric memory')")
+        page.goto(server.page_url("lab/workspaces/limits"))
+        page.get_by_title("nbflight jobs").click()
+        entry = page.locator(".nbf-job", has_text=job.id)
+        entry.click()
+        badge = page.locator(".nbf-panel:visible .nbf-badge")
+        for part in (entry, badge, page.locator(".nbf-status-item")):
+            expect(part).to_contain_text("? inconclusive", ignore_case=True)
+
+        rank.do("session.limits.end('key')")
+        for part in (entry, badge):
+            expect(part).to_contain_text("✓ healthy", ignore_case=True)
+    finally:
+        rank.kill()
+        Client(job).stop()
 
 
 def test_the_palette_never_acts_on_another_job_and_abort_says_that_its_dump_failed(page, server, tmp_path):

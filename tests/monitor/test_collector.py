@@ -1,5 +1,7 @@
 """From real ring files to recordings."""
 
+import itertools
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -9,6 +11,7 @@ from nbflight.errors import FlightError
 from nbflight.recording import collector_tables, ring
 from nbflight.recording.collector import Collector, read_rings
 from nbflight.recording.collector_source import GONE, Health
+from nbflight.recording.collector_story import MAX_MARKS_OF_A_KIND
 from nbflight.recording.model import NONE, Job
 from nbflight.recording.ring_reader import RingReader
 from nbflight.recording.ring_writer import RingWriter
@@ -153,6 +156,22 @@ def test_a_restarted_rank_goes_on_with_rising_ids_and_cells_are_folded(tmp_path)
     assert rows[:2] == [(0, 0, OpState.LOST, SECOND + 101, 0), (0, 1, OpState.STARTED, SECOND + 101, 0)]
     assert recording.marks == [(105, "cell", "id", 3, NONE)]
     assert recording.ranks[0].pid == 2
+
+
+def test_a_limit_stands_however_many_others_come_and_end(tmp_path):
+    writer, collector = Writer(tmp_path, 0, world_size=1), Collector(Job(), 1, 64)
+    clock = itertools.count(1)
+
+    def mark(kind, number):
+        writer.ring.log({"type": "mark", "time_ns": next(clock), "kind": kind, "text": "x", "number": number})
+        writer.feed(collector)
+
+    mark("unrecorded", 1)
+    for number in range(2, MAX_MARKS_OF_A_KIND + 10):
+        mark("unrecorded" if number > 2 else "unabortable", number)
+        mark("limit_ended", number)
+    diagnosis = collector.recording(SECOND).diagnose()
+    assert (diagnosis.status, len(diagnosis.notes)) == ("inconclusive", 1)
 
 
 @pytest.mark.parametrize(

@@ -29,6 +29,17 @@ def test_a_fault_is_dumped_once_and_a_new_one_again(start_job):
     assert [nbflight.load(path).diagnose().findings[0].seq for path in job.dumps("fault")] == [1, 2]
 
 
+def test_a_suspicion_is_withdrawn_also_while_something_is_not_recorded(start_job):
+    job = start_job(kind="run")
+    job.ranks[1].do("session.limits.add('key', 'unrecorded', 'symmetric memory')")
+    job.ranks[0].do("waiting = issue()")
+    job.message("[missing, suspected]")
+    job.ranks[1].do("all_reduce()")
+    job.ranks[0].do("session.recorder.finish(waiting, OpState.COMPLETED)")
+    assert job.message("withdrawn")
+    assert job.client.status()["diagnosis"]["status"] == "inconclusive"
+
+
 def test_a_silent_mismatch_outlasts_the_window_until_an_abort(start_job):
     job = start_job(3, buffer_size=64, on_fault="report")
     for rank, size in zip(job.ranks, (4, 4, 5), strict=True):

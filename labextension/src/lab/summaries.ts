@@ -6,7 +6,7 @@ import { count } from "../view/words";
 import { icon } from "./icon";
 import type { Job, JobList } from "./jobs";
 
-const STATUS_WORDS = { healthy: "✓ healthy", fault: "▲ fault", inconclusive: "no verdict yet", unknown: "no answer" };
+const STATUS_WORDS = { healthy: "✓ healthy", fault: "▲ fault", inconclusive: "? inconclusive", unknown: "no answer" };
 const NO_JOBS = "No job is running. Start one with %flight start in a notebook, or nbflight run in a terminal.";
 
 export function sidebar(list: JobList, open: (job: Job) => void): Widget {
@@ -33,7 +33,9 @@ export function statusItem(list: JobList, open: (job: Job) => void): Widget {
   return showing(list, "nbf-status-item", () => {
     const [job] = list.jobs;
     if (!job) return null;
-    const calm = list.jobs.length > 1 ? count(list.jobs.length, "job") : count(job.ranks, "rank");
+    const size = list.jobs.length > 1 ? count(list.jobs.length, "job") : count(job.ranks, "rank");
+    const unjudged = list.jobs.find(({ status }) => status !== "healthy");
+    const calm = unjudged ? `${size} · ${STATUS_WORDS[unjudged.status]}` : size;
     return h(
       "button",
       {

@@ -61,7 +61,11 @@ function calm(scene: Scene): Child {
   const wait = waits.find(({ waits_for }) => waits_for.length) ?? waits[0];
   if (!wait) {
     const healthy = moment.diagnosis.status === "healthy";
-    return h("div.summary", {}, healthy ? "No rank is stuck." : "There is too little to judge.");
+    return h(
+      "div.summary",
+      {},
+      healthy ? "No rank is stuck." : "No fault was found, but too little was seen to judge.",
+    );
   }
   const waited = elapsed(scene, wait.since);
   const more = waits.length > 1 ? `, and ${count(waits.length - 1, "more wait")}` : "";

@@ -9,6 +9,27 @@ const TICK_PITCH = 110;
 const TICKS_Y = 11;
 const MARKS_Y = 30;
 
+interface Look {
+  label?: string;
+  ink: "faint" | "accent" | "wait" | "fault";
+  /** Where flags collide, the heaviest is kept, and then the latest. */
+  weight: number;
+}
+
+const LOOKS = new Map<string, Look>([
+  ["dump", { ink: "accent", weight: 0 }],
+  ["limit_ended", { label: "limit ended", ink: "faint", weight: 0 }],
+  ["cell", { ink: "faint", weight: 1 }],
+  ["unabortable", { label: "abort may fail", ink: "wait", weight: 2 }],
+  ["unrecorded", { label: "not recorded", ink: "wait", weight: 3 }],
+  ["graph", { label: "CUDA graph", ink: "fault", weight: 4 }],
+  ["off", { label: "recorder off", ink: "fault", weight: 4 }],
+]);
+
+function lookOf({ kind }: Mark): Look {
+  return LOOKS.get(kind) ?? { ink: "fault", weight: 4 };
+}
+
 export function paintAxis(context: Context, layout: Layout): void {
   const { theme, choices } = layout.scene;
   const step = tickStep(TICK_PITCH / layout.scale);
@@ -37,10 +58,8 @@ function tickStep(least: number): number {
 
 function paintMarks(context: Context, layout: Layout): void {
   const { theme } = layout.scene;
-  const colour = ({ kind }: Mark) => (kind === "cell" ? theme.faint : kind === "dump" ? theme.accent : theme.fault);
-  // Where flags collide, an abort's is kept before a cell's, a cell's before a dump's, and then the latest.
-  const weight = ([{ kind }]: [Mark, number]) => (kind === "dump" ? 0 : kind === "cell" ? 1 : 2);
-  const marks = visibleMarks(layout).sort((a, b) => weight(a) - weight(b));
+  const colour = (mark: Mark) => theme[lookOf(mark).ink];
+  const marks = visibleMarks(layout).sort(([a], [b]) => lookOf(a).weight - lookOf(b).weight);
   for (const [mark, x] of marks) {
     context.fillStyle = `${colour(mark)}80`;
     context.fillRect(x, MARKS_Y, 1, layout.height);
@@ -70,16 +89,28 @@ export function visibleMarks(layout: Layout): [Mark, number][] {
     .map((mark) => [mark, Math.round(layout.x(mark.time ?? 0))]);
 }
 
-function markLabel({ kind, number }: Mark): string {
-  return kind === "cell" ? `cell ${number}` : ({ graph: "CUDA graph", off: "recorder off" }[kind] ?? kind);
+function markLabel(mark: Mark): string {
+  return mark.kind === "cell" ? `cell ${mark.number}` : (lookOf(mark).label ?? mark.kind);
 }
 
-export function markStory(mark: Mark): string {
+export function markStory(mark: Mark, marks: Mark[]): string {
+  const subject = subjectOf(mark, marks) || "a group";
   const story = {
     cell: `Cell ${mark.number} began.`,
     gap: `${count(mark.number, "operation")} of rank ${mark.rank} were overwritten before they were read.`,
     graph: `Rank ${mark.rank} captured a CUDA graph. Its replays cannot be seen.`,
     off: `Rank ${mark.rank} stopped recording. ${mark.text}`,
+    unrecorded: `On rank ${mark.rank}, ${subject} is not recorded. A hang there is not seen.`,
+    unabortable: `On rank ${mark.rank}, Abort may not be able to free or rebuild ${subject}.`,
+    limit_ended: `On rank ${mark.rank}, ${subject} no longer limits recording or Abort.`,
   }[mark.kind];
   return story ?? (mark.text ? `${mark.kind}: ${mark.text}` : mark.kind);
+}
+
+/** The end of a limit has only the rank and number of the mark that began it. */
+function subjectOf(mark: Mark, marks: Mark[]): string | undefined {
+  if (mark.kind !== "limit_ended") return mark.text;
+  const began = ({ kind, rank, number }: Mark) =>
+    (kind === "unrecorded" || kind === "unabortable") && rank === mark.rank && number === mark.number;
+  return marks.slice(0, marks.indexOf(mark)).findLast(began)?.text;
 }

@@ -97,7 +97,8 @@ function explain(layout: Layout, x: number, y: number): Child {
     return operation && summary(operation);
   }
   const near = visibleMarks(layout).filter(([, at]) => x - at > -8 && x - at < 40);
-  return near.length > 0 && near.slice(-4).map(([mark]) => h("div", {}, markStory(mark)));
+  const { marks } = layout.scene.store.sections;
+  return near.length > 0 && near.slice(-4).map(([mark]) => h("div", {}, markStory(mark, marks)));
 }
 
 function summary(operation: Operation): Child {
