@@ -141,18 +141,24 @@ def _untrusted(reports: list[Report]) -> Iterator[str]:
 
 def _left_ahead(reports: list[Report]) -> Iterator[str]:
     """The variables that count steps, and which only the user can set back."""
-    for moves, ranks in _having(reports, "ahead").items():
-        yield f"On {rank_list(ranks)}, the loop ran ahead: {', '.join(moves)} at the dropped step."
+    ahead = [(report["rank"], report["ahead"]) for report in reports if report.get("ahead")]
+    moves = (
+        (rank, ", ".join(f"`{name}` is {now} and was {then}" for name, (then, now) in counters.items()))
+        for rank, counters in ahead
+    )
+    for text, ranks in _by_value(moves).items():
+        yield f"On {rank_list(ranks)}, the loop ran ahead: {text} at the dropped step."
     for names, ranks in _having(reports, "loaders").items():
         yield f"On {rank_list(ranks)}, {_names(names)} has already given the dropped step's batch."
-    has_trained = any(report.get("repaired") or report.get("rewound") for report in reports)
-    counters = [report.get("counters", {}) for report in reports if has_trained]
-    if counters and not _having(reports, "ahead"):
-        for name in sorted(set.intersection(*map(set, counters))):
-            values = [(report["rank"], report["counters"][name]) for report in reports]
-            is_rank = all(rank == value for rank, value in values)
-            if max(value for _, value in values) - min(value for _, value in values) == 1 and not is_rank:
-                yield f"`{name}` differs by one ({_sides(values)}). If it counts steps, make it equal."
+    if not any(report.get("repaired") or report.get("rewound") for report in reports):
+        return
+    lead = 1 + max(report.get("undone", 0) for report in reports)
+    names = set.intersection(*(set(report.get("counters", ())) for report in reports))
+    for name in sorted(names.difference(*(counters for _, counters in ahead)))[:_MAX_NAMES]:
+        values = {report["rank"]: report["counters"][name] for report in reports}
+        if 0 < max(values.values()) - min(values.values()) <= lead and list(values) != list(values.values()):
+            sides = _sides(values.items())
+            yield f"`{name}` is not the same on every rank ({sides}). If it counts steps, make it equal."
 
 
 def _kept(reports: list[Report]) -> Iterator[str]:

@@ -227,6 +227,7 @@ def test_one_ranks_exception_while_the_others_go_on(ranks, kind, place, culprit)
     error = hang_and_abort(ranks, RAISING.format(rank=culprit, place=place, until=9), "raised")
     assert "differ" not in error
     assert "not taken" not in error
+    assert "`run.steps` is not the same" in error or place in ("batch", "forward")
     ranks.run("%%ranks\nfor _ in range(3): step(run)")
     done = 3 if place in ("batch", "forward") else 4
     assert ranks.rank_values(f"is_as_if_never_stopped(run, {done + 3})") == [True] * 3

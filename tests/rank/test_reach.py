@@ -45,7 +45,7 @@ def with_attribute(tensor):
         (lambda tensor: deque([tensor]), "x[0]"),
         (lambda tensor: OrderedDict(a=defaultdict(list, b=tensor)), "x['a']['b']"),
         (lambda tensor: namedtuple("Pair", "a b")(0, tensor), "x[1]"),
-        (lambda tensor: [*([] for _ in range(5000)), tensor], "x[5000]"),
+        (lambda tensor: [*([] for _ in range(5000)), with_attribute(tensor)], "x[5000].0.cache"),
         (Hostile, "x.kept"),
         (with_attribute, "x.0.cache"),
         (Slotted, "x"),
@@ -65,8 +65,14 @@ def test_several_tensors_are_named_by_what_holds_them():
     assert names_of_tensors(Reach({"trainer": trainer}), lambda _: True) == ["trainer.ema", "trainer.net"]
 
 
+def test_a_large_container_of_data_is_not_searched():
+    found = Reach({"data": [{"tokens": [1], "label": torch.ones(1)} for _ in range(50_000)]})
+    assert len(found.found) == 1
+    assert found.unsearched == []
+
+
 def test_a_search_that_is_cut_short_says_where(monkeypatch):
     monkeypatch.setattr(reach, "MAX_OBJECTS", 1000)
-    found = Reach({"data": [[[]] for _ in range(5000)], "deep": nested(torch.ones(1), 5)})
-    assert found.unsearched == ["data"]
+    found = Reach({"grid": [[[] for _ in range(99)] for _ in range(99)], "near": torch.ones(1)})
+    assert found.unsearched == ["grid"]
     assert len(found.tensors()) == 1

@@ -46,7 +46,7 @@ class _History:
 
     taken: int = 0
     passes: int = 0  # Backward passes in this process, at its last step.
-    operations: int = -1  # Likewise.
+    shared_passes: int = -1  # Likewise.
     inputs: list[Any] = field(default_factory=list)  # See OptimizerSteps.inputs.
     steps_alone: bool = False
 
@@ -162,11 +162,13 @@ class OptimizerSteps:
         begun, self._begun = self._begun, _Begun()
         history, operations = self._history(optimizer), self._session.recorder.ring.head
         history.taken += 1
-        history.steps_alone |= history.passes != self._training.passes and history.operations == operations
+        history.steps_alone |= (
+            history.passes != self._training.passes and history.shared_passes == self._training.shared_passes
+        )
         earlier_inputs = history.inputs
         history.inputs = list(begun.inputs) if begun.operations == operations else []
         history.passes = self._training.passes
-        history.operations = operations
+        history.shared_passes = self._training.shared_passes
         if time.monotonic() - self._called_at > 5:
             self._called_at = time.monotonic()
             self._between_steps()

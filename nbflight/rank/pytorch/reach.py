@@ -19,8 +19,9 @@ from nbflight.rank import stacks
 from nbflight.rank.pytorch.private import models
 from nbflight.rank.session import Session
 
-MAX_OBJECTS = 2_000_000
+MAX_OBJECTS = 1_000_000
 _LARGE = 2000  # A longer container is likely to hold data, and is searched last.
+_SAMPLE = 100
 _SHELL_NAMES = {"_", "In", "Out", "_ih", "_oh", "_dh", "get_ipython", "exit", "quit"}
 _INTERNALS = (
     *("nbflight.", "IPython.", "ipykernel.", "zmq.", "logging.", "threading."),
@@ -69,10 +70,12 @@ class Reach:
         near: deque[tuple[Any, Path]] = deque()
         large: deque[tuple[Any, Path]] = deque(maxlen=0 if quick else None)
         self._add(None, ((name, False, variables[name]) for name in names), near, large)
-        limit = MAX_OBJECTS // 20 if quick else MAX_OBJECTS
+        limit = MAX_OBJECTS // 10 if quick else MAX_OBJECTS
         while (near or large) and len(self.found) < limit:
+            is_large = not near
             value, path = (near or large).popleft()
-            self._add(path, _parts(value), near, large)
+            if not is_large or _may_hold_state(value):
+                self._add(path, _parts(value), near, large)
         self.unsearched = sorted({path.holder() for _, path in (*near, *large)})
 
     def _add(
@@ -95,6 +98,15 @@ class Reach:
             if issubclass(type(value), torch.Tensor)
             for part in models.plain_parts(value)
         ]
+
+
+def _may_hold_state(container: Any) -> bool:
+    """False for a large container of data on the host, going by one item of each type and some others."""
+    items = list(container.values() if type(container) is dict else container)
+    sample = [*dict(zip(map(type, items), items, strict=True)).values(), *items[:: len(items) // _SAMPLE + 1]]
+    found = Reach({"sample": sample[:_LARGE]}, quick=True)
+    has_model = any(issubclass(type(each), torch.nn.Module) for each, _ in found.found.values())
+    return has_model or any(models.storage_of(each).device.type != "cpu" for each, _ in found.tensors())
 
 
 def _parts(value: Any) -> list[tuple[str, bool, Any]]:

@@ -11,6 +11,7 @@ import torch
 from torch.nn.modules.module import register_module_forward_pre_hook
 
 from nbflight.rank import aftermath
+from nbflight.rank.counters import all_counters, plain_counters
 from nbflight.rank.pytorch import replicas
 from nbflight.rank.pytorch.inventory import Inventory, holds_any, names_of_tensors, parameters_of
 from nbflight.rank.pytorch.optimizer_steps import OptimizerSteps
@@ -21,7 +22,6 @@ from nbflight.rank.pytorch.repair import Repair, gather_states
 from nbflight.rank.pytorch.rescue import Rescue
 from nbflight.rank.pytorch.saving import wait_before_saving
 from nbflight.rank.pytorch.snapshot import Snapshot
-from nbflight.rank.pytorch.step_start import counters_of
 from nbflight.rank.pytorch.training import Training
 from nbflight.rank.recorder import warn
 from nbflight.rank.repair_plan import State
@@ -132,7 +132,11 @@ class Recovery:
 
     def state(self) -> State:
         damage = (self.report or {}) | {"mid_pass": self.training.is_mid_pass}
-        return replicas.Describer(self.inventory(), self.steps, damage).state()
+        try:
+            return replicas.Describer(self.inventory(), self.steps, damage).state()
+        except Exception as error:  # An unusual model must not keep the groups from being rebuilt.
+            warn(f"[rank {self._session.rank}] the models could not be compared with other ranks': {error!r}")
+            return {"replicas": {}, "optimizers": {}}
 
     def mend_alone(self) -> dict[str, Any]:
         """Where no notebook brings the ranks together. They next meet when a DDP model is trained."""
@@ -218,15 +222,15 @@ class Recovery:
             name for name, count in start.batches.items() if models.batches_given(namespace.get(name)) > count
         )
         if report.get("undone") and start.counters is not None:
-            now = counters_of(self._session)
+            now = plain_counters(namespace)
             moved = ((name, then, now.get(name, then)) for name, then in sorted(start.counters.items()))
-            report["ahead"] = [
-                f"`{name}` is {value} and was {then}" for name, then, value in moved if value != then
-            ]
+            report["ahead"] = {name: [then, value] for name, then, value in moved if value != then}
 
     def counters(self) -> dict[str, int]:
         """The whole numbers among the variables that the latest cell has changed."""
         before = self.training.counters_at_cell
         return {
-            name: value for name, value in counters_of(self._session).items() if before.get(name) != value
+            name: value
+            for name, value in all_counters(self._session.namespace).items()
+            if before.get(name) != value
         }

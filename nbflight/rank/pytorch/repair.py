@@ -57,7 +57,8 @@ class Repair:
                     self._trained[identity].optimizer.step()
                 name = each[0]["name"]
                 self.sentences.append(
-                    f"`{name}` was one step behind on {rank_list(behind)}, and has now taken it."
+                    f"`{name}` was one step behind on {rank_list(behind)}, and has now taken it. "
+                    f"What your loop does after a step, such as updating an EMA, has not been done there."
                 )
 
     def where_evident(self) -> None:

@@ -88,14 +88,6 @@ def statistics_of(model: torch.nn.Module) -> list[list[Slot]]:
     return list(groups.values())
 
 
-def counters_of(session: Session) -> dict[str, int]:
-    return {
-        name: value
-        for name, value in list(session.namespace.items())
-        if type(value) is int and value.bit_length() < 53 and name[0] != "_"
-    }
-
-
 _FOLLOWED = {
     torch.Generator,
     random.Random,

@@ -14,12 +14,13 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from nbflight.rank import stacks
+from nbflight.rank.counters import all_counters, plain_counters
 from nbflight.rank.import_hooks import AfterImport
 from nbflight.rank.line_trap import LineTrap
 from nbflight.rank.patches import Patches
 from nbflight.rank.pytorch.census import Census
 from nbflight.rank.pytorch.private import c10d, fsdp, models
-from nbflight.rank.pytorch.step_start import Slot, StepStart, counters_of, statistics_of
+from nbflight.rank.pytorch.step_start import Slot, StepStart, statistics_of
 from nbflight.rank.pytorch.stream_marks import StreamMarks
 from nbflight.rank.session import Session
 
@@ -39,8 +40,9 @@ class Training:
         self.census = Census(session, self.marks)
         self.start: StepStart | None = None  # Of the step that is under way, or comes next.
         self.passes = 0  # Backward passes in this process.
+        self.shared_passes = 0  # Those in which it issued an operation.
         self.events_in_cell = [0, 0, 0]  # Forward passes, backward passes and steps.
-        self.counters_at_cell = counters_of(session)
+        self.counters_at_cell: dict[str, int] = {}
         self.optimizers: WeakKeyDictionary[Any, int] = WeakKeyDictionary()  # With `passes` when it was made.
         self._roots: WeakSet[Any] = WeakSet()  # DDP models and FSDP states that have run in this cell.
         self._statistics: WeakKeyDictionary[Any, list[list[Slot]]] = WeakKeyDictionary()
@@ -66,7 +68,7 @@ class Training:
 
     def begin_cell(self) -> None:
         self.events_in_cell = [0, 0, 0]
-        self.counters_at_cell = counters_of(self._session)
+        self.counters_at_cell = all_counters(self._session.namespace)
         self._statistics.clear()
         self._roots.clear()
         self.start = StepStart(self._session)
@@ -106,12 +108,14 @@ class Training:
                 return original(*arguments, **options)
             tell(self._note_backward)
             self._is_in_backward = True  # A checkpoint's pass runs inside this one.
+            operations = ring.head
             try:
                 return original(*arguments, **options)
             finally:
+                self.shared_passes += ring.head != operations or not self._session.recorder.on
                 self._is_in_backward = False
 
-        tell = c10d.untraced(self._tell)
+        tell, ring = c10d.untraced(self._tell), self._session.recorder.ring
         return c10d.untraced(run_backward, callees_too=False)
 
     def _wrap_ddp(self, original: Any) -> Any:
@@ -168,7 +172,7 @@ class Training:
         ):
             start = self.start = StepStart(self._session)
         if start.counters is None:
-            start.counters = counters_of(self._session)
+            start.counters = plain_counters(self._session.namespace)
         self.census.note_event()
         return start
 
