@@ -220,6 +220,8 @@ OVERSIZED = {
 
 @pytest.mark.parametrize("name", OVERSIZED)
 def test_a_small_file_that_expands_enormously_is_refused(name, tmp_path, capsys):
+    if name in ("huge memo", "endless hash") and sys.version_info >= (3, 14):
+        pytest.skip("newer releases of Python load it at no cost")
     (save(tmp_path, skipped()) / "nccl_trace_rank_1").write_bytes(OVERSIZED[name]())
     assert "limit" in refusal(capsys, tmp_path)
     assert not [

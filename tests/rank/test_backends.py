@@ -275,11 +275,20 @@ assert backend.counted.group.timeout_s == 55
 backends.close_failed_batch(native)
 for method in "allreduce _allgather_base _reduce_scatter_base eager_connect_single_device abort".split():
     assert callable(getattr(native, method))
-fresh = backends.backend_like(native, backends._request(group.group, store, (0, 1), backend.timeout()))
+request = backends._request(group.group, store, (0, 1), backend.timeout())
+options = backends._options_like(native, request)
+assert (options.lazy_init, native.options.lazy_init) == (False, True)
+options.lazy_init, built, init = True, [], type(native).__init__  # Else it would connect, which needs a GPU.
+def spy(*arguments, **keywords):
+    built.append(keywords)
+    init(*arguments, **keywords)
+spy.__doc__, type(native).__init__ = init.__doc__, spy
+with mock.patch.object(backends, "_options_like", lambda *_: options):
+    fresh = backends.backend_like(native, request, group.group.bound_device_id)
 kept = fresh.options
-assert type(fresh) is type(native) and (fresh.rank(), fresh.size()) == (0, 2)
+assert built == [{"device_id": torch.device("cuda", 0)}]
+assert type(fresh) is type(native) and (fresh.rank(), fresh.size(), kept.group_name) == (0, 2, "0")
 assert (kept.is_high_priority_stream, kept.config.min_ctas, kept._timeout.seconds) == (True, 3, 55)
-assert (kept.lazy_init, native.options.lazy_init, kept.group_name) == (False, True, "0")
 print("checked", flush=True)
 os._exit(0)  # Its destructor asks the CUDA driver.
 """

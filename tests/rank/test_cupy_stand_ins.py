@@ -23,7 +23,7 @@ def test_names_that_were_imported_earlier_are_replaced_and_put_back(monkeypatch)
 
     setup = Setup(lambda *_: None)
     assert nccl.NcclCommunicator is arrays._Communicator is Communicator
-    assert (program.begin, program.groupEnd) == (setup.group_start, setup.group_end)
+    assert (program.begin.__wrapped__, program.groupEnd.__wrapped__) == (start, end)
     assert library.NcclCommunicator is real
     setup.remove()
     assert nccl.NcclCommunicator is arrays._Communicator is real

@@ -227,7 +227,8 @@ time.sleep(1); dist.all_reduce(x); time.sleep(600)
 def test_an_error_in_a_loaders_worker_is_told_with_its_cause(tmp_path):
     code = """
 if rank: dist.barrier()
-next(iter(torch.utils.data.DataLoader(["absent.png"], num_workers=1, collate_fn=lambda names: open(*names))))
+options = dict(num_workers=1, multiprocessing_context="fork", collate_fn=lambda names: open(*names))
+next(iter(torch.utils.data.DataLoader(["absent.png"], **options)))
 """
     with Scripts(tmp_path, START + code, 2) as job:
         job.wait()

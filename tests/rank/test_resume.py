@@ -67,6 +67,7 @@ def test_training_resumes_with_the_losses_of_an_uninterrupted_run(ranks, backend
     error = hang_and_abort(ranks, f"%%ranks\ntrain(model, optimizer, range({at}, {at + 2}), leave_at={at})")
     assert "differ" not in error
     assert "could not" not in error, error
+    assert "Do not trust" not in error, error
     assert ("as they were at the hang" in error) == (backend == "nccl"), error
     ranks.run(f"%%ranks\nlosses += train(model, optimizer, range({at}, 8))")
     for losses, expected in ranks.rank_values("(losses, expected)"):

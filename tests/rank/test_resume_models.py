@@ -282,7 +282,8 @@ def test_a_loader_that_was_left_in_the_middle_of_a_message_serves_the_next_epoch
         def load():
             if is_slow and rank == 0: time.sleep(600)
         is_slow = True
-        loader = torch.utils.data.DataLoader([Slow()] * 4, None, num_workers=1, persistent_workers=True)
+        options = dict(num_workers=1, persistent_workers=True, multiprocessing_context="fork")
+        loader = torch.utils.data.DataLoader([Slow()] * 4, None, **options)
         list(loader)
         first = loader._iterator
         dist.barrier()

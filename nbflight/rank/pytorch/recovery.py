@@ -39,6 +39,7 @@ class Recovery:
         self._snapshot: Snapshot | None = None
         self._failure = ""
         self._was_in_step = False
+        self._written: list[torch.UntypedStorage] = []  # Aborted operations were writing to them.
         self._doubtful: list[torch.UntypedStorage] = []  # They may have been computed behind the hang.
         self.graphs_reset = 0
         self._raw_communicators = RawCommunicators()
@@ -86,9 +87,9 @@ class Recovery:
         session = self._session
         self._inventory = None
         reach = self.inventory().reach
-        report = self.report or {"rank": session.rank, "written": [], "addresses": [], "undone": 0}
+        report = self.report or {"rank": session.rank, "addresses": [], "undone": 0}
         report["addresses"] += written
-        report["written"] = sorted({*report["written"], *names_of_tensors(reach, holds_any(written))})
+        self._written += filter(holds_any(written), (models.storage_of(each) for each, _ in reach.tensors()))
         report["raw"] = [*report.get("raw", []), *self._raw_communicators.take_places()]
         if self._snapshot is not None:
             self._doubtful += self._snapshot.put_back(self.training.census.before_hang())
@@ -181,12 +182,16 @@ class Recovery:
         self.training.start = None
         self.steps.forget_passes()
         report["graphs"], self.graphs_reset = bool(self.graphs_reset), 0
-        if self._doubtful:
-            # Only now: until the reset, FSDP's modules held gathered parameters.
-            is_doubtful = holds_any([each.data_ptr() for each in self._doubtful if each.nbytes()])
-            names = names_of_tensors(Reach(variables_of(self._session)), is_doubtful)
-            report["computed"], self._doubtful = [each for each in names if each not in report["written"]], []
+        report["written"], report["computed"] = self._name_untrusted()
         return report
+
+    def _name_untrusted(self) -> tuple[list[str], list[str]]:
+        """After the reset, until which FSDP's modules held gathered parameters."""
+        kinds, self._written, self._doubtful = (self._written, self._doubtful), [], []
+        reach = Reach(variables_of(self._session) if any(kinds) else {})
+        addresses = ([each.data_ptr() for each in storages if each.nbytes()] for storages in kinds)
+        written, computed = (names_of_tensors(reach, holds_any(each)) for each in addresses)
+        return written, [name for name in computed if name not in written]
 
     def _reset_models(self, inventory: Inventory, unsettled: set[str] | None) -> list[str]:
         """Returns those that could not be reset."""
@@ -208,8 +213,9 @@ class Recovery:
             try:
                 reset(thing, *arguments)
             except Exception as error:
-                failures.append(f"{inventory.name_of(thing) or type(thing).__name__} ({error})")
-        return failures
+                name = inventory.name_of(thing) if isinstance(thing, torch.nn.Module) else ""
+                failures.append(f"{name or type(thing).__name__} ({error})")
+        return list(dict.fromkeys(failures))
 
     def _rewind(self, report: dict[str, Any]) -> None:
         """Go back to the dropped step's start, and name the variables that stay ahead of it."""

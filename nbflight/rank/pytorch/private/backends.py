@@ -209,7 +209,7 @@ def group_like(old: Any, store: Any, ranks: tuple[int, ...], creation: Creation)
             made[name] = (
                 _from_plugin(_plugin(name), request, group, creation.options)
                 if is_plugin
-                else backend_like(before, request)
+                else backend_like(before, request, old.bound_device_id)
             )
         kind = dist.Backend.backend_type_map.get(name, ProcessGroup.BackendType.CUSTOM)
         group._register_backend(torch.device(device_type), kind, made[name])
@@ -240,15 +240,21 @@ def _from_plugin(plugin: Any, request: Any, group: Any, options: Any) -> Any:
     return plugin.creator_fn(request, options)
 
 
-def backend_like(old: Any, request: Any) -> Any:
+def backend_like(old: Any, request: Any, device: torch.device | None) -> Any:
     """One of PyTorch's own backends."""
     place = request.store, request.group_rank, request.group_size
     if isinstance(old, bindings.ProcessGroupGloo):
         return bindings.ProcessGroupGloo(*place, timeout=request.timeout)
+    # nccl2 connects in its constructor. Given no device, it would take the one of its rank in the group.
+    takes_device = "device_id" in (type(old).__init__.__doc__ or "")
+    return type(old)(*place, _options_like(old, request), **({"device_id": device} if takes_device else {}))
+
+
+def _options_like(old: Any, request: Any) -> Any:
     options = copy.copy(old.options)
     options.split_from = None
     options.global_ranks_in_group = request.global_ranks_in_group
     options.group_name = request.group_id
     if is_lazy(options):  # A restarted rank's world is lazy, and must connect when its peers' worlds do.
         options.lazy_init = False
-    return type(old)(*place, options)
+    return options

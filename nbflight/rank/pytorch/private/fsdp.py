@@ -81,6 +81,11 @@ def reset(state: Any) -> None:
     """Forget the step that was under way. The device must be idle."""
     if _is_first(state):
         _reset_first(state)
+    elif state._is_root and hasattr(state, "_reset_iter_state"):
+        # PyTorch's own reset knows this release's fields, but would wait for the aborted operations.
+        for each in state._state_ctx.all_states:
+            _reset_second(each)
+        state._reset_iter_state()
     else:
         _reset_second(state)
 
@@ -122,13 +127,15 @@ def _reset_second(state: Any) -> None:
     state._state_ctx.iter_forward_root = None
     state._state_ctx.post_backward_final_callback_queued = False
     forget(state._comm_ctx, "all_gather_state", "reduce_scatter_state", "reduce_scatter_states")
-    forget(state._comm_ctx, "post_forward_order", "_last_post_reduce_events")
+    forget(state._comm_ctx, "post_forward_order", "_last_post_reduce_events", "active_gradient_reduction")
     for group in _param_groups(state):
         forget(group, "_all_gather_result", "_post_reduce_event", "_reshard_after_forward_event")
         forget(group, "_all_reduce_state", "_partial_reduce_output", "_post_forward_indices")
         group._training_state = idle
         for parameter in group.fsdp_params:
-            parameter.unsharded_accumulated_grad = parameter.sharded_param.grad = None
+            parameter.sharded_param.grad = None
+            if "unsharded_accumulated_grad" in vars(parameter):
+                parameter.unsharded_accumulated_grad = None
             if hasattr(parameter, "_unsharded_param"):
                 parameter._unsharded_param.grad = None
             # One by one, because the abort may have come while the group was half gathered.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import sys
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
@@ -212,8 +213,15 @@ def schedule_kinds() -> tuple[type, ...]:
 
 
 def reset_schedule(schedule: Any) -> None:
-    """A pipeline's last stage would take the dropped step's losses for the next one's."""
-    forget(schedule, "_internal_losses")
+    """Its next step would find the dropped one's losses, receives and buffers."""
+    forget(schedule, "_internal_losses", "fwd_recv_ops", "bwd_recv_ops", "unshard_ops")
+    forget(schedule, "_deferred_stages", "_finalized_stages")
+    for stage in getattr(schedule, "_stages", None) or [schedule._stage]:
+        forget(stage, "backward_state", "dw_runner", "bwd_cache", "_gradient_reduction_handle")
+        for receives in (*stage.args_recv_info.values(), *stage.grad_recv_info.values()):
+            for receive in receives:
+                if hasattr(receive, "take_buffer"):  # In earlier releases a buffer serves every step.
+                    receive.buffer = None
 
 
 def forget_meshes() -> None:
@@ -226,7 +234,7 @@ def forget(owner: Any, *names: str) -> None:
     """Which of these there are depends on the release."""
     for name in names:
         value = getattr(owner, name, None)
-        if type(value) in (list, dict):
+        if type(value) in (list, dict, set, defaultdict):
             value.clear()  # type: ignore[union-attr]
         elif value is not None:
             setattr(owner, name, None)
