@@ -21,6 +21,7 @@ from nbflight.recording.states import RankState
 _BRIEFLY_S = 1.0
 _WAKING_S = 2.0
 _MAX_REASON = 2000
+_LIMITED = "its host does not have this host's key, so run `nbflight abort` there too"
 _PHASES = ("holding", "held", "cut", "freed")
 
 
@@ -134,13 +135,16 @@ class Abort:
             ending = watch.sources()
             watch.wish(end=True)
         watch.changed.wait_for(
-            lambda: self._is_outdated(state) or all(it.ended_ns or it.unreachable_ns for it in ending),
+            lambda: self._is_outdated(state) or all(it.ended_ns or _why_out_of_reach(it) for it in ending),
             self._settings.abort_wait + 3 * _BRIEFLY_S,
         )
         watch.wish(end=bool(self._journal.last_word) and not self._journal.may_restart)
         left = [source for source in ending if not source.ended_ns]
-        why = {True: "its host cannot be reached", False: "SIGKILL has not ended it"}
-        state["stuck"] = [{"rank": source.rank, "why": why[bool(source.unreachable_ns)]} for source in left]
+        why = "SIGKILL has not ended it"
+        state["stuck"] = [{"rank": source.rank, "why": _why_out_of_reach(source) or why} for source in left]
+        for source in left:
+            if source.is_limited:
+                self._journal.say(f"[rank {source.rank}] was not ended: {_LIMITED}.")
 
     def _free(self, state: dict[str, Any]) -> None:
         watch, epoch = self._watch, state["epoch"]
@@ -166,7 +170,9 @@ class Abort:
     def _wait(self, patience: Callable[[Source], float]) -> None:
         """Wait for each rank as long as its present state deserves. Polls and requests go on meanwhile."""
         began = time.monotonic()
-        while time.monotonic() - began < max(map(patience, self._watch.sources()), default=0):
+        while time.monotonic() - began < max(
+            (patience(source) for source in self._watch.sources() if not source.is_limited), default=0
+        ):
             self._watch.changed.wait(0.1)
 
     def _patience_to_hold(self, source: Source, epoch: int) -> float:
@@ -214,6 +220,10 @@ def freed_epoch(source: Source | None) -> int:
     return int(reported["epoch"]) if reported.get("phase") == "freed" else 0
 
 
+def _why_out_of_reach(source: Source) -> str:
+    return _LIMITED if source.is_limited else "its host cannot be reached" if source.unreachable_ns else ""
+
+
 def _phase(source: Source, epoch: int) -> str:
     reported = source.status.get("abort") or {}
     return str(reported["phase"]) if reported.get("epoch", 0) >= epoch else ""
@@ -227,10 +237,11 @@ def _why_stuck(source: Source, epoch: int) -> str:
         return (
             f"its process has ended ({rank.detail})" if source.health.returncode else "its process has ended"
         )
+    if why := _why_out_of_reach(source):
+        return why
     by_state = {
         RankState.GIL: f"it holds the GIL{where}",
         RankState.STOPPED: "its process is suspended",
-        RankState.UNREACHABLE: "its host cannot be reached",
     }
     by_phase = {
         "holding": "it did not finish rescuing its state",

@@ -57,6 +57,7 @@ class Duties:
     def _dump_lost_hosts(self) -> None:
         """A host that is preempted takes its rings along, so the monitor's copy is the only one."""
         lost = [source for source in self._watch.sources() if source.unreachable_ns and not source.over]
+        lost = [source for source in lost if not source.is_limited]  # Those hosts write their own dumps.
         if self._is_news("unreachable", sorted({str(source.about.get("host")) for source in lost})):
             ranks = rank_list(source.rank for source in lost)
             self._dumps.start("unreachable", f"The host of {ranks} cannot be reached.")
@@ -156,7 +157,8 @@ class Duties:
         return not unsure and self._is_watched(source) and source.state is not RankState.STOPPED
 
     def _is_watched(self, source: Source) -> bool:
-        return not (source.over or source.unreachable_ns or source.switched_off)
+        is_verified = source.rank not in self._watch.unverified
+        return is_verified and not (source.over or source.unreachable_ns or source.switched_off)
 
     def _error(self) -> Alarm | None:
         epoch, alarms = self._watch.epoch, []

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from dataclasses import replace
 
 from nbflight.diagnosis.findings import Finding
 from nbflight.monitor.abort import Abort, ranks_to_end
@@ -25,14 +26,24 @@ class FaultPolicy:
     def apply(self) -> None:
         """Called with the lock held, while no abort is under way."""
         folder, found = self._folder, faults(self._watch.diagnosis)
+        unverified = [finding for finding in found if not self._watch.is_verified(finding)]
+        found = [finding for finding in found if self._watch.is_verified(finding)]
         if folder.abort_after is not None:
-            self._end_for_good(found, folder.abort_after)
+            self._end_for_good([*found, *map(self._as_seen_here, unverified)], folder.abort_after)
         elif folder.settings.on_fault == "report":
             return
         elif folder.interactive or (folder.kind == "script" and folder.settings.on_timeout == "abort"):
             self._abort_on_mismatch(found)
         else:
             self._end_attempt([finding for finding in found if finding.proven])
+
+    def _as_seen_here(self, finding: Finding) -> Finding:
+        """Records from a limited link may be forged. They prove nothing. A verified rank's wait is real."""
+        rows = self._watch.collector.window.open
+        blocking = rows[rows["flags"] & OpFlag.DETACHED.value == 0][["rank", "issued_ns"]].tolist()
+        verified = {*finding.waiting, *finding.culprits} - self._watch.unverified
+        since_ns = min((issued_ns for rank, issued_ns in blocking if rank in verified), default=0)
+        return replace(finding, proven=False, since_ns=since_ns)
 
     def _end_for_good(self, found: list[Finding], abort_after: float) -> None:
         for finding in found:

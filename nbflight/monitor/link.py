@@ -1,11 +1,12 @@
 """How the hosts of a job find each other. A host is the ranks that share a job folder.
 
-The outcome is a file in each folder that tells its monitor to be the hub or a relay. Ranks import
-this module, so it needs neither NumPy nor ZeroMQ.
+The outcome is a file in each folder that tells its monitor to be the hub, a relay, or a limited relay.
+Ranks import this module, so it needs neither NumPy nor ZeroMQ.
 """
 
 from __future__ import annotations
 
+import hashlib
 import json
 import os
 import socket
@@ -14,19 +15,19 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from nbflight.errors import FlightError
+from nbflight.monitor import user_key
 
 if TYPE_CHECKING:
     from nbflight.monitor.jobs import JobFolder
 
 LINK = "link.json"
-PORT = "port.json"  # Written by the hub, once it listens.
-MIN_SECRET = 16
+PORT = "port.json"  # Written by the hub once it listens, with its public key.
 LOOPBACK = ("localhost", "127.0.0.1", "::1")
 
 
 def from_environment() -> dict[str, Any]:
     """The link that NBFLIGHT_MONITOR and NBFLIGHT_SECRET describe, or nothing."""
-    address, secret = os.environ.get("NBFLIGHT_MONITOR", "").strip(), os.environ.get("NBFLIGHT_SECRET", "")
+    address, secret = os.environ.get("NBFLIGHT_MONITOR", "").strip(), user_key.from_environment()
     if not address:
         return {}
     name, _, port = address.rpartition(":")
@@ -34,9 +35,9 @@ def from_environment() -> dict[str, Any]:
         raise FlightError(
             f"NBFLIGHT_MONITOR={address!r} cannot be used: expected HOST:PORT, of rank 0's host"
         )
-    if len(secret) < MIN_SECRET:
+    if not secret:
         raise FlightError(
-            f"NBFLIGHT_MONITOR needs NBFLIGHT_SECRET, of at least {MIN_SECRET} random characters"
+            f"NBFLIGHT_MONITOR needs NBFLIGHT_SECRET, of at least {user_key.MIN_SECRET} random characters"
         )
     return {"role": "by rank", "hosts": [name.strip("[]")], "port": int(port), "secret": secret}
 
@@ -84,20 +85,15 @@ def _invite(
         return
     hub = folder.read(LINK)
     if hub.get("role") != "hub":
-        hub = {
-            "role": "hub",
-            "hosts": _hosts(socket.gethostname()),
-            "port": 0,
-            "secret": os.urandom(32).hex(),
-        }
+        # The store is open to anyone, so it gets only the ticket. The secret also needs the user's key.
+        ticket = os.urandom(32).hex()
+        secret, problem = _secret_for(ticket)
+        hub = {"role": "hub", "hosts": _hosts(socket.gethostname()), "port": 0}
+        hub |= {"ticket": ticket, "secret": secret, "problem": problem}
         folder.write(LINK, hub)
     if _until(lambda: folder.read(PORT), stop):
-        invitation = {
-            "name": socket.gethostname(),
-            "secret": hub["secret"],
-            "port": folder.read(PORT)["port"],
-        }
-        store.set(keys["hub"], json.dumps(invitation))
+        invitation = {"name": socket.gethostname(), "ticket": hub["ticket"], "check": _check(hub["secret"])}
+        store.set(keys["hub"], json.dumps(invitation | folder.read(PORT)))
 
 
 def _answer(folder: JobFolder, store: Any, keys: dict[str, str], stop: threading.Event) -> None:
@@ -108,8 +104,41 @@ def _answer(folder: JobFolder, store: Any, keys: dict[str, str], stop: threading
         return
     store.set(keys["elsewhere"], "1")
     if _until(lambda: store.check([keys["hub"]]), stop):
-        invitation = json.loads(store.get(keys["hub"]))
-        folder.write(LINK, {"role": "relay", "hosts": _hosts(invitation.pop("name"))} | invitation)
+        wanted = _accept(json.loads(store.get(keys["hub"])))
+        if wanted["ticket"] != folder.read(LINK).get("ticket"):
+            folder.write(LINK, wanted)
+
+
+def _accept(invitation: dict[str, Any]) -> dict[str, Any]:
+    """Anyone may have written the invitation. Only one made with this user's key gives a full link."""
+    ticket = str(invitation["ticket"])
+    secret, problem = _secret_for(ticket)
+    place = {"hosts": _hosts(str(invitation["name"])), "port": int(invitation["port"]), "ticket": ticket}
+    if _check(secret) == invitation["check"]:
+        return place | {"role": "relay", "secret": secret}
+    return place | {
+        "role": "limited",
+        "secret": ticket,
+        "hub_key": str(invitation["key"]),
+        "problem": problem,
+    }
+
+
+def _secret_for(ticket: str) -> tuple[str, str]:
+    """The job's secret. Without a key, one that no other host has, and the reason."""
+    try:
+        return user_key.derive("link", ticket), ""
+    except FlightError as error:
+        return os.urandom(32).hex(), str(error)
+
+
+def _check(secret: str) -> str:
+    return hashlib.sha256(f"nbflight check {secret}".encode()).hexdigest()
+
+
+def how_to_link_fully(wanted: dict[str, Any]) -> str:
+    problem = f"On this host, {wanted['problem']}. " if wanted.get("problem") else ""
+    return f"{problem}For a full link, give all hosts the same {user_key.PATH} or NBFLIGHT_SECRET."
 
 
 def _hosts(name: str) -> list[str]:

@@ -23,6 +23,7 @@ from nbflight.monitor.server import Server
 
 if TYPE_CHECKING:
     from nbflight.monitor.hub import Hub
+    from nbflight.monitor.limited import LimitedRelay
     from nbflight.monitor.relay import Relay
 
 _HURRIED_S = 0.005
@@ -58,6 +59,7 @@ class Monitor:
         self._linked: dict[str, Any] = {}
         self._hub: Hub | None = None
         self._relay: Relay | None = None
+        self._limited: LimitedRelay | None = None  # Beside the head, where a relay takes the head's place.
         with self._changed:
             self._journal = Journal(folder)
             self._host = Host(folder, self._poller)
@@ -74,6 +76,8 @@ class Monitor:
         if call == "stop":
             self._head.dumps.settle()
             self._stopped = True
+        if call == "finish" and self._limited:
+            self._limited.settle()
         if call in ("stop", "abort"):
             os.write(self._wake, b".")
         return None if call == "stop" else (self._relay or self._head).answer(call, arguments)
@@ -143,6 +147,8 @@ class Monitor:
         try:
             self._host.check(self._host.ranks_behind(woken))
             self._follow_link()
+            if self._limited:
+                self._limited.poll(elapsed_s)
             (self._relay or self._head).poll(elapsed_s)
             if self._signals:
                 name, self._signals = signal.Signals(self._signals[0]).name, []
@@ -162,16 +168,19 @@ class Monitor:
         if wanted == self._linked:
             return
         from nbflight.monitor.hub import Hub
+        from nbflight.monitor.limited import LimitedRelay
         from nbflight.monitor.relay import Relay
 
-        if former := self._hub or self._relay:
+        if former := self._hub or self._relay or self._limited:
             former.close()
         if self._relay or wanted["role"] == "relay":
             self._host.rewind()
-        self._linked, self._hub, self._relay = wanted, None, None
+        self._linked, self._hub, self._relay, self._limited = wanted, None, None, None
         try:
             if wanted["role"] == "relay":
                 self._relay = Relay(wanted, self._host, self._journal, self._changed)
+            elif wanted["role"] == "limited":
+                self._limited = LimitedRelay(wanted, self._host, self._journal, self._changed)
             else:
                 self._hub = Hub(wanted, self._head)
         except FlightError as error:
@@ -183,7 +192,9 @@ class Monitor:
             return False
         with self._changed:
             return self._folder.kind == "notebook" or (
-                self._host.over and (self._relay or self._head).settled
+                self._host.over
+                and (self._relay or self._head).settled
+                and (self._limited is None or self._limited.settled)
             )
 
     def _leave(self) -> bool:

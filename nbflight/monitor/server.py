@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import socket
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -15,6 +16,7 @@ from nbflight.monitor.client import PATIENCE_S, socket_address
 from nbflight.monitor.jobs import JobFolder
 
 MAX_REQUEST_BYTES = 1 << 22
+_AFTER_ERROR_S = 0.05
 Answer = Callable[[str, dict[str, Any]], Any]
 
 
@@ -44,10 +46,19 @@ class Server:
 
     def _accept(self) -> None:
         while True:
-            with suppress(OSError):
-                thread = threading.Thread(target=self._serve, args=self._listener.accept()[:1], daemon=True)
-                thread.start()
-                self._serving = {thread, *filter(threading.Thread.is_alive, self._serving)}
+            try:
+                self._start_serving(self._listener.accept()[0])
+            except Exception:  # As when descriptors or threads have run out. The client asks again.
+                time.sleep(_AFTER_ERROR_S)
+
+    def _start_serving(self, connection: socket.socket) -> None:
+        try:
+            thread = threading.Thread(target=self._serve, args=(connection,), daemon=True)
+            thread.start()
+        except Exception:
+            connection.close()
+            raise
+        self._serving = {thread, *filter(threading.Thread.is_alive, self._serving)}
 
     def _serve(self, connection: socket.socket) -> None:
         with suppress(OSError), connection, connection.makefile("rb") as stream:

@@ -38,7 +38,9 @@ def from_environment() -> str:
     """NBFLIGHT_SECRET takes the key's place, for hosts that share no home folder."""
     secret = os.environ.get("NBFLIGHT_SECRET", "")
     if 0 < len(secret) < MIN_SECRET:
-        raise FlightError(f"NBFLIGHT_SECRET needs at least {MIN_SECRET} random characters")
+        raise FlightError(
+            f"the link between hosts needs NBFLIGHT_SECRET to have {MIN_SECRET} characters or more"
+        )
     return secret
 
 

@@ -12,7 +12,7 @@ from collections.abc import Callable, Container
 from dataclasses import dataclass, field
 from typing import Any
 
-from nbflight.diagnosis.findings import Diagnosis
+from nbflight.diagnosis.findings import Diagnosis, Finding
 from nbflight.monitor.host import Batch, Host, Wishes
 from nbflight.monitor.journal import Journal
 from nbflight.monitor.judge import Judge
@@ -29,6 +29,7 @@ class Origin:
     """A host that batches come from."""
 
     name: str
+    is_limited: bool = False  # It does not have this host's key, so it may be anyone.
     offset_ns: int = 0
     keys: list[str] = field(default_factory=list)
     batches: int = 0
@@ -58,6 +59,7 @@ class Watch:
         window = min(buffer_size, max(_MIN_WINDOW, _FULL_WINDOWS * buffer_size // max(world_size, 1)))
         self.collector = Collector(job, world_size, window, launched=folder.kind != "notebook")
         self.judge = Judge(self.collector)
+        self.unverified: set[int] = set()  # Ranks that a limited link has reported on in this attempt.
         if attempt > journal.attempt:
             self.wishes.orders, self.wishes.end_rings = {}, []
             journal.begin_attempt(attempt)
@@ -78,6 +80,10 @@ class Watch:
     def sources(self) -> list[Source]:
         return sorted(self.collector.by_rank.values(), key=lambda source: source.rank)
 
+    def is_verified(self, finding: Finding) -> bool:
+        """False if it rests on records that came over a limited link."""
+        return self.unverified.isdisjoint([*finding.culprits, *finding.waiting, *dict(finding.evidence)])
+
     def refresh(self, suspects: Container[int] = ()) -> None:
         if not self.relayed:
             self.host.check(suspects)
@@ -85,12 +91,14 @@ class Watch:
 
     def take(self, batches: dict[Origin, Batch]) -> None:
         """Batches of several hosts cost little more together than one does alone."""
-        updates = [update for batch in batches.values() for update in batch.updates]
+        updates = [it for origin, batch in batches.items() if not origin.is_limited for it in batch.updates]
         arrivals = [(key, update.about) for key, update in updates if update.about and key not in self._known]
         if any(self._ends_attempt(about) for _, about in arrivals):
             self._apply(batches)  # The last words of the attempt that ends.
         for key, about in arrivals:
             self._admit(key, about)
+        for batch in (batch for origin, batch in batches.items() if origin.is_limited):
+            self._admit_limited(batch)
         self._apply(batches)
         for origin, batch in batches.items():
             self._hear(origin, batch)
@@ -129,7 +137,9 @@ class Watch:
         # torchrun does not count a restart that another host caused. A former process that issued
         # nothing was only a step in a rank's shell script.
         former = collector.by_rank.get(about["rank"]) if self.folder.kind == "run" else None
-        restarted = former is not None and bool(collector.window.next_id[former.rank])
+        restarted = (
+            former is not None and not former.is_limited and bool(collector.window.next_id[former.rank])
+        )
         differs = (
             about.get("attempt", 0) > collector.job.attempt or about["world_size"] != collector.world_size
         )
@@ -147,6 +157,20 @@ class Watch:
             self._begin(attempt, about["world_size"])
         if 0 <= about["rank"] < about["world_size"]:
             self.collector.add_ring(key, about, self.epoch)
+
+    def _admit_limited(self, batch: Batch) -> None:
+        """Its rings can only fill free places in this attempt. They displace no rank, and end no attempt."""
+        collector = self.collector
+        for key, about in (
+            (key, it.about) for key, it in batch.updates if it.about and key not in self._known
+        ):
+            rank, former = about["rank"], collector.by_rank.get(about["rank"])
+            is_free = former is None or (former.is_limited and not collector.window.next_id[rank])
+            if is_free and 0 <= rank < about["world_size"] == collector.world_size:
+                self._known.add(key)
+                self.unverified.add(rank)
+                collector.add_ring(key, about, self.epoch)
+                collector.by_rank[rank].is_limited = True
 
     def pass_time(self, elapsed_s: float) -> None:
         """A silent host must be known as that before its ranks could be suspected of a stall."""

@@ -12,12 +12,13 @@ import zmq
 from zmq.utils import z85
 
 from nbflight.errors import FlightError
+from nbflight.formats.typed_json import decoder
 from nbflight.monitor.host import Batch
 from nbflight.recording import ring
 from nbflight.recording.collector_source import Health
 from nbflight.recording.ring_reader import RingUpdate
 
-VERSION = b"nbflight-1"
+VERSION = b"nbflight-2"
 BATCH, CALL = b"batch", b"call"
 MAX_MESSAGE_BYTES = 1 << 30
 
@@ -33,6 +34,11 @@ class Header(NamedTuple):
     heard: int  # The hub's latest message that it has.
     offset_ns: int
     asked_ns: int
+
+
+def header(frame: bytes) -> Header:
+    checked: Header = decoder(Header)(json.loads(frame))
+    return checked
 
 
 def key_pair(secret: str, role: str) -> tuple[bytes, bytes]:

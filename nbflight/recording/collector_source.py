@@ -53,6 +53,7 @@ class Source:
     )
     holder_stack: Stack = ()
     unreachable_ns: int = 0  # Since when its host has been silent.
+    is_limited: bool = False  # It comes over a limited link: it may be forged, and it takes no orders.
     switched_off: bool = False  # Its recorder is, so the ring tells nothing more.
     resumed_ns: int = 0  # When it last left a state that was seen from outside.
     ended_ns: int = 0

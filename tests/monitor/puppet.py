@@ -4,9 +4,11 @@ It has the real recorder, heartbeat, watchdog, GIL checker and abort; only its c
 """
 
 import ctypes
+import runpy
 import sys
 import threading
 import time
+from pathlib import Path
 
 from nbflight.errors import Aborted
 from nbflight.monitor import jobs
@@ -43,6 +45,13 @@ def hang():
     issue()
     while True:
         time.sleep(0.05)
+
+
+def raised_in(path):
+    try:
+        runpy.run_path(str(Path(path).absolute()))
+    except Exception as error:
+        return error
 
 
 def hold_gil(seconds):

@@ -22,12 +22,13 @@ export function offerJumps(app: JupyterFrontEnd, notebooks: INotebookTracker): v
   });
 }
 
-/** Every notebook has a cell 5, so for want of an id the line's text must match too. */
+/** Every notebook has a cell 5, so for want of an id the line must match too, up to its first masked string. */
 function indexOf({ content }: NotebookPanel, { cellId, executionCount, line, source }: Jump): number {
   return content.widgets.findIndex(({ model }) => {
     if (cellId) return model.id === cellId;
     const text = model.sharedModel.getSource().split("\n")[line - 1];
-    return "executionCount" in model && model.executionCount === executionCount && text?.trim() === source.trim();
+    const start = source.split(/"?\*{3}/)[0].trim();
+    return "executionCount" in model && model.executionCount === executionCount && !!text?.trim().startsWith(start);
   });
 }
 
