@@ -302,4 +302,5 @@ def test_the_real_nccl2_classes_as_far_as_they_need_no_gpu(tmp_path, asked):
     command = [sys.executable, "-c", REAL_NCCL2, asked]
     ran = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, check=False)
     assert "checked" in ran.stdout, ran.stderr
-    assert "nbflight:" not in ran.stderr
+    assert "switched off" not in ran.stderr
+    assert "not recorded" not in ran.stderr
