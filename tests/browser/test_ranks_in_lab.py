@@ -183,6 +183,8 @@ def test_the_sidebar_status_bar_and_palette_work_after_a_reload_in_mid_hang(note
     expect(page.locator("#jp-main-statusbar")).to_contain_text("Ln 5, Col 1")
 
     from_palette(page, "nbflight: Abort the Job")
+    expect(page.locator(".jp-Dialog select")).to_contain_text(job.id)  # Its tab is no longer in front.
+    page.get_by_role("button", name="Ok", exact=True).click()
     page.get_by_role("button", name="Abort all ranks").click()
     expect(page.locator(".jp-Dialog")).to_contain_text("Aborted.")
     page.get_by_role("button", name="Ok", exact=True).click()
