@@ -17,6 +17,7 @@ _NUMBER = re.compile(rf"{_DIGITS}((x{_DIGITS})+|e\d{{0,3}}|[mun]?s|d|st|nd|rd|th
 _FRACTION = re.compile(r"(?<=\d\.)\d{1,20}")
 # URLs, and symbols amid letters, which is how common words are made into passwords.
 _ODD = re.compile(r"://.|\w[@$%^&*+!#?~|\\]+\w|^[@$^&~]+\w|\w[@$^&*#~]+$")
+_KEY = re.compile(r"""(?<=\[)(['"])((?:\\.|(?!\1)[^\\])*)\1(?=\])""")
 _BUILD_FOLDERS = re.compile(r"(?<=\[)\S*/(?=gloo/transport/)")
 
 
@@ -47,6 +48,11 @@ def mask_message(text: str, known: Collection[str] = (), values: Iterable[str] =
             else:
                 shown.append(before + HIDDEN + after)
     return " ".join(shown)
+
+
+def mask_keys(text: str) -> str:
+    """Hides the key in a name such as ``calls['sk-9fJ2']``, unless it is made of common words."""
+    return _KEY.sub(lambda key: key[0] if _is_harmless(key[2], ()) else f"'{HIDDEN}'", text)
 
 
 def prose_words(text: str) -> Iterator[str]:

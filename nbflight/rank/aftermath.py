@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from nbflight.diagnosis.wording import rank_list
+from nbflight.masking.message import mask_keys
 from nbflight.rank import repair_plan
 from nbflight.rank.repair_plan import State
 
@@ -19,7 +20,7 @@ def explain(reports: list[Report]) -> list[str]:
     """The warnings come first."""
     states = [report["state"] for report in reports if "state" in report]
     warnings = [*_losses(reports), *differences(states, in_notebook=True), *_untrusted(reports)]
-    return [*warnings, *_left_ahead(reports), *_kept(reports)]
+    return list(map(mask_keys, [*warnings, *_left_ahead(reports), *_kept(reports)]))
 
 
 def _by_value(pairs: Iterable[tuple[int, Any]]) -> dict[Any, list[int]]:

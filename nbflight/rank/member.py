@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 
 from nbflight.errors import FlightError
+from nbflight.masking.message import mask_keys
 from nbflight.masking.source import mask_cell
 from nbflight.monitor.jobs import JobFolder
 from nbflight.rank import autostart, cuda_driver
@@ -262,4 +263,4 @@ def repair(source: int) -> list[str]:
         copying.from_rank(source)
     finally:
         recovery.forget_inventory()
-    return copying.sentences
+    return list(map(mask_keys, copying.sentences))

@@ -287,6 +287,9 @@ def test_subgroups_and_meshes_work_on_and_written_variables_are_named(ranks):
     error = hang_and_abort(ranks, "%%ranks\nif rank: dist.all_reduce(totals['loss'][2:], group=everyone)")
     assert "`totals['loss']` on ranks 1, 2" in error
     assert "untouched" not in error
+    ranks.run("%%ranks\nby_user = {'hf_ZqXvKp': torch.ones(8, device=device)}")
+    error = hang_and_abort(ranks, "%%ranks\nif rank: dist.all_reduce(*by_user.values(), group=everyone)")
+    assert "`by_user['***']` on ranks 1, 2" in error
     all_reduce_works(ranks, "everyone")
     ranks.run("%%ranks 0,2\ndist.all_reduce(untouched, group=pair)\nassert untouched[0] == 6")
     assert ranks.rank_values("sharded.full_tensor().sum().item()") == [15] * 3

@@ -10,6 +10,7 @@ from weakref import WeakKeyDictionary, WeakSet
 import torch
 from torch.nn.modules.module import register_module_forward_pre_hook
 
+from nbflight.masking.message import mask_keys, mask_message
 from nbflight.rank import aftermath
 from nbflight.rank.counters import all_counters, plain_counters
 from nbflight.rank.pytorch import replicas
@@ -136,7 +137,8 @@ class Recovery:
         try:
             return replicas.Describer(self.inventory(), self.steps, damage).state()
         except Exception as error:  # An unusual model must not keep the groups from being rebuilt.
-            warn(f"[rank {self._session.rank}] the models could not be compared with other ranks': {error!r}")
+            why = mask_message(f"{type(error).__name__}: {error}", {type(error).__name__.lower()})
+            warn(f"[rank {self._session.rank}] the models could not be compared with other ranks': {why}")
             return {"replicas": {}, "optimizers": {}}
 
     def mend_alone(self) -> dict[str, Any]:
@@ -159,7 +161,9 @@ class Recovery:
         repair.where_evident()
         if repair.sentences:
             states = gather_states(replicas.Describer(inventory, self.steps, {}).state(), group)
-        for sentence in [*repair.sentences, *aftermath.differences(states, in_notebook=False)]:
+        for sentence in map(
+            mask_keys, [*repair.sentences, *aftermath.differences(states, in_notebook=False)]
+        ):
             warn(sentence)
 
     def mend(self, unsettled: set[str] | None, rewinds: bool) -> dict[str, Any]:
@@ -214,7 +218,7 @@ class Recovery:
                 reset(thing, *arguments)
             except Exception as error:
                 name = inventory.name_of(thing) if isinstance(thing, torch.nn.Module) else ""
-                failures.append(f"{name or type(thing).__name__} ({error})")
+                failures.append(f"{name or type(thing).__name__} ({mask_message(str(error))})")
         return list(dict.fromkeys(failures))
 
     def _rewind(self, report: dict[str, Any]) -> None:
