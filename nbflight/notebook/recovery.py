@@ -169,8 +169,12 @@ def on_all(watch: Watch, name: str, **arguments: Any) -> list[Any]:
 def _unusable(watch: Watch, ranks: Sequence[int]) -> dict[int, str]:
     """The ranks that cannot take a request, and why. One that is about to be free is waited for."""
     job = watch.job
-    hopeful = [rank for rank in ranks if rank not in job.lost and job.kernels[rank].returncode is None]
-    watch.until(lambda: not any(_hindrance(watch, rank) for rank in hopeful), _BRIEFLY_S)
+    living = [rank for rank in ranks if job.kernels[rank].returncode is None]
+    watch.until(
+        lambda: not any(_hindrance(watch, rank) for rank in living if rank not in job.lost), _BRIEFLY_S
+    )
+    idle = [row["rank"] for row in watch.status["ranks"] if row["state"] == "idle" and row["rank"] in living]
+    watch.until(lambda: not any(job.kernels[rank].busy for rank in idle), _LAST_CHANCE_S)
     return {rank: why for rank in ranks if (why := _hindrance(watch, rank))}
 
 

@@ -15,7 +15,7 @@ from nbflight.notebook.bulletin import faults_in, waiting_ranks
 from nbflight.notebook.interrupts import GRACE_S, INTERRUPTED, SURE_AFTER_S
 from nbflight.notebook.kernels import Kernel
 from nbflight.notebook.watch import Watch
-from nbflight.rank.stop_board import DECIDING, ORDERED, Order, Progress, StopBoard
+from nbflight.rank.stop_board import DECIDING, NO_ORDER, ORDERED, Order, Progress, StopBoard
 
 _IDLE_AFTER_S = 3.0  # Ranks that have not trained for this long, nor for twice their usual gap, have stopped.
 _SPARE_PASSES = 64  # For accumulating gradients. With no step in that many, the loop takes none.
@@ -39,6 +39,7 @@ class Stopping:
         self._board = StopBoard(watch.job.folder.path)
         self._board.clear()
         self._interrupts = 0
+        self._number = 0  # Of the latest request to stop.
         self._order: Order | None = None  # Until every rank has obeyed it.
         self._ordered_at = -math.inf
         self.signalled_at = math.inf
@@ -70,10 +71,11 @@ class Stopping:
             self._begin()
 
     def _begin(self) -> None:
-        self._board.give(Order(DECIDING))
+        self._number += 1
+        self._board.give(Order(DECIDING, self._number))
         progress = self._progress()
         if self._is_training(progress):
-            self._order = order_for(progress, self._interrupts)
+            self._order = order_for(progress, self._number)
             self._board.give(self._order)
             self._ordered_at = time.monotonic()
         else:
@@ -108,7 +110,8 @@ class Stopping:
         self.signalled_at = time.monotonic()
         self._has_warned = self._watch.verdicts = False
         self._unsignalled = [kernel for kernel in kernels if kernel.busy]
-        self._board.give(Order(DECIDING))  # No rank begins another pass before it has its signal.
+        # No rank begins another pass before it has its signal.
+        self._board.give(Order(DECIDING, self._number))
         self._signal_those_that_listen()
 
     def _signal_those_that_listen(self) -> None:
@@ -118,7 +121,7 @@ class Stopping:
             kernel.request.prompt = None
             kernel.interrupt()
         if not self._unsignalled and self._board.order().state == DECIDING:
-            self._board.give(Order())
+            self._board.give(Order(NO_ORDER, self._number))
 
     def _abort_if_blocked(self, insists: bool) -> None:
         watch, busy = self._watch, [kernel.rank for kernel in self._kernels if kernel.busy]

@@ -6,6 +6,7 @@ import gc
 import os
 import time
 from collections import Counter
+from collections.abc import Callable
 from datetime import timedelta
 from itertools import filterfalse
 from types import FrameType
@@ -122,13 +123,14 @@ def interrupt(frame: FrameType | None) -> None:
     _stopper().interrupt(frame)
 
 
-def finish_cell() -> None:
+def finish_cell(meanwhile: Callable[[], None] = lambda: None) -> None:
     """NCCL only queues operations. Wait as Gloo does, so that a hang shows in the cell that made it."""
     gpu = _session().gpu
     if gpu is not None:
         done, pause = gpu.record(c10d.current_stream(gpu.index)), 0.0002
         try:
             while not gpu.probe(done):
+                meanwhile()
                 time.sleep(pause)
                 pause = min(pause * 2, 0.01)
         finally:

@@ -21,7 +21,8 @@ _DECISION_WAIT_S = 10.0
 class Stopper:
     """Its ``note_`` methods are for the main thread. Their ``frames`` begin with the cell's own."""
 
-    def __init__(self, session: Session, wait_for_gpu: Callable[[], None]) -> None:
+    def __init__(self, session: Session, wait_for_gpu: Callable[[Callable[[], None]], None]) -> None:
+        """``wait_for_gpu`` calls its argument now and then while it waits."""
         self._session = session
         self._wait_for_gpu = wait_for_gpu
         self._board: StopBoard | None = None
@@ -105,13 +106,25 @@ class Stopper:
         self._trap.set(conditions, lambda: self._stop(order))
 
     def _stop(self, order: Order) -> None:
-        self._wait_for_gpu()
+        recorder = self._session.recorder
+        finished = recorder.finished
+
+        def note_progress() -> None:
+            """A GPU that is working off a long queue is still training."""
+            nonlocal finished
+            if finished != recorder.finished:
+                finished = recorder.finished
+                self._publish(self._progress._replace(active_at=time.monotonic()))
+
+        self._wait_for_gpu(note_progress)
         self._publish(self._progress._replace(obeyed=order.number))
         self.has_stopped = True
         raise KeyboardInterrupt
 
     def interrupt(self, frame: FrameType | None) -> None:
         """Raise KeyboardInterrupt now or, in an optimizer's step, as soon as that is over."""
+        if self._board is not None and 0 < self._progress.obeyed == self._board.order().number:
+            return  # It stopped by itself while the signal was on its way.
         self._trap.clear()
         if self._may_raise(frame):
             self._raise(frame)

@@ -73,6 +73,7 @@ class Watchdog(Periodic):
         if now - self._sampled_at >= (1 if issuing else 0.5) or (self._was_issuing and not issuing):
             self._sampled_at = now
             session.status.sample(gpu_memory=session.gpu_memory)
+            session.limits.renew()
             for library in session.libraries:
                 library.check()
         self._was_issuing = issuing

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from contextlib import closing
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ import nbflight
 from nbflight.rank.pytorch import functional
 from nbflight.rank.pytorch.calls import OPERATORS
 from nbflight.rank.pytorch.private import c10d
+from nbflight.recording.ring_reader import RingReader
 from nbflight.recording.states import OpState
 from tests.support.hangs import hang_and_abort
 from tests.support.scripts import START, Scripts
@@ -234,6 +236,28 @@ def test_a_job_with_something_unrecorded_is_never_healthy(tmp_path, code, subjec
         assert verdict.startswith("Inconclusive")
         assert "is not recorded" in verdict
         assert nbflight.load(job.monitor().dump()).diagnose().status == "inconclusive"
+
+
+def test_what_is_not_recorded_is_still_in_the_ring_after_its_log_has_wrapped(tmp_path):
+    code = """
+from nbflight.rank import session
+from nbflight.recording import ring
+(own,) = session.active
+own.limits.add("key", "unrecorded", "the mystery group")
+for _ in range(ring.LOG_BYTES // 10_000 + 50):
+    own.recorder.mark("dump", "x" * 10_000)
+print("wrapped", flush=True)
+time.sleep(600)
+"""
+    with Scripts(tmp_path, START + code) as job:
+        wait_for(lambda: "wrapped" in job.output())
+        (path,) = job.monitor().folder.path.glob("*.ring")
+
+        def texts():
+            with closing(RingReader(path)) as reader:
+                return [entry.get("text") for _, entry in reader.poll().entries]
+
+        wait_for(lambda: "the mystery group" in texts(), "the mark to be written again")
 
 
 def test_pytorchs_own_recorder_misses_nothing_beside_the_tap(tmp_path):

@@ -7,7 +7,6 @@ from contextlib import nullcontext
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import _disable_current_modes
 
 from nbflight.rank.pytorch.private import c10d
 from nbflight.rank.session import Session
@@ -21,7 +20,7 @@ def run(session: Session, backend: Any, device: torch.device, size: int) -> str:
     stream: Any = torch.cuda.Stream(device) if device.type == "cuda" else None
     deadline = time.monotonic() + session.settings.rescue_wait * _SHARE_OF_RESCUE_WAIT
     try:
-        with stream or nullcontext(), c10d.no_torch_function(), _disable_current_modes():
+        with stream or nullcontext(), c10d.no_torch_function(), c10d.no_dispatch_modes():
             total = torch.ones(1, dtype=torch.float32, device=device)
             if (work := backend.allreduce([total], c10d.bindings.AllreduceOptions())) is not None:
                 work.wait()

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch.utils import _python_dispatch
 
 _C: Any = torch._C
 bindings: Any = _C._distributed_c10d
@@ -43,6 +44,7 @@ register_work: Callable[[torch.Tensor, Any], None] = bindings._register_work
 OPTIONS = {bindings.AllreduceOptions, bindings.AllgatherOptions, bindings.ReduceScatterOptions}
 # A ReduceOp's hash is its number, and much the quickest way to it.
 REDUCE_OPS = {int(op): name.lower() for name, op in bindings.ReduceOp.RedOpType.__members__.items()}
+no_dispatch_modes: Any = _python_dispatch._disable_current_modes
 no_torch_function = _C.DisableTorchFunction
 current_stream: Callable[[int], int] = getattr(_C, "_cuda_getCurrentRawStream", int)
 
