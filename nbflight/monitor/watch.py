@@ -109,7 +109,9 @@ class Watch:
         collector, now_ns = self.collector, time.time_ns()
         collector.spans_hosts = self.spans_hosts
         for origin, batch in batches.items():
-            origin.keys = [key for key, _ in batch.updates]
+            # A limited peer may leave a ring out. That ring's rank must still fall silent with it.
+            kept = [key for key in origin.keys if origin.is_limited and key in collector.sources]
+            origin.keys = list(dict.fromkeys([*kept, *(key for key, _ in batch.updates)]))
             for known in self._sources_of(origin):
                 known.offset_ns = origin.offset_ns
         collector.add([update for batch in batches.values() for update in batch.updates])

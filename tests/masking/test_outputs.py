@@ -1,6 +1,9 @@
 """Real jobs that hold credentials in every way, and all that nbflight prints or writes of them."""
 
+import base64
+import gzip
 import pickle
+import re
 import zipfile
 
 import nbflight
@@ -59,7 +62,8 @@ def test_a_script(tmp_path, job_root, capsys):
     recording.to_pandas().to_csv(out / "table.csv")
     main(["analyze", dump])
     verdict = capsys.readouterr().out
-    assert leaks(verdict.encode(), *contents_of(out)) == []
+    (packed,) = re.findall(r"H4sI[\w+/=]{100,}", (out / "html").read_text())
+    assert leaks(verdict.encode(), gzip.decompress(base64.b64decode(packed)), *contents_of(out)) == []
 
     assert "ConnectionError: shard refused at step 7: *** ['***'] ***" in verdict
     assert 'log(dist.barrier() or "***") and dist.barrier()' in set(recording.to_pandas().source)

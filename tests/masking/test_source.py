@@ -2,7 +2,6 @@
 
 import ast
 import random
-import re
 import sysconfig
 from pathlib import Path
 
@@ -86,9 +85,8 @@ def test_real_files_keep_their_calls_and_lose_their_strings():
     for path in random.Random(1).sample(files, 25):
         text = path.read_text("utf-8")
         lines = mask_source(text)
-        assert all(
-            len(string) < 30 for string in re.findall(r"""(?<=["'])[\w ]+(?=["'])""", "\n".join(lines))
-        )
         for node in ast.walk(ast.parse(text)):
             if isinstance(node, ast.FunctionDef):
                 assert f"def {node.name}" in lines[node.lineno - 1], path
+                sentence = (ast.get_docstring(node) or "").partition("\n")[0]
+                assert not sentence.endswith(".") or not any(sentence in line for line in lines), path

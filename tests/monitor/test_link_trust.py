@@ -165,6 +165,7 @@ def test_a_peer_with_only_the_ticket_learns_nothing_and_starts_nothing(hosts):
         peer.send(Batch(rings, piped=[0], warnings=["forged"]))
         assert near.states() == ["running", "running"]
         assert set(peer.send(Batch())) == {"session", "asked_ns", "received_ns", "sent_ns"}
+    near.wait_for_states("running", "unreachable")
     status = near.client.status()
     assert (status["job"]["attempt"], status["abort"], status["dumps"]) == (0, None, [])
     assert operations(near) == [3, 0]
