@@ -112,6 +112,8 @@ class Monitor:
             ranks = list(self._host.ranks.values())
             if not (missing := self._backup.missing(ranks)):
                 return True
+            with suppress(OSError):  # They may have ended since the last poll.
+                self._host.check({rank.rank for rank in ranks})
             if all(rank.over for rank in ranks) and not (folder.kind == "run" and folder.owner_lives()):
                 return jobs.DESCRIPTION not in missing
             with suppress(OSError, FlightError):  # The next poll tries again.
