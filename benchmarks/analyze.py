@@ -20,7 +20,7 @@ from pathlib import Path
 
 import psutil
 
-from nbflight.formats import pytorch_writer
+from nbflight.formats.pytorch import writer
 from nbflight.recording.model import Frame
 from tests.support.synthetic import culprit_of, synthetic_recording
 
@@ -41,7 +41,7 @@ def write_dumps(folder, ranks, entries):
         for depth in range(STACK_DEPTH)
     ]
     recording.stacks = [(*stack, *outer)[:STACK_DEPTH] for stack in recording.stacks]
-    pytorch_writer.write(recording, folder)
+    writer.write(recording, folder)
     for path in folder.iterdir():  # In PyTorch's own dumps, entries share frames but not lists of them.
         dump = pickle.loads(path.read_bytes())
         for entry in dump["entries"]:

@@ -12,7 +12,7 @@ import os
 import statistics
 import time
 
-from nbflight.rank import cuda_driver
+from nbflight.rank.cuda import driver
 
 WAYS = {
     "bare": "no recorder",
@@ -37,10 +37,10 @@ def serve(pipe, way, backend):
     import torch.distributed as dist
 
     import nbflight
-    from nbflight.rank.pytorch import tap
+    from nbflight.rank.pytorch.tap import kernels
 
     if way.startswith(("nbflight", "dispatcher")):
-        tap.install(with_short_cuts=way != "dispatcher")
+        kernels.install(with_short_cuts=way != "dispatcher")
         nbflight.record()
     device = torch.device("cuda:0" if backend == "nccl" else "cpu")
     bound = device if backend == "nccl" else None
@@ -68,7 +68,7 @@ def time_calls(dist, tensor):
 
 def time_between_events(dist, tensor):
     """The least that timing costs: when each call began and how long it took on the GPU."""
-    gpu, starts, ends = cuda_driver.gpu(0), [], []
+    gpu, starts, ends = driver.gpu(0), [], []
     began = time.perf_counter()
     for _ in range(CALLS):
         starts.append(gpu.record(0, timed=True))

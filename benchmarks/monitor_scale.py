@@ -19,12 +19,13 @@ from pathlib import Path
 
 import psutil
 
-from nbflight.monitor import jobs
-from nbflight.monitor.client import Client
-from nbflight.recording import ring
-from nbflight.recording.ring_writer import RingWriter
-from nbflight.recording.states import OpState
-from nbflight.settings import Settings
+from nbflight.job import registry
+from nbflight.job.client import Client
+from nbflight.job.folder import JOURNAL, JobFolder
+from nbflight.job.settings import Settings
+from nbflight.protocol.states import OpState
+from nbflight.recording.ring import layout as ring
+from nbflight.recording.ring.writer import RingWriter
 
 TICK_S = 0.05
 SITES = 10  # Distinct calls in a step, each with its own shape and stack.
@@ -84,7 +85,7 @@ class Plan:
 def simulate(root, ranks, world_size, settings, plan, ready):
     os.environ["NBFLIGHT_DIR"] = str(root)
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # The monitor would print its findings.
-    folder = jobs.join_job("benchmark", "simulated", settings)
+    folder = registry.join_job("benchmark", "simulated", settings)
     simulated, issued = [SimulatedRank(folder, rank, world_size) for rank in ranks], 0
     ready.wait()
     while True:
@@ -125,7 +126,7 @@ def simulated_job(layout, plan, **settings):
         monitors = []
         try:
             ready.wait(120)
-            client = Client(jobs.JobFolder(next(roots[0].iterdir())))
+            client = Client(JobFolder(next(roots[0].iterdir())))
             wait_until(client, lambda status: {rank["state"] for rank in status["ranks"]} == {"running"})
             monitors = [monitor_of(root) for root in roots]
             plan.began.value = time.time_ns()
@@ -215,7 +216,7 @@ def scale(options):
 
 def time_verdict(client, plan, layout, trigger, kind):
     def is_told():  # Reading the monitor's journal costs it nothing.
-        messages = client.folder.read(jobs.JOURNAL).get("messages", [])
+        messages = client.folder.read(JOURNAL).get("messages", [])
         return any(re.match(rf"\[{kind}.*[Rr]ank {layout[-1][-1]} ", each["text"]) for each in messages)
 
     trigger.value = plan.due() + 50

@@ -12,9 +12,8 @@ from pathlib import Path
 import numpy as np
 
 from nbflight.diagnosis.findings import Diagnosis
-from nbflight.formats import html
 from nbflight.recording.rewind import time_span
-from nbflight.view import BUNDLES
+from nbflight.view import BUNDLES, html
 from nbflight.view.feed import MAX_OPERATIONS, Feed
 from tests.support.browser import chromium, new_page
 from tests.support.synthetic import synthetic_recording

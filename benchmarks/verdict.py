@@ -10,7 +10,7 @@ The monitor is asked every 20 ms; a view shows the verdict up to its own refresh
 import argparse
 import tempfile
 
-from nbflight.settings import Settings
+from nbflight.job.settings import Settings
 from tests.gallery.programs import PROGRAMS
 from tests.gallery.stage import Stage
 

@@ -14,7 +14,7 @@ _HOMES = {
     "FlightError": "nbflight.errors",
     "load": "nbflight.formats.loading",
     "record": "nbflight.rank.autostart",
-    "register_dump_writer": "nbflight.monitor.writers",
+    "register_dump_writer": "nbflight.job.dump_writers",
     "load_ipython_extension": "nbflight.notebook.extension",
     "unload_ipython_extension": "nbflight.notebook.extension",
 }

@@ -29,8 +29,8 @@ def add_commands(commands: Any) -> None:
 
 
 def _analyze(arguments: argparse.Namespace) -> int:
-    from nbflight.diagnosis import diagnose
     from nbflight.diagnosis.report import describe, desync_report
+    from nbflight.diagnosis.verdict import diagnose
     from nbflight.formats.loading import load
 
     recording = load(*arguments.paths)

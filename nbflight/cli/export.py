@@ -11,7 +11,12 @@ from typing import Any
 from nbflight.cli.analyze import PATH_HELP
 from nbflight.errors import FlightError
 
-_WRITERS = {"html": "html", "perfetto": "perfetto", "torch": "pytorch_writer", "nbflight": "nbflight_file"}
+_WRITERS = {
+    "html": "view.html",
+    "perfetto": "formats.perfetto",
+    "torch": "formats.pytorch.writer",
+    "nbflight": "formats.nbflight_file",
+}
 
 
 def add_commands(commands: Any) -> None:
@@ -38,21 +43,21 @@ def add_commands(commands: Any) -> None:
 
 
 def _export(arguments: argparse.Namespace) -> int:
-    from nbflight.diagnosis.wording import harmless
     from nbflight.formats.loading import load
+    from nbflight.text.escaping import printable
 
     out = arguments.out
     if any(Path(path).resolve() == out.resolve() for path in arguments.paths):
         raise FlightError(f"{out} is also the input: give another path after -o")
     recording = load(*arguments.paths)
     for note in recording.job.notes:  # Such as which of a folder's recordings this is.
-        print(f"Note: {harmless(note)}", file=sys.stderr)
+        print(f"Note: {printable(note)}", file=sys.stderr)
     if arguments.redact:
         from nbflight.formats.redaction import redact
 
         recording = redact(recording)
     try:
-        import_module(f"nbflight.formats.{_WRITERS[arguments.format]}").write(recording, out)
+        import_module(f"nbflight.{_WRITERS[arguments.format]}").write(recording, out)
     except OSError as error:
         raise FlightError(f"cannot write {out}: {error.strerror or error}") from None
     print(f"Wrote {out}")

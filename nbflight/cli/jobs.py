@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from nbflight.errors import FlightError
-from nbflight.monitor import jobs
-from nbflight.monitor.client import Client
+from nbflight.job import registry
+from nbflight.job.client import Client
+from nbflight.job.messages import JobStatus
 
 _WATCH_INTERVAL_S = 0.5
 
@@ -44,22 +45,24 @@ def add_commands(commands: Any) -> None:
 
 
 def _jobs(arguments: argparse.Namespace) -> int:
-    from nbflight.diagnosis.wording import harmless
-    from nbflight.monitor import black_box, terminal
+    from nbflight.monitor import black_box
+    from nbflight.text.escaping import printable
+    from nbflight.view import terminal
 
     if arguments.clean:
-        lines = black_box.clean(jobs.root(), Path.cwd(), keep=0)
-        print("\n".join(map(harmless, lines)) or "No crashed job has left anything.")
+        lines = black_box.clean(registry.root(), Path.cwd(), keep=0)
+        print("\n".join(map(printable, lines)) or "No crashed job has left anything.")
     else:
-        terminal.show(terminal.job_list(jobs.list_jobs()))
+        terminal.show(terminal.job_list(registry.list_jobs()))
     return 0
 
 
 def _status(arguments: argparse.Namespace) -> int:
     from nbflight.diagnosis.report import describe, desync_report
-    from nbflight.monitor import black_box, terminal
+    from nbflight.monitor import black_box
+    from nbflight.view import terminal
 
-    folder = jobs.find_job(arguments.job)
+    folder = registry.find_job(arguments.job)
     if not folder.running:
         recording = black_box.read(folder)
         print(f"Job {folder.id} has crashed. This is from what it left.\n")
@@ -75,10 +78,10 @@ def _status(arguments: argparse.Namespace) -> int:
 
 
 def _watch(client: Client) -> None:
-    from nbflight.monitor import terminal
+    from nbflight.view import terminal
 
     with terminal.live() as update:
-        status: dict[str, Any] | None = None
+        status: JobStatus | None = None
         while client.folder.running or client.folder.wait_until_restored():
             try:
                 status, notice = client.status(), ""
@@ -93,7 +96,7 @@ def _dump(arguments: argparse.Namespace) -> int:
     from nbflight.formats import nbflight_file
     from nbflight.monitor import black_box
 
-    folder, out = jobs.find_job(arguments.job), arguments.out
+    folder, out = registry.find_job(arguments.job), arguments.out
     if out and out.endswith("/"):
         with suppress(OSError):
             Path(out).expanduser().mkdir(parents=True, exist_ok=True)
@@ -108,11 +111,11 @@ def _dump(arguments: argparse.Namespace) -> int:
 
 
 def _abort(arguments: argparse.Namespace) -> int:
-    from nbflight.diagnosis.wording import harmless
+    from nbflight.text.escaping import printable
 
-    result = Client(jobs.find_job(arguments.job)).abort("`nbflight abort` was run")
+    result = Client(registry.find_job(arguments.job)).abort("`nbflight abort` was run")
     lines = [f"{'Ended' if result['ends'] else 'Aborted'}: {result['reason']}"]
     lines.append(f"The dump is at {result['dump']}" if result["dump"] else result["dump_problem"])
     lines += [f"Rank {stuck['rank']} is still stuck: {stuck['why']}." for stuck in result["stuck"]]
-    print("\n".join(map(harmless, lines)))
+    print("\n".join(map(printable, lines)))
     return int(bool(result["stuck"]))

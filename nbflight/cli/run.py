@@ -13,7 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from nbflight.errors import FlightError
-from nbflight.settings import Settings, seconds
+from nbflight.job import kinds
+from nbflight.job.settings import Settings, seconds
 
 _SUMMARY = "run a script under torchrun, and name the rank and the line if it hangs"
 _OWN_OPTIONS = ("--out", "--stall-after", "--on-hang", "--abort-after")
@@ -83,7 +84,7 @@ def _split(words: list[str]) -> tuple[list[str], list[str], list[str]]:
 
 
 def _run(arguments: argparse.Namespace) -> int:
-    from nbflight.monitor import jobs, torchrun
+    from nbflight.job import registry, torchrun
 
     ours, torchruns, script = _split(arguments.words)
     options = _parser().parse_args(ours)
@@ -94,7 +95,9 @@ def _run(arguments: argparse.Namespace) -> int:
     if not find_spec("torch"):
         raise FlightError("nbflight run needs PyTorch, which is not installed: pip install torch")
     abort_after = (options.abort_after or 0) if options.on_hang == "abort" else None
-    folder = jobs.create_job(Path(script[0]).name, "run", _settings(options), abort_after=abort_after)
+    folder = registry.create_job(
+        Path(script[0]).name, kinds.LAUNCHED, _settings(options), abort_after=abort_after
+    )
     outcome = torchrun.run(folder, torchruns + script)
     if outcome.recording:
         _conclude(outcome.recording, failed=outcome.status != 0)

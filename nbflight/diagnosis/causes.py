@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
-from nbflight.diagnosis.deadlock import find_crossings, find_deadlocks
+from nbflight.diagnosis.analysis.matching import MatchedOperation
+from nbflight.diagnosis.analysis.wait_graph import Block, WaitGraph
 from nbflight.diagnosis.findings import Finding
-from nbflight.diagnosis.graph import Block, Graph
-from nbflight.diagnosis.meetings import Meeting
-from nbflight.diagnosis.mismatch import Mismatch, find_mismatches
-from nbflight.diagnosis.missing import find_missing
-from nbflight.diagnosis.own_state import find_own_states, report_states
-from nbflight.diagnosis.silent import find_unanswered, find_unrecorded
-from nbflight.diagnosis.stalled import find_stall, may_yet_connect, without_repeats
-from nbflight.recording.states import OpState, RankState
+from nbflight.diagnosis.rules.deadlock import find_crossings, find_deadlocks
+from nbflight.diagnosis.rules.mismatch import Mismatch, find_mismatches
+from nbflight.diagnosis.rules.missing import find_missing
+from nbflight.diagnosis.rules.own_state import find_own_states, report_states
+from nbflight.diagnosis.rules.silent import find_unanswered, find_unrecorded
+from nbflight.diagnosis.rules.stalled import find_stall, may_yet_connect, without_repeats
+from nbflight.protocol.states import OpState, RankState
 
 _UNEXPLAINED_NS = 1_000_000_000
 
 
-def find_causes(graph: Graph) -> list[Finding]:
+def find_causes(graph: WaitGraph) -> list[Finding]:
     mismatches = find_mismatches(graph)
     felled = _felled_by(graph, mismatches)
     findings = find_own_states(graph, felled)
@@ -36,7 +36,7 @@ def find_causes(graph: Graph) -> list[Finding]:
     return findings if findings or mismatches else find_unanswered(graph) + _last_resort(graph)
 
 
-def _stalls(graph: Graph, explained: set[int]) -> tuple[list[tuple[Block, Finding]], list[Block]]:
+def _stalls(graph: WaitGraph, explained: set[int]) -> tuple[list[tuple[Block, Finding]], list[Block]]:
     """Of the blocks that need no rank: those that are stalled, and those that an unseen rank may explain."""
     stalls, in_the_dark = [], []
     for block in graph.blocks:
@@ -49,7 +49,7 @@ def _stalls(graph: Graph, explained: set[int]) -> tuple[list[tuple[Block, Findin
     return stalls, in_the_dark
 
 
-def _felled_by(graph: Graph, mismatches: list[Mismatch]) -> set[int]:
+def _felled_by(graph: WaitGraph, mismatches: list[Mismatch]) -> set[int]:
     """Ranks that raised in a mismatched operation, or that Gloo killed there."""
     dead = graph.conditions.gone
     return {
@@ -71,7 +71,7 @@ def _is_fallout(block: Block, explained: set[int]) -> bool:
     return (is_broken and not block.timed_out) or not explained.isdisjoint(block.meeting.members)
 
 
-def _absorbs(graph: Graph, mismatch: Mismatch, block: Block | None, finding: Finding) -> bool:
+def _absorbs(graph: WaitGraph, mismatch: Mismatch, block: Block | None, finding: Finding) -> bool:
     """Ranks that are out of step end up waiting, or being waited for. If so, note who waits."""
     cause, meeting = mismatch.finding, mismatch.meeting
     blamed = set(cause.culprits or meeting.members)
@@ -90,14 +90,14 @@ def _absorbs(graph: Graph, mismatch: Mismatch, block: Block | None, finding: Fin
     return follows
 
 
-def _ended_in(graph: Graph, meeting: Meeting) -> set[int]:
+def _ended_in(graph: WaitGraph, meeting: MatchedOperation) -> set[int]:
     """Ranks whose dumps end with it. In Gloo's, what failed or timed out reads as completed."""
     if not graph.conditions.is_timeless or not meeting.group.traits.dumps_hide_failures:
         return set()
     return {rank for rank, call in meeting.calls.items() if call.id == graph.meetings.of_rank(rank)["id"][-1]}
 
 
-def _last_resort(graph: Graph) -> list[Finding]:
+def _last_resort(graph: WaitGraph) -> list[Finding]:
     """A job whose processes failed is not healthy, even if each of them looks like another's victim."""
     conditions, ranks = graph.conditions, graph.recording.ranks
     failed = [ranks[rank] for rank in conditions.in_state[RankState.DEAD]]

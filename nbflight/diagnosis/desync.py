@@ -6,9 +6,11 @@ from collections import defaultdict
 
 import numpy as np
 
-from nbflight.diagnosis.wording import group_label, harmless, operation_label, rank_list
+from nbflight.protocol.states import OpState
+from nbflight.recording.labels import group_label, operation_label
 from nbflight.recording.model import NONE, SETUP, Recording, Table
-from nbflight.recording.states import OpState
+from nbflight.text.escaping import printable
+from nbflight.text.phrases import rank_list
 
 
 def desync_report(recording: Recording) -> str:
@@ -27,7 +29,7 @@ def desync_report(recording: Recording) -> str:
         aborted = ", aborted" if group.epoch < recording.epoch else ""
         lines.append(f"{group_label(group)} ({group.backend or 'unknown backend'}{aborted})")
         lines += [f"  {rank_list(ranks)}: {text}" for text, ranks in alike.items()]
-    return "\n".join(map(harmless, lines)) or "No rank has entered an operation."
+    return "\n".join(map(printable, lines)) or "No rank has entered an operation."
 
 
 def _last(recording: Recording, operations: Table, counter: str) -> dict[int, dict[int, str]]:

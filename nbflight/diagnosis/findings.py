@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import TypedDict, cast
 
 
 @dataclass
@@ -33,6 +33,15 @@ class Finding:
     evidence: list[tuple[int, int]] = field(default_factory=list)  # Rank and id of operations.
     since_ns: int = 0
 
+    def to_dict(self) -> FindingJson:
+        return cast(FindingJson, asdict(self))
+
+    @classmethod
+    def from_dict(cls, fields: FindingJson) -> Finding:
+        from nbflight.protocol.codec import from_json  # Late, since ranks and %load_ext import this module.
+
+        return from_json(fields, cls)
+
 
 @dataclass
 class Wait:
@@ -55,6 +64,57 @@ class Diagnosis:
     waits: list[Wait] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)  # Hints, and what could not be seen.
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> DiagnosisJson:
         """The object that ``nbflight analyze --json`` prints."""
-        return asdict(self)
+        return cast(DiagnosisJson, asdict(self))
+
+
+class LocationJson(TypedDict):
+    ranks: list[int]
+    file: str
+    line: int
+    function: str
+    source: str
+
+
+class FindingJson(TypedDict):
+    kind: str
+    proven: bool
+    culprits: list[int]
+    waiting: list[int]
+    group: str | None
+    op: str | None
+    seq: int | None
+    summary: str
+    locations: list[LocationJson]
+    details: list[str]
+    advice: str
+    evidence: list[tuple[int, int]]
+    since_ns: int
+
+
+class WaitJson(TypedDict):
+    ranks: list[int]
+    waits_for: list[int]
+    group: str
+    op: str
+    seq: int
+    since_ns: int
+    evidence: list[tuple[int, int]]
+
+
+class DiagnosisJson(TypedDict):
+    status: str
+    world_size: int
+    findings: list[FindingJson]
+    waits: list[WaitJson]
+    notes: list[str]
+
+
+def faults(diagnosis: Diagnosis) -> list[Finding]:
+    return [finding for finding in diagnosis.findings if finding.kind != "straggler"]
+
+
+def finding_key(finding: Finding) -> str:
+    """The same for as long as it is the same fault, while its wording and its ranks may change."""
+    return f"{finding.kind} {finding.group} {finding.op} {finding.seq} {finding.proven}"

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 from collections import defaultdict
 
-from nbflight.diagnosis.graph import Graph
-from nbflight.diagnosis.wording import rank_list, ranks_do, sentence
+from nbflight.diagnosis.analysis.wait_graph import WaitGraph
+from nbflight.protocol.states import RankState
 from nbflight.recording.model import UNRECORDED, Mark
-from nbflight.recording.states import RankState
+from nbflight.text.phrases import rank_list, ranks_do, sentence
 
 _NOT_RECORDED = "is not recorded. A hang there is not seen, and Abort may not end it"
 _NO_ABORT = "is recorded, but Abort may not be able to free or rebuild it"
 _MAX_LIMITS = 10
 
 
-def blind_spots(graph: Graph) -> list[str]:
+def blind_spots(graph: WaitGraph) -> list[str]:
     conditions, ranks = graph.conditions, graph.recording.ranks
     unheard = set() if conditions.is_timeless else conditions.unrecorded
     unreachable = conditions.in_state[RankState.UNREACHABLE]
@@ -48,7 +48,7 @@ def _limits(marks: list[Mark]) -> list[str]:
     ]
 
 
-def failed_exits(graph: Graph) -> list[str]:
+def failed_exits(graph: WaitGraph) -> list[str]:
     """``sys.exit(1)`` is an orderly end, but a bare "healthy" would hide that the job failed."""
     alike = defaultdict(list)
     for rank in graph.recording.ranks:

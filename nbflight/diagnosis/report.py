@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from nbflight.diagnosis.desync import desync_report
 from nbflight.diagnosis.findings import Diagnosis, Finding
-from nbflight.diagnosis.wording import harmless, rank_list, ranks_do, sentence
+from nbflight.text.escaping import printable
+from nbflight.text.phrases import rank_list, ranks_do, sentence
 
 __all__ = ["describe", "desync_report"]
 
@@ -20,7 +21,7 @@ def describe(diagnosis: Diagnosis) -> str:
         blocks.insert(0, _no_fault(diagnosis))
     if diagnosis.notes:
         blocks.append([f"Note: {note}" for note in diagnosis.notes])
-    return "\n\n".join("\n".join(map(harmless, block)) for block in blocks)
+    return "\n\n".join("\n".join(map(printable, block)) for block in blocks)
 
 
 def _no_fault(diagnosis: Diagnosis) -> list[str]:

@@ -10,8 +10,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from nbflight.errors import FlightError
-
-DUMP_FOLDER = "nbflight-dumps"
+from nbflight.job.settings import DUMP_FOLDER
 
 
 @contextmanager

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from nbflight.diagnosis.wording import user_frame
 from nbflight.errors import FlightError
+from nbflight.protocol.states import OpState
 from nbflight.recording.measures import measure
 from nbflight.recording.model import NONE, Frame, Recording, Table
-from nbflight.recording.states import OpState
+from nbflight.recording.user_code import user_frame
 
 try:
     import pandas as pd

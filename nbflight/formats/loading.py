@@ -11,15 +11,16 @@ from itertools import chain
 from pathlib import Path
 from posixpath import basename
 
-from nbflight.diagnosis import diagnose
-from nbflight.diagnosis.wording import harmless
+from nbflight.diagnosis.verdict import diagnose
 from nbflight.errors import FlightError
-from nbflight.formats import limits, nbflight_file, pytorch_reader, sources
-from nbflight.formats.pytorch_files import Dumps, Finder
-from nbflight.formats.pytorch_workers import Workers
-from nbflight.formats.sources import Source
+from nbflight.formats import limits, nbflight_file, sources
+from nbflight.formats.pytorch import reader
+from nbflight.formats.pytorch.files import DumpSet, Finder
+from nbflight.formats.pytorch.workers import Workers
+from nbflight.formats.sources import InputFile
 from nbflight.recording.model import Recording
-from nbflight.recording.ring import SUFFIX as RING_SUFFIX
+from nbflight.recording.ring.layout import SUFFIX as RING_SUFFIX
+from nbflight.text.escaping import printable
 
 _RINGS = f"rank-*{RING_SUFFIX}"
 _OTHER_ARCHIVES = (".zst", ".7z", ".rar", ".lz4")
@@ -39,14 +40,14 @@ def load(*paths: str | os.PathLike[str]) -> Recording:
         message = f"cannot read {error.filename or given[0]}: {error.strerror or error}"
     except FlightError as error:
         message = str(error)
-    raise FlightError(harmless(message))  # It quotes names from the input.
+    raise FlightError(printable(message))  # It quotes names from the input.
 
 
 def _load(paths: list[Path]) -> Recording:
     for path in paths:
         path.stat()  # Says why it cannot be reached.
     if len(paths) == 1 and any(paths[0].glob(_RINGS)):
-        from nbflight.recording.collector import read_rings
+        from nbflight.recording.collector.black_box import read_rings
 
         return read_rings(paths[0])
     named = [path for path in paths if path.is_file()]
@@ -63,13 +64,13 @@ def _load(paths: list[Path]) -> Recording:
     if recordings.best:
         return recordings.chosen(bool(dumps.usable))
     if dumps.usable:
-        return pytorch_reader.assemble(dumps)
+        return reader.assemble(dumps)
     problems = [*recordings.problems, *dumps.damaged.values(), *advice]
     where = paths[0] if len(paths) == 1 else f"these {len(paths)} paths"
     raise FlightError(problems[0] if problems else f"found no .nbflight file and no PyTorch dump in {where}")
 
 
-def _search(to_unpack: Sequence[Path], plain: Sequence[Path] = ()) -> tuple[_Recordings, Dumps, list[str]]:
+def _search(to_unpack: Sequence[Path], plain: Sequence[Path] = ()) -> tuple[_Recordings, DumpSet, list[str]]:
     """Also gives advice on each file that may hold what is wanted, but is not opened."""
     recordings, advice = _Recordings(), []
     with closing(Workers()) as workers:
@@ -84,7 +85,7 @@ def _search(to_unpack: Sequence[Path], plain: Sequence[Path] = ()) -> tuple[_Rec
         return recordings, finder.dumps(), advice
 
 
-def _why_unopened(source: Source) -> str:
+def _why_unopened(source: InputFile) -> str:
     name = basename(source.name).lower()
     if name.endswith(sources.ARCHIVE_SUFFIXES) and not source.is_named:
         return "is packed twice: unpack the outer archive, and give the folder"
@@ -101,7 +102,7 @@ class _Recordings:
         self.problems: list[str] = []
         self._count = 0
 
-    def offer(self, source: Source) -> None:
+    def offer(self, source: InputFile) -> None:
         try:
             limits.check_count(source.name, source.size, limits.MAX_RECORDING_BYTES, "bytes")
             with closing(source.open()) as stream:

@@ -14,7 +14,8 @@ import numpy as np
 from nbflight.errors import FlightError
 from nbflight.formats import limits
 from nbflight.formats.atomic import replacing
-from nbflight.formats.typed_json import decoder, encoder
+from nbflight.protocol.codec import from_json, to_json
+from nbflight.protocol.states import OpState
 from nbflight.recording.model import (
     NONE,
     OPERATION,
@@ -29,7 +30,6 @@ from nbflight.recording.model import (
     Stack,
     Table,
 )
-from nbflight.recording.states import OpState
 
 SUFFIX = ".nbflight"
 VERSION = 1
@@ -51,7 +51,7 @@ _TABLES = {"operations": OPERATION, "progress": PROGRESS}
 
 def write(recording: Recording, path: str | os.PathLike[str]) -> None:
     document = {"format": "nbflight", "version": VERSION}
-    document |= {name: encoder(hint)(getattr(recording, name)) for name, hint in _PARTS.items()}
+    document |= {name: to_json(getattr(recording, name), hint) for name, hint in _PARTS.items()}
     document["rows"] = {name: len(getattr(recording, name)) for name in _TABLES}
     with (
         replacing(path) as file,
@@ -87,12 +87,12 @@ def read_stream(file: IO[bytes], name: str) -> Recording:
 def _unpack(archive: zipfile.ZipFile, name: str) -> Recording:
     limits.check_size(name, archive.getinfo(DOCUMENT).file_size)
     document = json.loads(_member(archive, DOCUMENT))
-    if decoder(int)(document["version"]) > VERSION:
+    if from_json(document["version"], int) > VERSION:
         raise FlightError(f"{name} has format version {document['version']}: upgrade nbflight to read it")
     limits.check_count(name, len(document["ranks"]), limits.MAX_RANKS, "ranks")
-    parts = {part: decoder(hint)(document[part]) for part, hint in _PARTS.items()}
+    parts = {part: from_json(document[part], hint) for part, hint in _PARTS.items()}
     for table, dtype in _TABLES.items():
-        rows = decoder(int)(document["rows"][table])
+        rows = from_json(document["rows"][table], int)
         limits.check_count(name, rows, limits.MAX_OPERATIONS, "operations")
         parts[table] = _read_table(archive, table, dtype, rows)
     return Recording(**parts)

@@ -9,13 +9,14 @@ from collections.abc import Iterator
 from itertools import chain
 from typing import Any
 
-from nbflight.diagnosis import diagnose
-from nbflight.diagnosis.wording import group_label, place_with_source, user_frame
+from nbflight.diagnosis.verdict import diagnose
 from nbflight.formats.atomic import replacing
+from nbflight.protocol.states import OpState
+from nbflight.recording.labels import group_label, place_with_source
 from nbflight.recording.measures import extents, lanes, measure
 from nbflight.recording.model import NONE, Change, Recording, Signature, Stack
 from nbflight.recording.rewind import time_span
-from nbflight.recording.states import OpState
+from nbflight.recording.user_code import user_frame
 
 Event = dict[str, Any]
 # Each rank is a process. Perfetto shows its number beside its name, where it must not read as a rank.

@@ -9,10 +9,10 @@ from dataclasses import replace
 from functools import lru_cache
 from itertools import pairwise
 
-from nbflight.diagnosis.wording import NBFLIGHT_FOLDERS, TORCH_FOLDERS, is_user_frame, user_frame
+from nbflight.protocol.states import RankState
 from nbflight.recording.backends import PEER_GONE, TIMED_OUT
 from nbflight.recording.model import Frame, Job, Recording, Stack
-from nbflight.recording.states import RankState
+from nbflight.recording.user_code import NBFLIGHT_FOLDERS, TORCH_FOLDERS, is_user_frame, user_frame
 
 NOTE = "Source lines, locals, host names, folders and the text of errors were left out for sharing."
 _EXCEPTION = re.compile(r"[A-Za-z_][\w.]*(?=:|$)")

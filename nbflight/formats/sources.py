@@ -27,7 +27,7 @@ _DECOMPRESSORS: dict[bytes, Callable[..., Any]] = {
 _TAR_MAGIC = slice(257, 262)
 
 
-class Source(NamedTuple):
+class InputFile(NamedTuple):
     """One from a tar archive can be opened only until the next is asked for."""
 
     name: str
@@ -48,11 +48,11 @@ def files_under(folder: Path) -> list[Path]:
     return found
 
 
-def plain(path: Path) -> Source:
-    return Source(str(path), path.stat().st_size, lambda: path.open("rb"), path.suffix.lower() == SUFFIX)
+def plain(path: Path) -> InputFile:
+    return InputFile(str(path), path.stat().st_size, lambda: path.open("rb"), path.suffix.lower() == SUFFIX)
 
 
-def unpacked(path: Path) -> Iterator[Source]:
+def unpacked(path: Path) -> Iterator[InputFile]:
     """The members of an archive, or else the file itself. The content decides, not the name."""
     try:
         with path.open("rb") as file:
@@ -70,7 +70,7 @@ def unpacked(path: Path) -> Iterator[Source]:
         raise FlightError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
 
 
-def _zip_members(path: Path) -> Iterator[Source]:
+def _zip_members(path: Path) -> Iterator[InputFile]:
     with zipfile.ZipFile(path) as archive:
         members = archive.infolist()
         if DOCUMENT in archive.namelist():
@@ -86,14 +86,14 @@ def _zip_members(path: Path) -> Iterator[Source]:
                 yield _member(path, member.filename, member.file_size, partial(archive.open, member))
 
 
-def _stream_members(path: Path, open_stream: Callable[[], Any]) -> Iterator[Source]:
+def _stream_members(path: Path, open_stream: Callable[[], Any]) -> Iterator[InputFile]:
     with open_stream() as stream:
         is_tar = stream.read(512)[_TAR_MAGIC] == b"ustar"
         stream.seek(0)
         metered: Any = _Metered(stream, path)
         if not is_tar:
             name = str(path.with_suffix(""))
-            yield Source(name, 0, lambda: metered, name.lower().endswith(SUFFIX), is_named=True)
+            yield InputFile(name, 0, lambda: metered, name.lower().endswith(SUFFIX), is_named=True)
             return
         with tarfile.open(fileobj=metered, mode="r|", bufsize=1 << 16) as archive:
             claimed = 0
@@ -105,8 +105,8 @@ def _stream_members(path: Path, open_stream: Callable[[], Any]) -> Iterator[Sour
                     yield _member(path, member.name, member.size, partial(archive.extractfile, member))
 
 
-def _member(archive: Path, name: str, size: int, opener: Callable[[], Any]) -> Source:
-    return Source(f"{archive}/{name.replace(chr(92), '/')}", size, opener, name.lower().endswith(SUFFIX))
+def _member(archive: Path, name: str, size: int, opener: Callable[[], Any]) -> InputFile:
+    return InputFile(f"{archive}/{name.replace(chr(92), '/')}", size, opener, name.lower().endswith(SUFFIX))
 
 
 class _Metered:

@@ -7,26 +7,27 @@ from pathlib import Path
 
 from nbflight.errors import FlightError
 from nbflight.formats import nbflight_file
-from nbflight.formats.atomic import DUMP_FOLDER
-from nbflight.monitor import jobs
-from nbflight.recording.collector import read_rings
+from nbflight.job import registry
+from nbflight.job.folder import LAST_RECORDING, JobFolder, jobs_in
+from nbflight.job.settings import DUMP_FOLDER
+from nbflight.recording.collector.black_box import read_rings
 from nbflight.recording.model import Recording
 
 KEPT_CRASHES = 5
 _SAVED = "saved.json"
 
 
-def read(folder: jobs.JobFolder) -> Recording:
+def read(folder: JobFolder) -> Recording:
     with suppress(FlightError):
-        return nbflight_file.read(folder.path / jobs.LAST_RECORDING)
+        return nbflight_file.read(folder.path / LAST_RECORDING)
     return read_rings(folder.path)
 
 
-def dump_name(folder: jobs.JobFolder) -> str:
+def dump_name(folder: JobFolder) -> str:
     return f"{folder.id}-crash{nbflight_file.SUFFIX}"
 
 
-def save(folder: jobs.JobFolder, elsewhere: Path) -> str:
+def save(folder: JobFolder, elsewhere: Path) -> str:
     """Write it once, with the job's other dumps, or under ``elsewhere`` if that cannot be done.
 
     Returns the dump's path, or "" if the job left nothing to read. Raises FlightError if it was not written.
@@ -46,7 +47,7 @@ def save(folder: jobs.JobFolder, elsewhere: Path) -> str:
     return str(path)
 
 
-def _write_beside_job(recording: Recording, path: Path, folder: jobs.JobFolder) -> bool:
+def _write_beside_job(recording: Recording, path: Path, folder: JobFolder) -> bool:
     """A working directory that the user has deleted since is not made again."""
     with suppress(FlightError, OSError):
         if path.parent.is_dir() or folder.directory.is_dir():
@@ -57,10 +58,10 @@ def _write_beside_job(recording: Recording, path: Path, folder: jobs.JobFolder) 
 
 def clean(root: Path, elsewhere: Path, keep: int = KEPT_CRASHES) -> list[str]:
     """Save and then remove what crashed jobs left, but for the latest ``keep``. Returns a line for each."""
-    crashed, lines = [job for job in jobs.jobs_in(root) if not job.running], []
+    crashed, lines = [job for job in jobs_in(root) if not job.running], []
     for job in crashed[: max(len(crashed) - keep, 0)]:
         # The lock keeps a second cleaner from saving rings that the first is removing.
-        with suppress(FileNotFoundError), jobs.locked(job.path):
+        with suppress(FileNotFoundError), registry.locked(job.path):
             try:
                 path = save(job, elsewhere)
             except FlightError as error:

@@ -9,25 +9,25 @@ from concurrent.futures import Future, wait
 from contextlib import suppress
 from pathlib import Path
 
-from nbflight.diagnosis.wording import rank_list
+from nbflight.diagnosis.findings import faults
 from nbflight.errors import FlightError
 from nbflight.formats import nbflight_file
-from nbflight.monitor import writers
+from nbflight.job import dump_writers
 from nbflight.monitor.journal import next_number
-from nbflight.monitor.judge import faults
-from nbflight.monitor.probes import find_py_spy
-from nbflight.monitor.watch import Watch
-from nbflight.recording.collector_tables import to_stack
+from nbflight.monitor.local.probes import find_py_spy
+from nbflight.monitor.tracker import JobTracker
+from nbflight.protocol.states import RankState
+from nbflight.recording.collector.tables import to_stack
 from nbflight.recording.model import Mark, Rank, Recording
-from nbflight.recording.states import RankState
+from nbflight.text.phrases import rank_list
 
 KEPT_FAULT_DUMPS = 20  # A job that is suspected at every checkpoint must not fill the disk.
 _RECURRING = ("fault", "signal", "unreachable")
 _MAX_SAMPLED = 4
 
 
-class Dumps:
-    def __init__(self, watch: Watch) -> None:
+class Dumper:
+    def __init__(self, watch: JobTracker) -> None:
         self._watch, self._journal, self._settings = watch, watch.journal, watch.folder.settings
         self._number = next_number(self._journal.dumps) - 1
         self._unfinished: set[Future[str]] = set()
@@ -85,7 +85,9 @@ class Dumps:
         """Give unfinished dumps, and then the users' dump writers, a deadline each."""
         wait(self._unfinished.copy(), 2 * self._settings.dump_deadline + extra_s)
         if self._journal.dumps:
-            writers.wait_for(self._watch.folder, self._journal.dumps[-1]["n"], self._settings.dump_deadline)
+            dump_writers.wait_for(
+                self._watch.folder, self._journal.dumps[-1]["n"], self._settings.dump_deadline
+            )
 
     def _until(self, condition: Callable[[], bool]) -> None:
         self._watch.changed.wait_for(condition, self._settings.dump_deadline)

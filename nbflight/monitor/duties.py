@@ -7,18 +7,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nbflight.diagnosis.findings import Diagnosis
+from nbflight.diagnosis.findings import Diagnosis, faults, finding_key
 from nbflight.diagnosis.report import describe, desync_report
-from nbflight.diagnosis.wording import duration, group_label, operation_label, rank_list
-from nbflight.monitor.abort import Abort
-from nbflight.monitor.dumps import Dumps
-from nbflight.monitor.fault_policy import FaultPolicy
-from nbflight.monitor.judge import faults, finding_key
-from nbflight.monitor.watch import Watch
+from nbflight.monitor.abort.fault_policy import FaultPolicy
+from nbflight.monitor.abort.sequence import AbortSequence
+from nbflight.monitor.dumps import Dumper
+from nbflight.monitor.tracker import JobTracker
+from nbflight.protocol.states import OpFlag, RankState
 from nbflight.recording.backends import traits
-from nbflight.recording.collector_source import Source
+from nbflight.recording.collector.rank_process import RankProcess
+from nbflight.recording.labels import group_label, operation_label
 from nbflight.recording.model import Table
-from nbflight.recording.states import OpFlag, RankState
+from nbflight.text.phrases import duration, rank_list
 
 _ONE_EVENT_S = 2.0  # A timeout and the errors that follow it this closely share a dump.
 
@@ -31,7 +31,7 @@ class Alarm(NamedTuple):
 
 
 class Duties:
-    def __init__(self, watch: Watch, dumps: Dumps, abort: Abort, policy: FaultPolicy) -> None:
+    def __init__(self, watch: JobTracker, dumps: Dumper, abort: AbortSequence, policy: FaultPolicy) -> None:
         self._watch, self._dumps, self._abort = watch, dumps, abort
         self._fault_policy = policy
         self._folder, self._journal, self._settings = watch.folder, watch.journal, watch.folder.settings
@@ -96,7 +96,7 @@ class Duties:
             if self._is_news(topic, ["dump"] * bool(raised)):
                 self._report(raised[0])
         # A script can be freed only ahead of PyTorch, whose own timeout raises or ends the process.
-        ahead = self._folder.kind == "script" and self._settings.on_timeout == "abort"
+        ahead = self._folder.kind.is_unsupervised and self._settings.on_timeout == "abort"
         if due := [alarm for alarm in alarms if alarm.due or ahead]:
             self._apply_policy(due)
 
@@ -114,7 +114,7 @@ class Duties:
         # `--on-hang abort` takes over from PyTorch, so it must end what PyTorch would have ended.
         if abort_after == 0 or (abort_after and labels != {"timeout"}):
             policy = "end"
-        rebuilds = self._folder.kind == "notebook" and any(alarm.breaks_group for alarm in alarms)
+        rebuilds = self._folder.kind.owner_recovers and any(alarm.breaks_group for alarm in alarms)
         # An abort does not mend a rank that is stuck for good, and must not be repeated for ever.
         stuck = {entry["rank"] for entry in (self._journal.abort or {}).get("stuck", ())}
         if policy == "end" or ((policy == "abort" or rebuilds) and not (stuck and labels == {"heartbeat"})):
@@ -156,7 +156,7 @@ class Duties:
         unsure = OpFlag.DETACHED in flags and (on_host or OpFlag.END_IS_BOUND in flags)
         return not unsure and self._is_watched(source) and source.state is not RankState.STOPPED
 
-    def _is_watched(self, source: Source) -> bool:
+    def _is_watched(self, source: RankProcess) -> bool:
         is_verified = source.rank not in self._watch.unverified
         return is_verified and not (source.over or source.unreachable_ns or source.switched_off)
 

@@ -11,18 +11,18 @@ from typing import Any
 
 from nbflight.diagnosis.report import describe, desync_report
 from nbflight.errors import FlightError
-from nbflight.monitor import processes
-from nbflight.monitor.abort import Abort, freed_epoch
-from nbflight.monitor.client import PATIENCE_S
-from nbflight.monitor.dumps import Dumps
+from nbflight.job import processes
+from nbflight.job.client import PATIENCE_S
+from nbflight.monitor.abort.fault_policy import FaultPolicy
+from nbflight.monitor.abort.sequence import AbortSequence, freed_epoch
+from nbflight.monitor.dumps import Dumper
 from nbflight.monitor.duties import Duties
-from nbflight.monitor.fault_policy import FaultPolicy
-from nbflight.monitor.host import Host
 from nbflight.monitor.journal import Journal
-from nbflight.monitor.watch import Watch
-from nbflight.recording.collector_source import GONE
+from nbflight.monitor.local.host import Host
+from nbflight.monitor.tracker import JobTracker
+from nbflight.protocol.states import RankState
+from nbflight.recording.collector.rank_process import GONE
 from nbflight.recording.model import Mark
-from nbflight.recording.states import RankState
 from nbflight.view.feed import Feed
 
 CALLS = ("status", "dump", "abort", "view", "desync", "mark", "rank_ended", "seal", "finish")
@@ -31,12 +31,12 @@ _LAST_WORDS_S = 3.0
 
 class Head:
     def __init__(self, host: Host, journal: Journal, changed: threading.Condition) -> None:
-        self.watch = Watch(host, journal, changed)
+        self.watch = JobTracker(host, journal, changed)
         self._folder, self._journal, self._changed = host.folder, journal, changed
-        self.dumps = Dumps(self.watch)
+        self.dumps = Dumper(self.watch)
         self.watch.on_attempt_end = self._close_attempt
         self.watch.refresh()
-        self._abort = Abort(self.watch, self.dumps)
+        self._abort = AbortSequence(self.watch, self.dumps)
         self._policy = FaultPolicy(self.watch, self._abort)
         self._duties = Duties(self.watch, self.dumps, self._abort, self._policy)
         self._feed = Feed(self.watch.snapshot, live=True)
@@ -80,7 +80,7 @@ class Head:
             job = {
                 "id": folder.id,
                 "name": folder.name,
-                "kind": folder.kind,
+                "kind": folder.kind.name,
                 "attempt": collector.job.attempt,
             }
             told = {
@@ -181,7 +181,7 @@ class Head:
 
     @property
     def unsaved(self) -> bool:
-        return self._folder.kind == "run" and bool(self.watch.collector.by_rank) and not self._recording
+        return self._folder.kind.always_dumps and bool(self.watch.collector.by_rank) and not self._recording
 
     def _close_attempt(self) -> None:
         journal = self._journal
@@ -189,5 +189,5 @@ class Head:
             journal.closed = journal.attempt
             self.watch.judge.diagnose_now()
             self._duties.tell_faults()
-            if self._folder.kind == "run":
+            if self._folder.kind.always_dumps:
                 self.dumps.start("end", "Its ranks have ended.")

@@ -8,8 +8,8 @@ import threading
 from contextlib import suppress
 from typing import Any
 
-from nbflight.diagnosis.wording import harmless
-from nbflight.monitor.jobs import JOURNAL, JobFolder
+from nbflight.job.folder import JOURNAL, JobFolder
+from nbflight.text.escaping import printable
 
 MAX_ENTRIES = 200
 
@@ -52,7 +52,7 @@ class Journal:
             self.say(text, "echo")
 
     def say(self, text: str, kind: str = "event") -> None:
-        text = "\n".join(map(harmless, text.split("\n")))
+        text = "\n".join(map(printable, text.split("\n")))
         self.messages.append({"n": next_number(self.messages), "text": text, "kind": kind})
         self.save()
         if self._folder.has_terminal:

@@ -14,17 +14,19 @@ from typing import TYPE_CHECKING, Any
 
 from nbflight.errors import FlightError
 from nbflight.formats import nbflight_file
-from nbflight.monitor import black_box, jobs, link, processes
+from nbflight.job import link, processes, registry
+from nbflight.job.folder import DESCRIPTION, LAST_RECORDING, MONITOR, OVER, SOCKET, JobFolder
+from nbflight.monitor import black_box
 from nbflight.monitor.head import Head
-from nbflight.monitor.host import Host
 from nbflight.monitor.journal import Journal
-from nbflight.monitor.restore import FolderBackup
+from nbflight.monitor.local.host import Host
+from nbflight.monitor.local.restore import FolderBackup
 from nbflight.monitor.server import Server
 
 if TYPE_CHECKING:
-    from nbflight.monitor.hub import Hub
-    from nbflight.monitor.limited import LimitedRelay
-    from nbflight.monitor.relay import Relay
+    from nbflight.monitor.multihost.hub import Hub
+    from nbflight.monitor.multihost.limited import LimitedRelay
+    from nbflight.monitor.multihost.relay import Relay
 
 _HURRIED_S = 0.005
 _ORPHAN_GRACE_S = 1.0
@@ -41,7 +43,7 @@ _WARNING_SIGNALS = (
 
 
 class Monitor:
-    def __init__(self, folder: jobs.JobFolder) -> None:
+    def __init__(self, folder: JobFolder) -> None:
         self._folder = folder
         self._changed = threading.Condition()
         self._poller = select.poll()
@@ -51,7 +53,7 @@ class Monitor:
         for number in _WARNING_SIGNALS:
             signal.signal(number, self._note_signal)
         with suppress(OSError):
-            folder.write(jobs.MONITOR, {"identity": processes.identity(os.getpid())})
+            folder.write(MONITOR, {"identity": processes.identity(os.getpid())})
         self._backup = FolderBackup(folder)
         self._was_deleted = False
         self._stopped = False
@@ -97,7 +99,7 @@ class Monitor:
         self._host.close()
         self._journal.flush()
         self._server.finish()
-        if self._stopped or not (self._folder.path / jobs.DESCRIPTION).exists():
+        if self._stopped or not (self._folder.path / DESCRIPTION).exists():
             self._folder.remove()  # Whoever removed the job may have raced with a last write of ours.
         cleaner.join(_CLEANING_S)
 
@@ -114,11 +116,11 @@ class Monitor:
                 return True
             with suppress(OSError):  # They may have ended since the last poll.
                 self._host.check({rank.rank for rank in ranks})
-            if all(rank.over for rank in ranks) and not (folder.kind == "run" and folder.owner_lives()):
-                return jobs.DESCRIPTION not in missing
+            if all(rank.over for rank in ranks) and not (folder.kind.spans_attempts and folder.owner_lives()):
+                return DESCRIPTION not in missing
             with suppress(OSError, FlightError):  # The next poll tries again.
                 self._backup.restore(missing, ranks)
-                if jobs.SOCKET in missing:
+                if SOCKET in missing:
                     self._server = Server(folder, self._answer)
             if not self._was_deleted and not self._stopped:
                 self._was_deleted = True
@@ -159,7 +161,7 @@ class Monitor:
             # Dump and Abort matter most when things go wrong, so a fault in one poll ends nothing.
             frame = traceback.extract_tb(error.__traceback__)[-1]
             where = f"{frame.filename}:{frame.lineno}"
-            if where not in self._errors and (self._folder.path / jobs.DESCRIPTION).exists():
+            if where not in self._errors and (self._folder.path / DESCRIPTION).exists():
                 self._errors.add(where)
                 self._journal.say(f"Warning: the monitor met an error at {where} and goes on: {error!r}")
 
@@ -169,9 +171,9 @@ class Monitor:
         self._head.watch.spans_hosts = bool(wanted) or self._host.spans_hosts
         if wanted == self._linked:
             return
-        from nbflight.monitor.hub import Hub
-        from nbflight.monitor.limited import LimitedRelay
-        from nbflight.monitor.relay import Relay
+        from nbflight.monitor.multihost.hub import Hub
+        from nbflight.monitor.multihost.limited import LimitedRelay
+        from nbflight.monitor.multihost.relay import Relay
 
         if former := self._hub or self._relay or self._limited:
             former.close()
@@ -193,7 +195,7 @@ class Monitor:
         if self._folder.owner_lives():
             return False
         with self._changed:
-            return self._folder.kind == "notebook" or (
+            return self._folder.kind.ends_with_owner or (
                 self._host.over
                 and (self._relay or self._head).settled
                 and (self._limited is None or self._limited.settled)
@@ -201,35 +203,35 @@ class Monitor:
 
     def _leave(self) -> bool:
         folder = self._folder
-        with suppress(OSError), jobs.locked(folder.path.parent), self._changed:
+        with suppress(OSError), registry.locked(folder.path.parent), self._changed:
             self._host.check()
-            if folder.kind == "script" and not self._host.over:
+            if folder.kind.ranks_join and not self._host.over:
                 return False  # Someone has joined since.
-            if folder.kind == "script":
-                (folder.path / jobs.OVER).touch()
-        if folder.kind == "notebook":
+            if folder.kind.ranks_join:
+                (folder.path / OVER).touch()
+        if folder.kind.ends_with_owner:
             self._keep_last_recording()
             self._end_orphans()
             self._head.dumps.settle()
         else:
             with suppress(FlightError, FileNotFoundError):  # The folder may have been removed meanwhile.
                 (self._relay or self._head).finish()
-        if self._host.ranks and (folder.kind == "notebook" or (not self._relay and self._head.crashed)):
+        if self._host.ranks and (folder.kind.ends_with_owner or (not self._relay and self._head.crashed)):
             self._keep_last_recording()
             with suppress(FlightError):  # The job folder may be in memory, and go with the job's allocation.
                 black_box.save(folder, folder.directory)
             with suppress(OSError):
-                (folder.path / jobs.OVER).touch()
+                (folder.path / OVER).touch()
         else:
             folder.remove()
         return True
 
     def _keep_last_recording(self) -> None:
         """The monitor knows more than the rings do: how and in which order the processes ended."""
-        path = self._folder.path / jobs.LAST_RECORDING
+        path = self._folder.path / LAST_RECORDING
         with suppress(OSError, FlightError):
             # Writing would make the folder again if its owner has just removed it.
-            if not path.exists() and (self._folder.path / jobs.DESCRIPTION).exists():
+            if not path.exists() and (self._folder.path / DESCRIPTION).exists():
                 nbflight_file.write(self._head.watch.snapshot()[0], path)
 
     def _end_orphans(self) -> None:
@@ -247,7 +249,7 @@ def main(path: str) -> None:
     with suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     try:
-        monitor = Monitor(jobs.JobFolder(path))
+        monitor = Monitor(JobFolder(path))
     except (FlightError, FileNotFoundError):
         return  # The job ended while this process was starting.
     monitor.run()

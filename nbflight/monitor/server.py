@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from nbflight.errors import FlightError
-from nbflight.monitor.client import PATIENCE_S, socket_address
-from nbflight.monitor.jobs import JobFolder
+from nbflight.job.client import PATIENCE_S, socket_address
+from nbflight.job.folder import JobFolder
 
 MAX_REQUEST_BYTES = 1 << 22
 _AFTER_ERROR_S = 0.05

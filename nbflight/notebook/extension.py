@@ -6,7 +6,7 @@ import atexit
 import traceback
 from typing import Any
 
-from nbflight.notebook.magics import FlightMagics
+from nbflight.notebook.magics.magics import FlightMagics
 
 
 def load_ipython_extension(shell: Any) -> None:

@@ -10,21 +10,23 @@ from collections.abc import Callable
 from concurrent.futures import Future, wait
 from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from IPython.core.getipython import get_ipython
 
 from nbflight.errors import Aborted, FlightError
-from nbflight.monitor.client import Client
-from nbflight.monitor.jobs import JobFolder, list_jobs
+from nbflight.job.client import Client
+from nbflight.job.folder import JobFolder
+from nbflight.job.messages import AbortReport
+from nbflight.job.registry import list_jobs
 from nbflight.notebook.cells import Cell
-from nbflight.notebook.failures import concise
 from nbflight.notebook.interrupts import GRACE_S, INTERRUPTED, SURE_AFTER_S, WAY_OUT, Overheard
+from nbflight.notebook.output.failures import concise
 from nbflight.notebook.screen import Screen
 from nbflight.rank import autostart
 
 if TYPE_CHECKING:
-    from nbflight.notebook.bulletin import Status
+    from nbflight.notebook.output.printer import Status
 
 _LOOK_EVERY_S = 0.25
 _ASK_EVERY_S = 0.05
@@ -79,12 +81,12 @@ class OwnGroups:
                     self._tell(job, status, WAY_OUT)
                     self._abort_if_interrupted(job, status)
 
-    def _look_last(self, job: JobFolder) -> dict[str, Any] | None:
+    def _look_last(self, job: JobFolder) -> AbortReport | None:
         """Returns the abort that a fault has caused, if this cell is the first to end after it."""
         followed = self._follow(job)
         while status := followed.status(fresh=True):
             self._tell(job, status)
-            abort: dict[str, Any] | None = status["abort"]
+            abort: AbortReport | None = status["abort"]
             if not abort or not abort["findings"] or abort["epoch"] <= followed.epoch:
                 return None
             if abort["phase"] == "done":
@@ -106,7 +108,7 @@ class OwnGroups:
                 print("\n".join(news), file=sys.stderr, flush=True)
 
     def _abort_if_interrupted(self, job: JobFolder, status: Status) -> None:
-        from nbflight.notebook.bulletin import waiting_ranks
+        from nbflight.notebook.output.printer import waiting_ranks
 
         if self._interrupts.age_s() > GRACE_S and waiting_ranks(status, SURE_AFTER_S):
             self._interrupts.forget()
@@ -117,9 +119,9 @@ class _Followed:
     """One job of this kernel. Its monitor is asked from a side thread, so no cell depends on an answer."""
 
     def __init__(self, job: JobFolder) -> None:
-        from nbflight.notebook.bulletin import Bulletin
+        from nbflight.notebook.output.printer import FindingPrinter
 
-        self.bulletin = Bulletin(tells_aborts=True)
+        self.bulletin = FindingPrinter(tells_aborts=True)
         self.epoch = 0  # Of the latest abort for a fault that has ended a cell.
         self._job = job
         self._overdue: Future[Status] | None = None
@@ -146,7 +148,7 @@ def _own_jobs() -> list[JobFolder]:
         return [
             job
             for job in list_jobs()
-            if job.origin_pid == os.getpid() and job.kind != "notebook" and job.running
+            if job.origin_pid == os.getpid() and job.kind.ranks_join and job.running
         ]
     return []
 
@@ -165,9 +167,9 @@ def _in_thread(call: Callable[[], Status]) -> Future[Status]:
     return future
 
 
-def _fail_cell(abort: dict[str, Any], sentences: list[str]) -> None:
+def _fail_cell(abort: AbortReport, sentences: list[str]) -> None:
     """The cell's code has ended, but its result can still fail, and that stops the cells queued behind it."""
-    from nbflight.notebook.bulletin import abort_lines
+    from nbflight.notebook.output.printer import abort_lines
 
     shell, error = get_ipython(), concise(Aborted("\n".join(abort_lines(abort) + sentences)))
     if shell is not None and shell.last_execution_result is not None:

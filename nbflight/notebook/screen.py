@@ -9,7 +9,7 @@ from IPython.display import display
 from nbflight.errors import FlightError
 
 if TYPE_CHECKING:
-    from nbflight.monitor.jobs import JobFolder
+    from nbflight.job.folder import JobFolder
 
 
 class Screen:

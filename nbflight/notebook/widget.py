@@ -19,8 +19,8 @@ from IPython.display import DisplayHandle, display
 
 from nbflight.diagnosis.report import describe
 from nbflight.errors import FlightError
-from nbflight.monitor.client import Client
-from nbflight.monitor.jobs import JobFolder
+from nbflight.job.client import Client
+from nbflight.job.folder import JobFolder
 from nbflight.recording.model import Recording
 from nbflight.view import BUNDLES
 from nbflight.view.commands import COMMANDS
@@ -123,8 +123,10 @@ class LiveWidget(_View):
         status = self._client.status()
         diagnosis = status["diagnosis"]
         # A suspicion's wording counts the seconds, and each update would mark the notebook as unsaved.
-        names = ("kind", "proven", "culprits", "op", "seq")
-        faults = diagnosis["status"], [[finding[name] for name in names] for finding in diagnosis["findings"]]
+        keys = [
+            [it["kind"], it["proven"], it["culprits"], it["op"], it["seq"]] for it in diagnosis["findings"]
+        ]
+        faults = diagnosis["status"], keys
         if faults != self._faults:
             self._faults, self._verdict = faults, status["verdict"]
             self._verdict_output.update(self._verdict_bundle(), raw=True)

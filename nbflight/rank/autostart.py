@@ -9,10 +9,12 @@ from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from nbflight.monitor import jobs
+from nbflight.job import registry
+from nbflight.job.folder import JobFolder
+from nbflight.job.kinds import KERNEL, SCRIPT
+from nbflight.job.settings import Settings
 from nbflight.rank import stacks
 from nbflight.rank.import_hooks import AfterImport
-from nbflight.settings import Settings
 
 if TYPE_CHECKING:
     from nbflight.rank.session import Session
@@ -45,10 +47,8 @@ def record() -> None:
 def _open_launched(path: str) -> None:
     sessions = import_module("nbflight.rank.session")
     try:
-        session = sessions.Session(
-            jobs.JobFolder(path), int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-        )
-        session.takes_over = os.environ.get("NBFLIGHT_TAKE_OVER") == "1"
+        role = SCRIPT.handling_errors(os.environ.get("NBFLIGHT_TAKE_OVER") == "1")
+        sessions.Session(JobFolder(path), int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), role)
     except Exception as error:
         _warn(f"[rank {os.environ['RANK']}] this rank is not recorded: {error}")
 
@@ -91,7 +91,7 @@ def end_cell(error: BaseException | None) -> list[str]:
         reports += [report for library in session.libraries if (report := library.mend())]
         if not session.libraries:  # Its groups are destroyed, so its job is over.
             session.close()
-    return list(import_module("nbflight.rank.aftermath").explain(reports)) if reports else []
+    return list(import_module("nbflight.rank.abort.report").explain(reports)) if reports else []
 
 
 def _sessions() -> list[Session]:
@@ -127,23 +127,24 @@ def _open_session(address: str, rank: int, world_size: int) -> Session | None:
     for session in _sessions():
         folder = session.folder
         if (session.rank, session.world_size) == (rank, world_size):
-            if folder.kind != "script" or folder.key == address or session.libraries:
+            if not folder.kind.ranks_join or folder.key == address or session.libraries:
                 return session
         elif folder.key == address and session.libraries:
             continue  # This process drives several of the job's GPUs.
-        if session.libraries or session.in_notebook:
+        if session.libraries or session.role.follows_notebook:
             return None
-        if folder.kind == "run":  # Its peers would take a closed session for an exit.
+        if folder.kind.spans_attempts:  # Its peers would take a closed session for an exit.
             if world_size == 1:
                 return None
             session.recorder.mark("off", "it joined a world with other ranks")
         session.close()
     name = "kernel" if _kernel_pid else Path(sys.argv[0]).name
-    folder = jobs.join_job(address, name, Settings.from_environment(), origin_pid=_kernel_pid)
+    folder = registry.join_job(address, name, Settings.from_environment(), origin_pid=_kernel_pid)
     had_groups = "torch" in _setups and sys.modules["torch"].distributed.is_initialized()
-    opened: Session = import_module("nbflight.rank.session").Session(folder, rank, world_size, had_groups)
-    opened.has_cells = _kernel_pid == os.getpid()
-    opened.takes_over = opened.has_cells or (folder.settings.on_timeout == "abort" and not had_groups)
+    can_abort = folder.settings.on_timeout == "abort" and not had_groups
+    role = KERNEL if _kernel_pid == os.getpid() else SCRIPT.handling_errors(can_abort)
+    sessions = import_module("nbflight.rank.session")
+    opened: Session = sessions.Session(folder, rank, world_size, role, pipe_is_taken=had_groups)
     if _cell is not None:
         opened.begin_cell(*_cell)
     return opened

@@ -16,10 +16,10 @@ from collections.abc import Iterable, Iterator
 from types import FrameType, FunctionType, ModuleType
 from typing import Any
 
+from nbflight.job import user_key
 from nbflight.masking.message import mask_message, prose_words
 from nbflight.masking.source import masked_file
 from nbflight.masking.words import MAX_DIGITS, WORD, is_harmless_string
-from nbflight.monitor import user_key
 from nbflight.rank.stacks import MAX_FRAMES, MAX_TEXT, is_own
 
 Places = list[tuple[FrameType, int]]  # Frames and their lines, innermost first.

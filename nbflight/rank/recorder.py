@@ -11,13 +11,13 @@ from time import time_ns
 from types import CodeType
 from typing import TYPE_CHECKING, Any
 
+from nbflight.protocol.states import OpFlag, OpState
 from nbflight.rank import stacks
 from nbflight.recording.model import NONE, Group, Signature
-from nbflight.recording.ring_writer import RingWriter
-from nbflight.recording.states import OpFlag, OpState
+from nbflight.recording.ring.writer import RingWriter
 
 if TYPE_CHECKING:
-    from nbflight.rank.cuda_driver import Event, Gpu
+    from nbflight.rank.cuda.driver import Event, Gpu
 
 Channel = tuple[int, int, int]  # Sender, receiver and tag.
 COLLECTIVES: Channel = (NONE, NONE, 0)

@@ -16,24 +16,25 @@ from typing import Any, TypeVar
 import psutil
 
 from nbflight.errors import Aborted
+from nbflight.job.exit_status import exit_if_results_are_wrong
+from nbflight.job.folder import JobFolder
+from nbflight.job.kinds import SCRIPT, RankRole
 from nbflight.masking.source import mask_cell
-from nbflight.monitor.exit_status import exit_if_results_are_wrong
-from nbflight.monitor.jobs import JobFolder
+from nbflight.protocol.states import RankState
 from nbflight.rank import stacks
-from nbflight.rank.abort import Aborter
-from nbflight.rank.cuda_driver import Gpu
-from nbflight.rank.gc_pause import GcPause
-from nbflight.rank.gil_checker import GilChecker
-from nbflight.rank.gpu_tracker import GpuTracker
+from nbflight.rank.abort.aborter import Aborter
+from nbflight.rank.cuda.driver import Gpu
+from nbflight.rank.cuda.tracker import GpuTracker
 from nbflight.rank.limits import Limits
 from nbflight.rank.recorder import Counted, Recorder
 from nbflight.rank.status import Status
-from nbflight.rank.stopper import Stopper
-from nbflight.rank.watchdog import Heartbeat, Watchdog
-from nbflight.recording import ring
+from nbflight.rank.stop.stopper import Stopper
+from nbflight.rank.watchdog.gc_pause import GcPause
+from nbflight.rank.watchdog.gil_checker import GilChecker
+from nbflight.rank.watchdog.threads import Heartbeat, Watchdog
 from nbflight.recording.model import Group
-from nbflight.recording.ring_writer import RingWriter
-from nbflight.recording.states import RankState
+from nbflight.recording.ring import layout
+from nbflight.recording.ring.writer import RingWriter
 
 _T = TypeVar("_T")
 MAX_CELL_LINES = 2000
@@ -86,14 +87,19 @@ class Library:
 
 
 class Session:
-    def __init__(self, folder: JobFolder, rank: int, world_size: int, pipe_is_taken: bool = False) -> None:
+    def __init__(
+        self,
+        folder: JobFolder,
+        rank: int,
+        world_size: int,
+        role: RankRole = SCRIPT,
+        pipe_is_taken: bool = False,
+    ) -> None:
         self.folder, self.settings, self.rank, self.world_size = folder, folder.settings, rank, world_size
         earlier = [numbers for job, *numbers in _closed if job == f"{folder.id} {rank}"]
         self.generation, self.epoch = earlier[-1] if earlier else (0, 0)
         self.attempt = int(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"))
-        self.in_notebook = False  # One of the ranks that %flight start made.
-        self.has_cells = False
-        self.takes_over = False  # PyTorch's error handling is off, and waits on the store can be aborted.
+        self.role = role
         self.namespace: dict[str, Any] = vars(sys.modules["__main__"])
         self.libraries: list[Library] = []
         self.stopper: Stopper | None = None  # In a notebook's rank.
@@ -102,12 +108,12 @@ class Session:
         self.closed = threading.Event()
         self._about = self._introduce(pipe_is_taken)
         name = "-".join(map(str, ["rank", rank, os.getpid(), *([len(earlier)] if earlier else [])]))
-        path = folder.path / (name + ring.SUFFIX)
+        path = folder.path / (name + layout.SUFFIX)
         self.recorder = Recorder(RingWriter(path, self.settings.buffer_size, self._about), rank)
         self.status = Status(self.recorder)
         self.limits = Limits(self.recorder)
         self.tracker = GpuTracker(self.recorder, self.settings.timing, self.report_error)
-        gil_pipe = path.with_suffix(ring.GIL_SUFFIX)
+        gil_pipe = path.with_suffix(layout.GIL_SUFFIX)
         self.gil_checker = None if active else GilChecker(gil_pipe, self.settings.gil_after)
         self.gc_pause = GcPause()
         self.aborter = Aborter(self, active)
@@ -153,7 +159,7 @@ class Session:
     def describe(self, **about: Any) -> None:
         with self.recorder.ring.lock:
             self._about |= about
-            self.recorder.ring.write_slot(ring.ABOUT, self._about)
+            self.recorder.ring.write_slot(layout.ABOUT, self._about)
 
     def use_gpu(self, gpu: Gpu) -> None:
         if self.gpu is None:
@@ -201,7 +207,7 @@ class Session:
             )
         self.recorder.mark("cell", cell_id[: stacks.MAX_TEXT], number)
         # Other kernels' cells are numbered in their own way, so only a notebook's ranks compare theirs.
-        self.status.enter(RankState.RUNNING, cell=number if self.in_notebook else 0)
+        self.status.enter(RankState.RUNNING, cell=number if self.role.follows_notebook else 0)
         for library in self.libraries:
             self.guarded(library.begin_cell)
 
@@ -229,7 +235,7 @@ class Session:
             self.notice_ending()
             if error is not None:
                 self.status.raised(error)
-            if self.status.state is RankState.RUNNING and not self.has_cells:
+            if self.status.state is RankState.RUNNING and not self.role.runs_cells:
                 for library in self.libraries:
                     library.drain()
                 exit_if_results_are_wrong(self.folder, self.epoch)

@@ -16,7 +16,7 @@ MAX_TEXT = 200
 MAX_CELL_NAMES = 4096
 
 _OWN_FOLDER = str(Path(__file__).parent.parent) + "/"
-_MEMBER = str(Path(__file__).with_name("member.py"))
+_MEMBER = str(Path(__file__).with_name("notebook_rank.py"))
 _THREAD_ENTRY = threading.Thread._bootstrap.__code__  # type: ignore[attr-defined]
 _cell_names: dict[str, str] = {}
 

@@ -8,10 +8,10 @@ from itertools import islice
 from time import time_ns
 from typing import Any
 
+from nbflight.protocol.states import RankState
 from nbflight.rank import exceptions, stacks
 from nbflight.rank.recorder import FAILED, Counted, Recorder
-from nbflight.recording import ring
-from nbflight.recording.states import RankState
+from nbflight.recording.ring import layout
 
 THREAD_PREFIX = "nbflight-"
 WAITED_FOR = "nbflight_operation"  # On an exception: the open operation that fails if nothing catches it.
@@ -82,9 +82,9 @@ class Status:
                 return
             self.fields = whole
             try:
-                writer.write_slot(ring.STATUS, whole)
+                writer.write_slot(layout.STATUS, whole)
             except OverflowError:
-                writer.write_slot(ring.STATUS, whole | {"stack": whole["stack"][:8], "locals": {}})
+                writer.write_slot(layout.STATUS, whole | {"stack": whole["stack"][:8], "locals": {}})
 
     def _progress(self) -> list[list[int]]:
         # A job can have any number of tags, and its operations wait for the lock that is held here.

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from nbflight.protocol.states import OpFlag, OpState
 from nbflight.recording.model import SETUP, Recording, Shape, Signature, Table
-from nbflight.recording.states import OpFlag, OpState
 
 
 @dataclass

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from nbflight.protocol.states import RankState
 from nbflight.recording.backends import Traits, traits
-from nbflight.recording.states import RankState
 
 Table = NDArray[Any]
 Shape = tuple[int, ...]
@@ -121,7 +121,7 @@ class Rank:
     device: str = ""
     state: RankState = RankState.UNKNOWN
     since_ns: int = 0
-    detail: str = ""  # The exception's last line, "killed by SIGKILL", ...
+    detail: str = ""  # The exception's last line, "killed by SIGKILL", ... Only for people to read.
     ended: bool = False  # Its process is gone.
     cell: int = 0  # The latest cell that it began or was left out of; 0 outside a notebook's ranks.
     stack: Stack = ()  # Where it is: where it raised, or holds the GIL, in those states.
@@ -132,6 +132,8 @@ class Rank:
     gpu_memory: int = 0  # Bytes.
     gpu_memory_total: int = 0
     gpu_use: int = NONE  # Percent.
+    error_type: str = ""  # The class of the exception that it raised, without its module.
+    returncode: int | None = None  # As subprocess gives it: minus the number of a signal that killed it.
 
 
 class Change(NamedTuple):
@@ -143,6 +145,8 @@ class Change(NamedTuple):
     detail: str = ""
     cell: int = 0
     stack: Stack = ()
+    error_type: str = ""
+    returncode: int | None = None
 
 
 class Mark(NamedTuple):
@@ -202,7 +206,7 @@ class Recording:
 
     def diagnose(self) -> Any:
         """The status of the job and one finding for each root cause."""
-        return import_module("nbflight.diagnosis").diagnose(self)
+        return import_module("nbflight.diagnosis.verdict").diagnose(self)
 
     def to_pandas(self) -> Any:
         """A DataFrame with one row for each operation of each rank."""

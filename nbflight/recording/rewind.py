@@ -7,9 +7,9 @@ from dataclasses import replace
 
 import numpy as np
 
+from nbflight.protocol.states import OpState, RankState
 from nbflight.recording.measures import start_times
 from nbflight.recording.model import NONE, Change, Rank, Recording, Table
-from nbflight.recording.states import OpState, RankState
 
 _NEVER = np.iinfo(np.int64).max
 _CHANNEL = ("rank", "group", "sender", "receiver", "tag")

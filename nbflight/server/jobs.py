@@ -9,8 +9,9 @@ from contextlib import suppress
 from typing import Any
 
 from nbflight.errors import FlightError
-from nbflight.monitor.client import Client
-from nbflight.monitor.jobs import RESTORE_S, JobFolder, list_jobs
+from nbflight.job.client import Client
+from nbflight.job.folder import RESTORE_S, JobFolder
+from nbflight.job.registry import list_jobs
 
 SUMMARY_WAIT_S = 2.0
 

@@ -15,7 +15,7 @@ from jupyter_server.base.handlers import APIHandler
 from tornado import web
 
 from nbflight.errors import FlightError
-from nbflight.monitor.client import Client
+from nbflight.job.client import Client
 from nbflight.server import files, jobs
 from nbflight.view.commands import COMMANDS
 

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from nbflight.diagnosis.findings import Diagnosis
+from nbflight.protocol.states import OpState
 from nbflight.recording.model import Recording, Table
-from nbflight.recording.states import OpState
 
 
-class Window:
+class SentOperations:
     """The operations of one snapshot that a browser may hold: each rank's latest ``limit``."""
 
     def __init__(self, recording: Recording, limit: int) -> None:

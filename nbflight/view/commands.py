@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
-from nbflight.monitor.client import Client
+from nbflight.job.client import Client
 
 # They take no arguments: a browser must not say where files are written.
-COMMANDS: dict[str, Callable[[Client], dict[str, Any]]] = {
+COMMANDS: dict[str, Callable[[Client], object]] = {
     "dump": lambda client: {"path": client.dump()},
     "abort": lambda client: client.abort(reason="Abort was pressed"),
 }

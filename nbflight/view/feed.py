@@ -12,14 +12,14 @@ import time
 import zlib
 from collections.abc import Callable
 
-from nbflight.diagnosis import diagnose
 from nbflight.diagnosis.findings import Diagnosis
+from nbflight.diagnosis.verdict import diagnose
 from nbflight.errors import FlightError
 from nbflight.recording.model import Recording
 from nbflight.recording.rewind import rewind, time_span
 from nbflight.view import wire
 from nbflight.view.catalog import Catalog
-from nbflight.view.changes import Window
+from nbflight.view.changes import SentOperations
 from nbflight.view.wire import Json
 
 # What a browser holds, which keeps its memory level however long the job runs.
@@ -69,7 +69,7 @@ class Feed:
     def _update(self, recording: Recording, diagnosis: Diagnosis, catalog: Catalog, cursor: Json) -> Json:
         limit = max(MIN_PER_RANK, MAX_OPERATIONS // max(recording.world_size, 1))
         limit = min(limit, MAX_PER_LIVE_RANK) if self._live else limit
-        rows, position = Window(recording, limit).changes(cursor, diagnosis)
+        rows, position = SentOperations(recording, limit).changes(cursor, diagnosis)
         operations = wire.operations(rows, recording, catalog)
         catalog.settle()
         origin_ns = catalog.origin_ns

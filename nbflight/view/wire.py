@@ -11,11 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from nbflight.diagnosis.agreement import terms
+from nbflight.diagnosis.analysis.agreement import terms
 from nbflight.diagnosis.findings import Diagnosis, Finding, Wait
-from nbflight.diagnosis.wording import group_label, is_user_frame, place
+from nbflight.protocol.states import RankState
+from nbflight.recording.labels import group_label, place
 from nbflight.recording.model import Frame, Group, Recording, Signature, Stack, Table
-from nbflight.recording.states import RankState
+from nbflight.recording.user_code import is_user_frame
 from nbflight.view.catalog import Catalog
 
 Json = dict[str, Any]

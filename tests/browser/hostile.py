@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
+from nbflight.protocol.states import RankState
 from nbflight.recording.model import Frame, Mark
-from nbflight.recording.states import RankState
 from tests.support.synthetic import START_NS, synthetic_recording
 
 MARKUP = '"></script></pre><img src=x class=injected onerror=document.title=1>'

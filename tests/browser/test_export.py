@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 
 from nbflight import load
-from nbflight.formats import html
+from nbflight.protocol.states import RankState
 from nbflight.recording.model import Job, Mark, Rank, Recording
 from nbflight.recording.rewind import time_span
-from nbflight.recording.states import RankState
+from nbflight.view import html
 from tests.browser.hostile import MARKUP, check_every_pane, hostile_recording
 from tests.support.synthetic import synthetic_recording
 

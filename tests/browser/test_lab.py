@@ -7,9 +7,10 @@ import pytest
 
 from nbflight import load
 from nbflight.formats import nbflight_file
-from nbflight.monitor.client import Client
-from nbflight.monitor.jobs import create_job
-from nbflight.settings import Settings
+from nbflight.job import kinds
+from nbflight.job.client import Client
+from nbflight.job.registry import create_job
+from nbflight.job.settings import Settings
 from tests.browser.driver import Notebook, expect, from_palette, press_abort, press_dump
 from tests.browser.hostile import MARKUP, NAME, check_every_pane, hostile_recording
 from tests.monitor.support import Puppet
@@ -50,7 +51,7 @@ def test_a_double_click_opens_a_file_with_no_kernel_and_its_markup_stays_text(pa
         session for session in server.request("api/sessions")[1] if session["path"].endswith(".nbflight")
     ]
 
-    job = create_job(MARKUP, "run", Settings(), world_size=2)
+    job = create_job(MARKUP, kinds.LAUNCHED, Settings(), world_size=2)
     try:
         page.get_by_title("nbflight jobs").click()
         page.locator(".nbf-job", has_text=MARKUP).click()
@@ -62,7 +63,7 @@ def test_a_double_click_opens_a_file_with_no_kernel_and_its_markup_stays_text(pa
 
 
 def test_no_part_of_lab_calls_a_job_healthy_while_something_is_not_recorded(page, server, tmp_path):
-    job = create_job("train.py", "run", Settings(dump_prefix=f"{tmp_path}/"), world_size=1)
+    job = create_job("train.py", kinds.LAUNCHED, Settings(dump_prefix=f"{tmp_path}/"), world_size=1)
     rank = Puppet(job.path, 0, 1)
     try:
         rank.ready()
@@ -85,8 +86,8 @@ def test_no_part_of_lab_calls_a_job_healthy_while_something_is_not_recorded(page
 
 def test_the_palette_never_acts_on_another_job_and_abort_says_that_its_dump_failed(page, server, tmp_path):
     (tmp_path / "taken").touch()
-    first = create_job("train.py", "run", Settings(dump_prefix=f"{tmp_path}/taken/"), world_size=2)
-    second = create_job("train.py", "run", Settings(dump_prefix=f"{tmp_path}/second/"), world_size=2)
+    first = create_job("train.py", kinds.LAUNCHED, Settings(dump_prefix=f"{tmp_path}/taken/"), world_size=2)
+    second = create_job("train.py", kinds.LAUNCHED, Settings(dump_prefix=f"{tmp_path}/second/"), world_size=2)
     try:
         page.goto(server.page_url("lab/workspaces/palette"))
         page.get_by_title("nbflight jobs").click()

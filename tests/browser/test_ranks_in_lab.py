@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from nbflight import load
-from nbflight.monitor.jobs import list_jobs
+from nbflight.job.registry import list_jobs
 from tests.browser.driver import Notebook, checked_page, expect, from_palette, press_abort, press_dump
 from tests.support.jupyter import jupyter_server, suspended_monitor
 from tests.support.waiting import wait_for

@@ -4,6 +4,7 @@ from collections import Counter
 
 import numpy as np
 
+from nbflight.protocol.states import OpFlag, OpState, RankState
 from nbflight.recording.model import (
     NONE,
     OPERATION,
@@ -16,7 +17,6 @@ from nbflight.recording.model import (
     Recording,
     Signature,
 )
-from nbflight.recording.states import OpFlag, OpState, RankState
 
 NOW = 100
 WORLD = 0

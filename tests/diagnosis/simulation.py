@@ -3,8 +3,8 @@
 from collections import Counter
 from dataclasses import dataclass, field, replace
 
+from nbflight.protocol.states import OpState
 from nbflight.recording.model import NONE
-from nbflight.recording.states import OpState
 from tests.diagnosis.scene import Scene, stack_at, tensor
 
 TICK_S = 1e-5

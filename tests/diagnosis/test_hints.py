@@ -3,8 +3,9 @@
 from random import Random
 
 from nbflight.diagnosis.report import describe, desync_report
-from nbflight.diagnosis.wording import rank_list, user_frame
 from nbflight.recording.model import Frame
+from nbflight.recording.user_code import user_frame
+from nbflight.text.phrases import rank_list
 from tests.diagnosis.scene import Scene, stack_at, tensor
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from nbflight.recording.states import OpFlag
+from nbflight.protocol.states import OpFlag
 from tests.diagnosis.scene import NOW, Scene, stack_at, tensor
 
 

@@ -3,7 +3,7 @@
 import pytest
 
 from nbflight.diagnosis.report import describe
-from nbflight.recording.states import OpFlag
+from nbflight.protocol.states import OpFlag
 from tests.diagnosis.scene import NOW, Scene, ns, stack_at, tensor
 
 PEER_GONE = "RuntimeError: [gloo/transport/tcp/pair.cc:547] Connection closed by peer [127.0.0.1]:4242"

@@ -5,7 +5,7 @@ from random import Random
 import pytest
 
 import nbflight
-from nbflight.formats import pytorch_writer
+from nbflight.formats.pytorch import writer
 from tests.diagnosis.scene import NOW, verdict
 from tests.diagnosis.simulation import FAULTS, Run, random_program, with_fault
 
@@ -53,6 +53,6 @@ def test_the_verdict_survives_pytorch_dumps_with_wrapped_rings(kind, tmp_path):
         program = random_program(random, "nccl")
         program, culprit = with_fault(random, program, kind) if kind else (program, None)
         window = None if kind == "mismatch" else random_window(random, program.size, least=8)
-        pytorch_writer.write(Run(program, random).play().scene().recording(NOW, window), tmp_path / str(seed))
+        writer.write(Run(program, random).play().scene().recording(NOW, window), tmp_path / str(seed))
         expected = [(kind, [culprit])] if kind else []
         assert verdict(nbflight.load(tmp_path / str(seed)).diagnose()) == expected, seed

@@ -2,8 +2,8 @@
 
 import pytest
 
+from nbflight.protocol.states import OpFlag, OpState
 from nbflight.recording.model import NONE, SETUP
-from nbflight.recording.states import OpFlag, OpState
 from tests.diagnosis.scene import NOW, Scene, stack_at
 
 

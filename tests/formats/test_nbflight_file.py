@@ -11,13 +11,13 @@ import nbflight
 from nbflight.cli import main
 from nbflight.diagnosis.report import describe, desync_report
 from nbflight.formats import nbflight_file
+from nbflight.protocol.states import RankState
 from nbflight.recording.model import Change, Frame, Group, Job, Mark, Rank, Signature
-from nbflight.recording.states import RankState
 from tests.diagnosis.scene import NOW, Scene, ns, stack_at, verdict
 from tests.diagnosis.simulation import FAULTS, Run, random_program, with_fault
 
 # Written once by the first release. Never write it again: it stands for the files that users have.
-SAMPLE = Path(__file__).with_name("version_1.nbflight")
+SAMPLE = Path(__file__).parent / "version_1" / "every_field.nbflight"
 
 
 def complete_recording():

@@ -6,8 +6,8 @@ import pickle
 import pytest
 
 import nbflight
-from nbflight.formats import pytorch_writer
-from nbflight.recording.states import OpFlag, OpState
+from nbflight.formats.pytorch import writer
+from nbflight.protocol.states import OpFlag, OpState
 from tests.diagnosis.scene import verdict
 from tests.formats.dumps import BEGINNING_NS, dump, entry, save
 
@@ -212,7 +212,7 @@ def test_an_export_has_the_form_that_every_torchfrtrace_reads(tmp_path, backend)
     (tmp_path / "in").mkdir()
     job = Job(tmp_path / "in", backend=backend).collective(range(4)).ring([0]).ring([1, 3], ends=False)
     (tmp_path / "out").mkdir()
-    pytorch_writer.write(job.load(), tmp_path / "out")
+    writer.write(job.load(), tmp_path / "out")
     entries = pickle.loads((tmp_path / "out/nccl_trace_rank_1").read_bytes())["entries"]
     names = ["nccl:all_reduce", "nccl:recv 1<-0", "nccl:send 1->2", "nccl:coalesced"]
     assert [each["profiling_name"] for each in entries] == names

@@ -8,8 +8,8 @@ from dataclasses import replace
 import pytest
 
 import nbflight
+from nbflight.protocol.states import OpFlag, OpState
 from nbflight.recording.rewind import rewind
-from nbflight.recording.states import OpFlag, OpState
 from tests.gallery.programs import PROGRAMS, SCRIPT, differences, status_of
 from tests.gallery.stage import Stage
 from tests.support.waiting import wait_for

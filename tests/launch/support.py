@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 
 import nbflight
-from nbflight.monitor import jobs
+from nbflight.job.folder import DESCRIPTION, JobFolder
 from tests.monitor.support import Job
 from tests.support.waiting import wait_for
 
@@ -58,8 +58,8 @@ class Launch:
 
 def job_in(root):
     """The one job under a root, once it is there."""
-    (description,) = wait_for(lambda: list(Path(root).glob(f"*/{jobs.DESCRIPTION}")), "the job", 180)
-    return Job(jobs.JobFolder(description.parent), [])
+    (description,) = wait_for(lambda: list(Path(root).glob(f"*/{DESCRIPTION}")), "the job", 180)
+    return Job(JobFolder(description.parent), [])
 
 
 def hang_in(job, op="all_reduce"):

@@ -4,8 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from nbflight.monitor import jobs
-from nbflight.settings import Settings
+from nbflight.job import kinds, registry
+from nbflight.job.folder import JOURNAL
+from nbflight.job.settings import Settings
 from tests.monitor.support import Job, Puppet, monitors
 from tests.support.waiting import wait_for
 
@@ -41,8 +42,8 @@ def puppets(root):
 def start_job(puppets):
     started = []
 
-    def start(world_size=2, kind="notebook", timeout_s=600, abort_after=None, **settings):
-        folder = jobs.create_job(
+    def start(world_size=2, kind=kinds.NOTEBOOK, timeout_s=600, abort_after=None, **settings):
+        folder = registry.create_job(
             "test", kind, Settings(**{"stall_after": 0.5} | settings), world_size, abort_after
         )
         started.append(Job(folder, puppets(folder.path, range(world_size), world_size, timeout_s=timeout_s)))
@@ -50,6 +51,6 @@ def start_job(puppets):
 
     yield start
     for job in started:
-        messages = job.folder.read(jobs.JOURNAL).get("messages", [])
+        messages = job.folder.read(JOURNAL).get("messages", [])
         job.client.stop()
         assert not [message for message in messages if "the monitor met an error" in message["text"]]

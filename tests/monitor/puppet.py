@@ -11,15 +11,16 @@ import time
 from pathlib import Path
 
 from nbflight.errors import Aborted
-from nbflight.monitor import jobs
+from nbflight.job import registry
+from nbflight.job.folder import JobFolder
+from nbflight.job.settings import Settings
+from nbflight.protocol.states import OpState
 from nbflight.rank.session import Library, Session
 from nbflight.recording.model import Group
-from nbflight.recording.states import OpState
-from nbflight.settings import Settings
 
 job, rank, world_size, timeout_s = sys.argv[1], int(sys.argv[2]), int(sys.argv[3]), float(sys.argv[4])
 joins = not job.startswith("/")
-folder = jobs.join_job(job, "puppets", Settings.from_environment()) if joins else jobs.JobFolder(job)
+folder = registry.join_job(job, "puppets", Settings.from_environment()) if joins else JobFolder(job)
 session = Session(folder, rank, world_size)
 worlds = {}
 caught = []

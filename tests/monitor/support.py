@@ -6,7 +6,7 @@ from pathlib import Path
 
 import psutil
 
-from nbflight.monitor.client import Client
+from nbflight.job.client import Client
 from tests.support.waiting import wait_for
 
 PUPPET = Path(__file__).with_name("puppet.py")

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import nbflight
+from nbflight.job import kinds
 from tests.monitor.support import restart_monitor
 from tests.support.waiting import wait_for
 
@@ -78,7 +79,7 @@ def test_a_new_monitor_finishes_the_abort_and_keeps_the_epoch(start_job):
 
 
 def test_abort_ends_the_ranks_of_a_run_with_term_and_then_kill(start_job):
-    job = start_job(kind="run", abort_wait=1)
+    job = start_job(kind=kinds.LAUNCHED, abort_wait=1)
     job.ranks[1].do("import signal; signal.signal(signal.SIGTERM, signal.SIG_IGN)")
     job.ranks[0].start("hang()")
     job.finding("missing")

@@ -10,9 +10,10 @@ import pytest
 import nbflight
 from nbflight.cli import main
 from nbflight.errors import FlightError
-from nbflight.monitor.jobs import PIPES
-from nbflight.monitor.probes import GpuUse, find_py_spy
-from nbflight.notebook.bulletin import abort_lines
+from nbflight.job import kinds
+from nbflight.job.folder import PIPES
+from nbflight.monitor.local.probes import GpuUse, find_py_spy
+from nbflight.notebook.output.printer import abort_lines
 from tests.monitor.support import monitors
 from tests.support.waiting import wait_for
 
@@ -30,7 +31,7 @@ def test_a_fault_is_dumped_once_and_a_new_one_again(start_job):
 
 
 def test_a_suspicion_is_withdrawn_also_while_something_is_not_recorded(start_job):
-    job = start_job(kind="run")
+    job = start_job(kind=kinds.LAUNCHED)
     job.ranks[1].do("session.limits.add('key', 'unrecorded', 'symmetric memory')")
     job.ranks[0].do("waiting = issue()")
     job.message("[missing, suspected]")
@@ -57,7 +58,7 @@ def test_a_silent_mismatch_outlasts_the_window_until_an_abort(start_job):
 
 
 def test_on_hang_abort_ends_a_proven_fault_at_once(start_job):
-    job = start_job(kind="run", abort_after=600, stall_after=600)
+    job = start_job(kind=kinds.LAUNCHED, abort_after=600, stall_after=600)
     job.ranks[0].do("all_reduce(4)")
     job.ranks[1].start("all_reduce(5)")
     assert [rank.process.wait() for rank in job.ranks] == [-signal.SIGTERM] * 2
@@ -65,7 +66,7 @@ def test_on_hang_abort_ends_a_proven_fault_at_once(start_job):
 
 
 def test_on_hang_abort_waits_for_the_groups_timeout_by_default(start_job):
-    job = start_job(kind="run", abort_after=0, stall_after=0.2, timeout_s=1.5, dump_deadline=0.2)
+    job = start_job(kind=kinds.LAUNCHED, abort_after=0, stall_after=0.2, timeout_s=1.5, dump_deadline=0.2)
     job.ranks[0].start("hang()")
     assert job.ranks[1].process.wait() == -signal.SIGTERM
     recording = nbflight.load(job.client.call("finish"))
@@ -197,7 +198,7 @@ def test_a_dump_that_cannot_be_written_warns_and_abort_goes_on(start_job, capsys
 
 
 def test_a_dump_writer_runs_once_for_each_dump_before_the_ranks_are_ended(start_job):
-    job = start_job(kind="run", dump_deadline=30)
+    job = start_job(kind=kinds.LAUNCHED, dump_deadline=30)
     job.ranks[0].do("import nbflight; log = open('written', 'a', buffering=1)")
     job.ranks[0].do("nbflight.register_dump_writer(lambda path: (time.sleep(0.3), print(path, file=log)))")
     job.ranks[1].do("import nbflight; nbflight.register_dump_writer(lambda path: 1 / 0)")

@@ -10,7 +10,9 @@ import pytest
 
 import nbflight
 from nbflight.cli import main
-from nbflight.monitor import black_box, jobs
+from nbflight.job import kinds, registry
+from nbflight.job.folder import DESCRIPTION, OVER
+from nbflight.monitor import black_box
 from tests.monitor.support import Job, monitors, restart_monitor
 from tests.support.waiting import wait_for
 
@@ -20,7 +22,7 @@ def script(puppets):
     ranks = puppets("key", range(2), 2, environment={"NBFLIGHT_STALL_AFTER": "600"})
     for rank in ranks:
         rank.do("all_reduce(times=3)")
-    job = Job(jobs.list_jobs()[0], ranks)
+    job = Job(registry.list_jobs()[0], ranks)
     job.wait_for_states("running", "running")
     return job
 
@@ -53,11 +55,11 @@ def crashed_copies(script, count, **described):
     copies = [script.folder.path.with_name(f"crash{number}") for number in range(count)]
     for number, copy in enumerate(copies):
         copy.mkdir()
-        (copy / jobs.OVER).touch()
+        (copy / OVER).touch()
         for ring in script.folder.path.glob("*.ring"):
             shutil.copy(ring, copy)
-        description = script.folder.read(jobs.DESCRIPTION) | {"created_ns": number} | described
-        (copy / jobs.DESCRIPTION).write_text(json.dumps(description))
+        description = script.folder.read(DESCRIPTION) | {"created_ns": number} | described
+        (copy / DESCRIPTION).write_text(json.dumps(description))
     return copies
 
 
@@ -96,7 +98,7 @@ def test_a_deleted_folder_is_restored_well_enough_for_a_new_monitor(script, root
 
 
 def test_on_hang_abort_ends_a_job_whose_folder_was_deleted(start_job):
-    job = start_job(kind="run", abort_after=1)
+    job = start_job(kind=kinds.LAUNCHED, abort_after=1)
     job.wait_for_states("running", "running")
     shutil.rmtree(job.folder.path, ignore_errors=True)
     job.ranks[0].start("hang()")

@@ -8,8 +8,9 @@ import time
 import pytest
 
 import nbflight
-from nbflight.monitor.exit_status import stops_for_fault
-from nbflight.monitor.jobs import JobFolder
+from nbflight.job import kinds
+from nbflight.job.exit_status import stops_for_fault
+from nbflight.job.folder import JobFolder
 from tests.launch.support import free_port
 from tests.monitor.support import Job
 from tests.support.waiting import wait_for
@@ -95,7 +96,7 @@ def test_the_setting_restores_watching_only(start_job, kind):
 
 
 def test_a_suspicion_ends_nothing(start_job):
-    job = start_job(kind="run", abort_wait=0.1)
+    job = start_job(kind=kinds.LAUNCHED, abort_wait=0.1)
     job.ranks[0].start("hang()")
     assert stands_for(job, "missing", 1)
 
@@ -108,13 +109,13 @@ def test_a_proven_hang_is_left_standing_in_a_notebook(start_job):
 
 
 def test_a_death_that_nobody_waits_for_ends_nothing(start_job):
-    job = start_job(kind="run", abort_wait=0.1)
+    job = start_job(kind=kinds.LAUNCHED, abort_wait=0.1)
     job.ranks[1].kill()
     assert stands_for(job, "dead", 1)
 
 
 def test_an_operation_that_nobody_waits_for_ends_nothing(start_job):
-    job = start_job(kind="run", abort_wait=0.1)
+    job = start_job(kind=kinds.LAUNCHED, abort_wait=0.1)
     job.ranks[0].do("from nbflight.rank.recorder import DETACHED; session.recorder.flag(issue(), DETACHED)")
     job.ranks[1].kill()
     wait_for(lambda: job.finding("dead")["waiting"] == [0], "the wait to be seen")
@@ -122,7 +123,7 @@ def test_an_operation_that_nobody_waits_for_ends_nothing(start_job):
 
 
 def test_a_proven_hang_ends_the_waiting_ranks_and_spares_the_one_that_raised(start_job):
-    job = start_job(kind="run", abort_wait=0.5)
+    job = start_job(kind=kinds.LAUNCHED, abort_wait=0.5)
     job.ranks[1].do(RAISE)
     job.ranks[0].start("hang()")
     assert job.ranks[0].process.wait() == -signal.SIGTERM
@@ -132,7 +133,7 @@ def test_a_proven_hang_ends_the_waiting_ranks_and_spares_the_one_that_raised(sta
 
 
 def test_ranks_that_the_launcher_restarts_are_watched_and_judged_anew(start_job, puppets):
-    job = start_job(kind="run", abort_wait=0.2)
+    job = start_job(kind=kinds.LAUNCHED, abort_wait=0.2)
     for attempt in (1, 2):
         disagree(job)
         assert [rank.process.wait() for rank in job.ranks] == [-signal.SIGTERM] * 2

@@ -13,8 +13,9 @@ from zmq.utils.monitor import recv_monitor_message
 
 import nbflight
 from nbflight.errors import FlightError
-from nbflight.monitor import jobs, link, wire
-from nbflight.settings import Settings
+from nbflight.job import kinds, link, registry
+from nbflight.job.settings import Settings
+from nbflight.monitor.multihost import wire
 from tests.launch.support import free_port, job_in
 from tests.monitor.support import listening_ports, monitors, restart_monitor
 from tests.support.waiting import wait_for
@@ -152,7 +153,7 @@ class Store(dict):
 
 
 def test_ranks_that_share_a_folder_open_no_link(start_job):
-    job, store, stop = start_job(0, kind="run"), Store(), threading.Event()
+    job, store, stop = start_job(0, kind=kinds.LAUNCHED), Store(), threading.Event()
     link.introduce(job.folder, Store(), 0, 1, stop)
     first = threading.Thread(target=link.introduce, args=(job.folder, store, 0, 2, stop))
     first.start()
@@ -169,5 +170,5 @@ def test_a_bad_link_setting_gets_one_line(monkeypatch, root, address, secret, co
     monkeypatch.setenv("NBFLIGHT_MONITOR", address)
     monkeypatch.setenv("NBFLIGHT_SECRET", secret)
     with pytest.raises(FlightError, match=complaint):
-        jobs.join_job("key", "test", Settings())
+        registry.join_job("key", "test", Settings())
     assert list(root.iterdir()) == []

@@ -12,17 +12,18 @@ import pytest
 import nbflight
 from nbflight.cli import main
 from nbflight.errors import FlightError
-from nbflight.monitor import jobs
-from nbflight.monitor.client import Client
-from nbflight.settings import Settings
+from nbflight.job import kinds, registry
+from nbflight.job.client import Client
+from nbflight.job.folder import JobFolder
+from nbflight.job.settings import Settings
 from tests.monitor.support import PUPPET, Job, monitors, restart_monitor
 from tests.support.waiting import wait_for
 
 OWNER = """
 import sys
-from nbflight.monitor import jobs
-from nbflight.settings import Settings
-print(jobs.create_job("[bold]\\x1b[31m", "notebook", Settings(stall_after=0.2), 2).path, flush=True)
+from nbflight.job import kinds, registry
+from nbflight.job.settings import Settings
+print(registry.create_job("[bold]\\x1b[31m", kinds.NOTEBOOK, Settings(stall_after=0.2), 2).path, flush=True)
 sys.stdin.read()
 """
 
@@ -32,7 +33,7 @@ def owned_job(puppets):
     with subprocess.Popen(
         [sys.executable, "-c", OWNER], stdin=subprocess.PIPE, stdout=subprocess.PIPE
     ) as owner:
-        folder = jobs.JobFolder(owner.stdout.readline().decode().strip())
+        folder = JobFolder(owner.stdout.readline().decode().strip())
         job = Job(folder, puppets(folder.path, range(2), 2))
         job.ranks[1].do("all_reduce(times=3)")
         job.ranks[0].start("all_reduce(times=3); hang()")
@@ -44,7 +45,7 @@ def test_joining_is_race_free_and_an_orderly_end_leaves_nothing(puppets, root):
     ranks = puppets("key", range(3), 3)
     (other,) = puppets("another key", [0], 1)
     assert len({rank.ask("folder.id") for rank in ranks}) == 1
-    assert len(jobs.list_jobs()) == 2
+    assert len(registry.list_jobs()) == 2
 
     for rank in ranks:
         rank.process.stdin.close()
@@ -153,7 +154,7 @@ def test_a_long_root_works_and_is_private(monkeypatch, root):
     deep = root / ("long" * 30)
     deep.mkdir(mode=0o755)
     monkeypatch.setenv("NBFLIGHT_DIR", str(deep))
-    client = Client(jobs.create_job("test", "notebook", Settings(), 1))
+    client = Client(registry.create_job("test", kinds.NOTEBOOK, Settings(), 1))
     assert client.status()["job"]["world_size"] == 1
     assert deep.stat().st_mode & 0o777 == 0o700
     with pytest.raises(FlightError, match="no call"):
@@ -166,7 +167,7 @@ def test_a_long_root_works_and_is_private(monkeypatch, root):
 def test_a_root_of_another_user_is_refused(monkeypatch, root):
     monkeypatch.setattr(os, "getuid", lambda: root.stat().st_uid + 1)
     with pytest.raises(FlightError, match="another user"):
-        jobs.list_jobs()
+        registry.list_jobs()
 
 
 def test_the_client_and_job_folders_import_nothing_heavy():
@@ -178,19 +179,19 @@ FULL_DISK = """
 import os, subprocess, sys
 from contextlib import suppress
 from nbflight.errors import FlightError
-from nbflight.monitor import jobs
-from nbflight.monitor.client import Client
-from nbflight.settings import Settings
-client = Client(jobs.create_job("test", "notebook", Settings(dump_prefix=f"{jobs.root()}/"), 1))
+from nbflight.job import kinds, registry
+from nbflight.job.client import Client
+from nbflight.job.settings import Settings
+client = Client(registry.create_job("test", kinds.NOTEBOOK, Settings(dump_prefix=f"{registry.root()}/"), 1))
 command = [sys.executable, sys.argv[1], str(client.folder.path), "0", "1", "600"]
 with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, bufsize=1) as rank:
     rank.stdout.readline()
     with suppress(OSError):
-        (jobs.root() / "filler").write_bytes(bytes(1 << 23))
+        (registry.root() / "filler").write_bytes(bytes(1 << 23))
     print("all_reduce(times=20000); print('unharmed', flush=True)", file=rank.stdin)
     print(rank.stdout.readline(), client.abort()["stuck"], client.status()["messages"])
     try:
-        jobs.create_job("second", "notebook", Settings())
+        registry.create_job("second", kinds.NOTEBOOK, Settings())
     except FlightError as error:
         print(error)
     client.stop()

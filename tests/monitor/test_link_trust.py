@@ -15,11 +15,12 @@ import zmq
 
 import nbflight
 from nbflight.errors import FlightError
-from nbflight.monitor import jobs, link, user_key, wire
-from nbflight.monitor.host import Batch
-from nbflight.recording import ring
-from nbflight.recording.ring_reader import RingUpdate
-from nbflight.settings import Settings
+from nbflight.job import kinds, link, registry, user_key
+from nbflight.job.settings import Settings
+from nbflight.monitor.local.host import Batch
+from nbflight.monitor.multihost import wire
+from nbflight.recording.ring import layout
+from nbflight.recording.ring.reader import RingUpdate
 from tests.launch.support import job_in
 from tests.monitor.support import Job
 from tests.monitor.test_hosts import Store, operations
@@ -148,7 +149,9 @@ def ring_of(key, rank, world_size=2, entries=(), **status):
     about |= dict.fromkeys(("host", "library", "device"), "")
     status |= {"state": "running", "detail": "", "stack": [], "progress": []}
     status |= dict.fromkeys(("since_ns", "cell", "gpu_memory"), 0)
-    return key, RingUpdate(about, status, list(entries), np.zeros((0, ring.RECORD_WORDS), np.int64), 0, 0, 0)
+    return key, RingUpdate(
+        about, status, list(entries), np.zeros((0, layout.RECORD_WORDS), np.int64), 0, 0, 0
+    )
 
 
 def test_a_peer_with_only_the_ticket_learns_nothing_and_starts_nothing(hosts):
@@ -187,7 +190,7 @@ def test_a_limited_host_that_restarts_first_joins_the_next_attempt(hosts, puppet
     for rank in range(2):
         Path(f"home{rank}").mkdir()
         monkeypatch.setenv("HOME", str(Path(f"home{rank}").absolute()))
-        folder = jobs.create_job("test", "run", Settings(on_fault="report"))
+        folder = registry.create_job("test", kinds.LAUNCHED, Settings(on_fault="report"))
         both.append(Job(folder, puppets(folder.path, [rank], 2)))
         link.introduce(folder, hosts.store, rank, 2, threading.Event())
         both[-1].ranks[0].do("all_reduce(times=5)")

@@ -1,13 +1,13 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nbflight.notebook.folding import HOLD_S, Folder, Piece
+from nbflight.notebook.output.folding import HOLD_S, OutputFolder, Piece
 
 START = 1000.0
 
 
 def folder_of(*outputs):
-    folder = Folder()
+    folder = OutputFolder()
     for rank, lines in enumerate(outputs):
         for line in lines:
             folder.add(rank, Piece("line", line, line, START))

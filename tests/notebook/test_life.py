@@ -9,8 +9,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from nbflight.notebook import devices
-from nbflight.notebook.syntax import numbers
+from nbflight.notebook.kernels import devices
+from nbflight.notebook.magics.syntax import numbers
 from tests.support.kernel import REPOSITORY, Notebook
 from tests.support.waiting import wait_for
 

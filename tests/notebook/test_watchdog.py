@@ -8,10 +8,11 @@ from contextlib import contextmanager
 import pytest
 
 import nbflight
-from nbflight.monitor.client import Client
-from nbflight.monitor.jobs import create_job
-from nbflight.monitor.probes import find_py_spy
-from nbflight.settings import Settings
+from nbflight.job import kinds
+from nbflight.job.client import Client
+from nbflight.job.registry import create_job
+from nbflight.job.settings import Settings
+from nbflight.monitor.local.probes import find_py_spy
 from tests.monitor.support import Job, monitors, restart_monitor
 from tests.support.hangs import wait_for_finding
 from tests.support.kernel import Notebook
@@ -143,7 +144,7 @@ active[0].status.publish(abort={"epoch": 10**6})  # No rank leaves out the phase
 
 
 def test_commands_do_not_fall_back_to_the_ranks_when_an_attached_job_has_ended(ranks, job):
-    other, before = create_job("other.py", "run", Settings(), 1), job.client.status()["abort"]
+    other, before = create_job("other.py", kinds.LAUNCHED, Settings(), 1), job.client.status()["abort"]
     ranks.run(f"%flight attach {other.id}")
     Client(other).stop()
 

@@ -9,11 +9,11 @@ import pytest
 import torch
 
 import nbflight
-from nbflight.rank.pytorch import functional
-from nbflight.rank.pytorch.calls import OPERATORS
+from nbflight.protocol.states import OpState
 from nbflight.rank.pytorch.private import c10d
-from nbflight.recording.ring_reader import RingReader
-from nbflight.recording.states import OpState
+from nbflight.rank.pytorch.tap import functional
+from nbflight.rank.pytorch.tap.calls import OPERATORS
+from nbflight.recording.ring.reader import RingReader
 from tests.support.hangs import hang_and_abort
 from tests.support.scripts import START, Scripts
 from tests.support.waiting import wait_for

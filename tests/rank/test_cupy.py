@@ -3,7 +3,7 @@ from importlib.util import find_spec
 import pytest
 
 import nbflight
-from nbflight.recording.states import OpState
+from nbflight.protocol.states import OpState
 from tests.conftest import needs_gpu
 from tests.launch.support import free_port
 from tests.support.hangs import wait_for_finding

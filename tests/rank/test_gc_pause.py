@@ -2,7 +2,7 @@ import gc
 import threading
 from operator import methodcaller
 
-from nbflight.rank.gc_pause import GcPause
+from nbflight.rank.watchdog.gc_pause import GcPause
 
 
 def beats(pause, count, stalled=True):

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from nbflight.rank.line_trap import LineTrap, loops_back_to
+from nbflight.rank.stop.line_trap import LineTrap, loops_back_to
 
 LOOPS = {
     "one_line": "while True: step(); after()",

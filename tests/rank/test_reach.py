@@ -7,9 +7,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from nbflight.rank.pytorch import reach
-from nbflight.rank.pytorch.inventory import names_of_tensors
-from nbflight.rank.pytorch.reach import Reach
+from nbflight.rank.pytorch.recovery import reach
+from nbflight.rank.pytorch.recovery.inventory import names_of_tensors
+from nbflight.rank.pytorch.recovery.reach import Reach
 
 
 class Slotted:

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from nbflight.rank.repair_plan import Copy, plan_catch_up, plan_helpers, plan_model
+from nbflight.rank.abort.repair_plan import Copy, plan_catch_up, plan_helpers, plan_model
 
 
 def replicas(*rows):

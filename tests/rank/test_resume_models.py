@@ -262,7 +262,7 @@ def test_tensors_that_do_not_fit_are_named(ranks, backend):
         """
         %%ranks
         from unittest import mock
-        limit = mock.patch("nbflight.rank.host_memory.free_bytes", lambda: 3 << 26)
+        limit = mock.patch("nbflight.rank.abort.host_memory.free_bytes", lambda: 3 << 26)
         small, large = torch.ones(9, device=device), torch.ones(1 << 25, device=device)
         x = torch.ones(1, device=device)
         small.add_(0), limit.start()

@@ -3,7 +3,7 @@
 import pytest
 
 import nbflight
-from nbflight.recording.states import OpState
+from nbflight.protocol.states import OpState
 from tests.conftest import needs_gpu
 from tests.support.hangs import hang_and_abort
 from tests.support.kernel import Notebook

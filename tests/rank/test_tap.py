@@ -1,8 +1,8 @@
 import pytest
 
 import nbflight
+from nbflight.protocol.states import OpFlag, OpState
 from nbflight.recording.model import NONE
-from nbflight.recording.states import OpFlag, OpState
 from tests.support.hangs import hang_and_abort
 from tests.support.waiting import wait_for
 

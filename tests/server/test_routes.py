@@ -7,10 +7,11 @@ import pytest
 
 from nbflight import load
 from nbflight.formats import nbflight_file
-from nbflight.monitor.client import Client
-from nbflight.monitor.jobs import create_job
+from nbflight.job import kinds
+from nbflight.job.client import Client
+from nbflight.job.registry import create_job
+from nbflight.job.settings import Settings
 from nbflight.server.routes import ROUTES
-from nbflight.settings import Settings
 from tests.support.jupyter import jupyter_server, suspended_monitor
 from tests.support.synthetic import synthetic_recording
 
@@ -46,7 +47,7 @@ def server(tmp_path_factory):
 
 @pytest.fixture
 def job(tmp_path):
-    folder = create_job("train.py", "run", Settings(dump_prefix=f"{tmp_path}/"), world_size=2)
+    folder = create_job("train.py", kinds.LAUNCHED, Settings(dump_prefix=f"{tmp_path}/"), world_size=2)
     yield folder
     Client(folder).stop()
 

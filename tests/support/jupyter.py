@@ -15,7 +15,7 @@ from pathlib import Path
 
 import psutil
 
-from nbflight.monitor.client import Client
+from nbflight.job.client import Client
 from tests.support.waiting import wait_for
 
 PREBUILT = Path(__file__).parents[2] / "labextension" / "prebuilt"

@@ -20,8 +20,8 @@ from queue import Empty
 from jupyter_client import KernelManager
 from jupyter_client.kernelspec import KernelSpec
 
-from nbflight.monitor.client import Client
-from nbflight.monitor.jobs import list_jobs
+from nbflight.job.client import Client
+from nbflight.job.registry import list_jobs
 from tests.support.waiting import wait_for
 
 REPOSITORY = Path(__file__).resolve().parents[2]

@@ -6,8 +6,8 @@ import sys
 import textwrap
 from pathlib import Path
 
-from nbflight.monitor.client import Client
-from nbflight.monitor.jobs import list_jobs
+from nbflight.job.client import Client
+from nbflight.job.registry import list_jobs
 from nbflight.rank.environment import sharing_environment
 from tests.support.waiting import wait_for
 

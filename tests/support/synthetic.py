@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from nbflight.protocol.states import OpFlag, OpState, RankState
 from nbflight.recording.model import (
     NONE,
     OPERATION,
@@ -17,7 +18,6 @@ from nbflight.recording.model import (
     Recording,
     Signature,
 )
-from nbflight.recording.states import OpFlag, OpState, RankState
 
 START_NS = 1_750_000_000 * 10**9
 MS = 10**6

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from nbflight.diagnosis import diagnose
+from nbflight.diagnosis.verdict import diagnose
 from nbflight.errors import FlightError
 from nbflight.recording.rewind import rewind, time_span
 from nbflight.view import catalog, feed

@@ -8,8 +8,8 @@ import time
 from typing import Any
 
 from nbflight.errors import Aborted, FlightError
-from nbflight.rank import cuda_driver
-from nbflight.rank.abort import together
+from nbflight.rank.abort.aborter import together
+from nbflight.rank.cuda import driver
 from nbflight.rank.recorder import Counted
 from nbflight.rank.session import Library, Session
 from nbflight.recording.model import Group
@@ -52,7 +52,7 @@ class Member:
             noted = tuple(note[-1] for note in self._notes("member"))
             is_world = (self.index, self.size) == (session.rank, session.world_size)
             self._ranks = noted if len(noted) == self.size else tuple(range(self.size)) if is_world else ()
-            session.use_gpu(cuda_driver.gpu(self.device))
+            session.use_gpu(driver.gpu(self.device))
         if self._counted is None and self._ranks:
             self._counted = session.count(Group(self.name, "", self._ranks, "cupy"))
         return self._counted

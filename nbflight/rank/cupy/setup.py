@@ -9,8 +9,8 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from nbflight.rank import cuda_driver
 from nbflight.rank import session as sessions
+from nbflight.rank.cuda import driver
 from nbflight.rank.cupy import calls
 from nbflight.rank.cupy.communicator import Communicator
 from nbflight.rank.cupy.library import CupyLibrary, Member
@@ -112,7 +112,7 @@ class Setup:
             counted = member.counted()
             if counted is None or "stream" not in named:
                 return None
-            if session.tracker.is_capturing(cuda_driver.gpu(member.device), named["stream"]):
+            if session.tracker.is_capturing(driver.gpu(member.device), named["stream"]):
                 return None
             signature, channel, written = calls.read(op, named, counted.group.ranks, session.rank)
             earlier = (
@@ -145,7 +145,7 @@ class Setup:
         batch.operations.clear()
         batch.joins = []
         launches = [
-            (session, session.guarded(session.tracker.begin, first, cuda_driver.gpu(device), stream, rest))
+            (session, session.guarded(session.tracker.begin, first, driver.gpu(device), stream, rest))
             for (session, device, stream), (first, *rest) in issued
         ]
         try:

@@ -14,9 +14,11 @@ import torch.distributed as dist
 
 from nbflight.rank import session as sessions
 from nbflight.rank.patches import Patches
-from nbflight.rank.pytorch import groups, subgroups, tap
+from nbflight.rank.pytorch import subgroups
+from nbflight.rank.pytorch.backends import groups
 from nbflight.rank.pytorch.private import backends, c10d
 from nbflight.rank.pytorch.store import Meetings
+from nbflight.rank.pytorch.tap import kernels
 from nbflight.rank.pytorch.world import World
 from nbflight.rank.recorder import FAILED, Operation, warn_once
 from nbflight.rank.session import Opener
@@ -42,11 +44,11 @@ class Setup:
         # Groups that were rebuilt work only through the tap.
         if not any(group.boxed_target or group.aborted for group in groups.watched.values()):
             forget_world()
-            tap.uninstall()
+            kernels.uninstall()
 
     def adopt_world(self) -> None:
         """Record a world that was made before."""
-        if dist.is_initialized() and tap.world is None and dist.get_backend() != "fake":
+        if dist.is_initialized() and kernels.world is None and dist.get_backend() != "fake":
             if dist.get_backend() == "mpi":
                 _leave_unrecorded(_MPI)
                 return
@@ -58,15 +60,15 @@ class Setup:
 
     def _open_world(self, address: str, rank: int, world_size: int) -> World | None:
         try:
-            if tap.world is not None:  # The last init_process_group failed.
-                tap.world.destroy()
-                tap.world = None
+            if kernels.world is not None:  # The last init_process_group failed.
+                kernels.world.destroy()
+                kernels.world = None
             if session := self._open_session(address, rank, world_size):
-                tap.install()
-                tap.world = World(session)
+                kernels.install()
+                kernels.world = World(session)
         except Exception as error:
             _leave_unrecorded(f"the world of rank {rank} ({error})")
-        return tap.world
+        return kernels.world
 
     def _begin_init(self, address: str, rank: int, world_size: int, timeout: Any) -> None:
         if world := self._open_world(address, rank, world_size):
@@ -83,8 +85,8 @@ class Setup:
             raise
 
     def _end_init(self, *state: int) -> None:
-        if self._initialising is not None and tap.world is not None:
-            tap.world.session.recorder.finish(self._initialising, *state)
+        if self._initialising is not None and kernels.world is not None:
+            kernels.world.session.recorder.finish(self._initialising, *state)
         self._initialising = None
 
     def _rendezvous(self, original: Any) -> Any:
@@ -109,7 +111,7 @@ class Setup:
             is_world = not ranks and not dist.is_initialized() and backend not in ("fake", "mpi")
             if is_world and self._initialising is None:
                 self._begin_init(_address_of(store), rank, size, options.get("timeout"))
-            world, name = tap.world, rest[0] if rest else options.get("group_name", "")
+            world, name = kernels.world, rest[0] if rest else options.get("group_name", "")
             if world is None or world.session.closed.is_set():
                 return make()
             if not (ranks or is_world):
@@ -136,11 +138,11 @@ class Setup:
     def _set_world(self, original: Any) -> Any:
         def set_world(group: Any) -> None:
             original(group)
-            if group is None and tap.world is not None:
-                tap.world.destroy()
+            if group is None and kernels.world is not None:
+                kernels.world.destroy()
                 forget_world()
-            elif tap.world is not None:
-                tap.world.session.guarded(tap.world.watch_new_world, group)
+            elif kernels.world is not None:
+                kernels.world.session.guarded(kernels.world.watch_new_world, group)
 
         return set_world
 
@@ -148,7 +150,7 @@ class Setup:
         parameters = inspect.signature(original)
 
         def new_group(*arguments: Any, **options: Any) -> Any:
-            world = tap.world
+            world = kernels.world
             if world is None or not dist.is_initialized():
                 return original(*arguments, **options)
             given = parameters.bind(*arguments, **options).arguments
@@ -164,15 +166,15 @@ def _leave_unrecorded(subject: str) -> None:
 
 
 def forget_world() -> None:
-    tap.world = None
+    kernels.world = None
     for group in list(groups.watched.values()):
         group.forget()
 
 
 def _forget_in_child() -> None:
     # The groups are kept, since destroying one whose threads stayed in the parent would hang.
-    _parents_groups.append((tap.world, dict(groups.watched)))
-    tap.world = None
+    _parents_groups.append((kernels.world, dict(groups.watched)))
+    kernels.world = None
     groups.watched.clear()
 
 
@@ -212,12 +214,12 @@ def _address_of(store: Any) -> str:
 def _link_hosts(world: World, store: Any) -> None:
     session = world.session
     if (
-        session.in_notebook
+        session.role.follows_notebook
         or os.environ.get("LOCAL_WORLD_SIZE") == str(session.world_size)
         or session.world_size == 1
     ):
         return
-    from nbflight.monitor.link import introduce  # Most jobs never need it.
+    from nbflight.job.link import introduce  # Most jobs never need it.
 
     # A client of its own, since a store's client serves one call at a time.
     with suppress(RuntimeError):

@@ -83,7 +83,7 @@ class Meetings:
         session = self._session
         prefix = f"met/{session.epoch}/{purpose}/"
         self._store.set(f"{prefix}{session.rank}", word)
-        if session.takes_over or everyone:
+        if session.role.handles_errors or everyone:
             expected = [rank for rank in ranks if everyone or self._store.check([f"recorded/{rank}"])]
             wait_for_keys(session, self._store, [f"{prefix}{rank}" for rank in expected], timeout)
 

@@ -14,7 +14,7 @@ from nbflight.rank.recorder import FAILED, Operation
 from nbflight.recording.backends import traits
 
 if TYPE_CHECKING:
-    from nbflight.rank.pytorch.groups import WatchedGroup
+    from nbflight.rank.pytorch.backends.groups import WatchedGroup
     from nbflight.rank.pytorch.world import World
 
 
@@ -47,7 +47,7 @@ def joining(
     with ExitStack() as after:
         if splits and not gpu_backend.on_host and name.isdigit():
             world.meetings.meet(f"split/{name}", range(world.session.world_size), creation.timeout)
-        elif splits and world.session.in_notebook:
+        elif splits and world.session.role.follows_notebook:
             # On Gloo only the outsiders would split, and with local synchronization only the members.
             # Either hangs for good, and it was not the user who bound the world.
             patches = Patches()

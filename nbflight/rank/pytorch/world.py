@@ -15,17 +15,18 @@ from typing import Any
 import torch
 
 from nbflight.rank import patches, stacks
-from nbflight.rank.abort import Aborter, together
+from nbflight.rank.abort.aborter import Aborter, together
 from nbflight.rank.environment import ERROR_HANDLING_OFF, abortable_environment, environment
-from nbflight.rank.pytorch import gloo_sockets, graphs, groups, tap
-from nbflight.rank.pytorch.backend import WatchedBackend
-from nbflight.rank.pytorch.cuda_lane import CudaLane
-from nbflight.rank.pytorch.groups import WatchedGroup
+from nbflight.rank.pytorch.backends import gloo_sockets, graphs, groups
+from nbflight.rank.pytorch.backends.backend import WatchedBackend
+from nbflight.rank.pytorch.backends.groups import WatchedGroup
 from nbflight.rank.pytorch.private import backends, c10d, models
-from nbflight.rank.pytorch.recovery import Recovery
-from nbflight.rank.pytorch.size_board import SizeBoard
+from nbflight.rank.pytorch.recovery.recovery import Recovery
 from nbflight.rank.pytorch.store import AbortableStore, Meetings
-from nbflight.rank.pytorch.works import Works
+from nbflight.rank.pytorch.tap import kernels
+from nbflight.rank.pytorch.tap.cuda_lane import CudaLane
+from nbflight.rank.pytorch.tap.size_board import SizeBoard
+from nbflight.rank.pytorch.tap.works import Works
 from nbflight.rank.recorder import FAILED, Channel, Counted, Operation
 from nbflight.rank.session import Library, Session
 from nbflight.recording.model import SETUP, UNABORTABLE, UNRECORDED, Group, Signature
@@ -58,7 +59,7 @@ class World(Library):
         self._limited: dict[Any, weakref.ref[Any]] = {}  # Subgroups that have a limit, by its key.
         if not session.libraries:
             session.limits.end_all()  # Those of the world before.
-        if session.takes_over and session.folder.kind != "run":  # There an abort ends the job.
+        if session.role.handles_errors and session.folder.kind.survives_abort:
             os.environ.update(abortable_environment())
         session.libraries = [*session.libraries, self]
         session.describe(library=_versions())
@@ -145,14 +146,14 @@ class World(Library):
 
     def abortable(self, store: Any) -> Any:
         # PyTorch's own watchdog threads use the store, and must not come to need the GIL for it.
-        if not self.session.takes_over:
+        if not self.session.role.handles_errors:
             return store
         self._stores.append(AbortableStore(self.session, store))
         return self._stores[-1]
 
     def making_groups(self) -> AbstractContextManager[None]:
         """NCCL groups read their error handling from the environment when they are made."""
-        return environment(ERROR_HANDLING_OFF if self.session.takes_over else {})
+        return environment(ERROR_HANDLING_OFF if self.session.role.handles_errors else {})
 
     def poll(self) -> None:
         self.works.poll()
@@ -175,7 +176,9 @@ class World(Library):
             self.session.report_error(f"Timeout in group {group.name} ({backend.name})", breaks_group=True)
 
     def _pytorch_aborts(self) -> bool:
-        return not self.session.takes_over and os.environ.get("TORCH_NCCL_ASYNC_ERROR_HANDLING") != "0"
+        return (
+            not self.session.role.handles_errors and os.environ.get("TORCH_NCCL_ASYNC_ERROR_HANDLING") != "0"
+        )
 
     def _fail_open(self, counted: Counted) -> None:
         """Before PyTorch aborts the communicator, after which they would look completed."""
@@ -204,7 +207,7 @@ class World(Library):
         self.recovery.rescue(has_other_device=self.works.has_queued)
 
     def cut(self) -> None:
-        tap.forward_undispatched()
+        kernels.forward_undispatched()
         everything = self.all_groups()
         live = [backend for group in everything if not group.aborted for backend in group.backends.values()]
         cuts = [backend.abort for backend in live if not backend.traits.on_host]

@@ -1,0 +1,185 @@
+"""The rule for ``missing``: ranks wait in an operation that another has not issued."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection
+
+import numpy as np
+
+from nbflight.diagnosis.analysis.conditions import SKEW_NS
+from nbflight.diagnosis.analysis.matching import Call, Matching
+from nbflight.diagnosis.analysis.purpose import is_loading
+from nbflight.diagnosis.analysis.wait_graph import Block, WaitGraph
+from nbflight.diagnosis.findings import Finding
+from nbflight.diagnosis.rules.phrases import (
+    at,
+    by_place,
+    callers,
+    finding_about,
+    locations,
+    on_group,
+    operation,
+    other_waits,
+    purpose_of,
+    wait_verb,
+    whereabouts,
+)
+from nbflight.protocol.states import OpState, RankState
+from nbflight.recording.labels import operation_label, place
+from nbflight.recording.model import NONE, Rank
+from nbflight.text.phrases import duration, rank_list, ranks_do
+
+_ADVICE = (
+    "Every rank of a group must make the same calls. Look for a branch on the rank, a loop or loader that "
+    "is shorter on some ranks, or an exception that was caught."
+)
+_ADVICE_BY_OP = {
+    "send": "Every send needs a recv on the other rank, with the same group and tag.",
+    "recv": "Every recv needs a send on the other rank, with the same group and tag.",
+    "new_group": "Every rank must call new_group for every group, also where it is not a member.",
+    "split_group": "Every rank of the parent group must call split_group, or make the device mesh.",
+    "init_process_group": "Check that every rank is started, with the same address, port and world size, "
+    "and that nothing holds it up before init_process_group.",
+}
+_LOADING = (
+    "It is waiting for its DataLoader. Look in the dataset for a read that hangs: num_workers=0 shows the "
+    "line, and the loader's `timeout` makes it an error."
+)
+
+
+def find_missing(graph: WaitGraph, explained: Collection[int]) -> list[tuple[Block, Finding]]:
+    """One finding for each operation that is the first that some ranks left out."""
+    culprits = defaultdict(list)
+    for rank, blocks in graph.needing.items():
+        if rank in graph.blocked or rank in explained or rank in graph.conditions.victims:
+            continue
+        due = [block for block in blocks if _is_absent(rank, block) and is_overdue(graph, block, rank)]
+        if due:
+            block = first_left_out(graph.meetings, rank, due)
+            culprits[block, is_proven(graph, block, rank)].append(rank)
+    return [(block, _finding(graph, block, ranks, proven)) for (block, proven), ranks in culprits.items()]
+
+
+def _is_absent(rank: int, block: Block) -> bool:
+    return bool(block.absent) and rank not in block.meeting.calls
+
+
+def is_proven(graph: WaitGraph, block: Block, rank: int) -> bool:
+    binding = block.binding
+    if not binding or graph.conditions.is_timeless:
+        return False
+    return block.timed_out or graph.conditions.has_finished(rank, binding[0])
+
+
+def is_overdue(graph: WaitGraph, block: Block, rank: int) -> bool:
+    conditions = graph.conditions
+    if conditions.is_timeless or block.timed_out:
+        return True
+    # A rank that the launcher tore down is late only if it was late before that.
+    is_torn_down = rank in conditions.gone and rank not in conditions.in_state[RankState.EXITED]
+    if is_proven(graph, block, rank) and not is_torn_down:
+        return block.age_ns >= SKEW_NS or any(call.state == OpState.FAILED for call in block.calls)
+    if not block.is_ripe:
+        return False
+    own = graph.meetings.of_rank(rank)
+    # A rank that has just come out of a long wait of its own needs time to catch up.
+    released = own["ended_ns"][own["ended_ns"] - own["issued_ns"] >= graph.settled_ns].max(initial=0)
+    return bool(block.since_ns + block.age_ns - released >= conditions.stall_ns)
+
+
+def first_left_out(meetings: Matching, rank: int, blocks: list[Block]) -> Block:
+    """Programs loop, so it is on the group that came next the last time that the rank was here."""
+    own = meetings.of_rank(rank)
+    expected = NONE
+    if len(blocks) > 1 and len(own):
+        same = np.flatnonzero((own["group"] == own["group"][-1]) & (own["stack"] == own["stack"][-1]))
+        expected = own["group"][same[-2] + 1] if len(same) > 1 else NONE
+    return min(
+        blocks,
+        key=lambda block: (
+            block.meeting.channel.group != expected,
+            not block.meeting.is_exact,
+            block.since_ns,
+        ),
+    )
+
+
+def left_out(graph: WaitGraph, block: Block) -> str:
+    """The call that the absent ranks should have made."""
+    meetings, call = graph.meetings, block.calls[0]
+    signature = meetings.signature(call)
+    if not block.meeting.is_p2p:
+        return operation(meetings, call)
+    reply = signature._replace(op="send" if signature.op == "recv" else "recv", peer=call.rank)
+    return operation_label(reply, call.seq if block.meeting.is_exact else 0) + on_group(meetings, call.group)
+
+
+def _finding(graph: WaitGraph, block: Block, culprits: list[int], proven: bool) -> Finding:
+    ranks = [graph.recording.ranks[rank] for rank in sorted(culprits)]
+    is_final = proven or graph.conditions.is_timeless
+    ago = duration(block.age_ns)
+    who, there, doing = rank_list(culprits), at(graph.meetings, block.calls), _doing(ranks)
+    if len(block.meeting.calls) < len(culprits) and not block.meeting.is_p2p:
+        rest = f"{who} never did" if is_final else f"{who} have not for {ago}"
+        summary = (
+            f"only {rank_list(block.meeting.calls)} called {left_out(graph, block)}{there}; {rest}{doing}"
+        )
+    else:
+        verb = f"{who} never called" if is_final else f"{ranks_do(culprits, 'has', 'have')} not called"
+        summary = (
+            f"{verb} {left_out(graph, block)}{'' if is_final else f' for {ago}'}{doing}; "
+            f"{wait_verb(block.calls)} for {'it' if len(culprits) == 1 else 'them'}{there}"
+        )
+    finding = missing_from(graph, block, culprits, summary)
+    finding.proven = proven
+    busy = [rank for rank in ranks if rank.state not in (RankState.IDLE, RankState.EXITED)]
+    finding.locations += locations(by_place((rank.rank, rank.stack) for rank in busy))
+    finding.details[:0] = whereabouts(busy) or _last_seen(graph.meetings, culprits)
+    if busy and all(is_loading(rank.stack) for rank in busy):
+        finding.advice = _LOADING
+    if not is_final:
+        finding.advice = (
+            f"If it is only slow (saving, loading, compiling), this clears by itself. {finding.advice}"
+        )
+    return finding
+
+
+def _doing(ranks: list[Rank]) -> str:
+    is_, has = ("is", "has") if len(ranks) == 1 else ("are", "have")
+    states = {(rank.state, rank.cell) for rank in ranks}
+    if states == {(RankState.IDLE, ranks[0].cell)}:
+        return f" and {has} finished cell {ranks[0].cell}" if ranks[0].cell else f" and {is_} idle"
+    if {state for state, _ in states} == {RankState.EXITED}:
+        return f" and {has} exited"
+    places = by_place((rank.rank, rank.stack) for rank in ranks)
+    if len(places) != 1 or len(places[0][1]) < len(ranks):
+        return ""
+    is_past = ranks[0].ended or ranks[0].state in (RankState.DEAD, RankState.RAISED)
+    return f" and {('was' if len(ranks) == 1 else 'were') if is_past else is_} at {place(places[0][0])}"
+
+
+def _last_seen(meetings: Matching, culprits: list[int]) -> list[str]:
+    rows = [meetings.rank_starts[rank + 1] - 1 for rank in culprits if len(meetings.of_rank(rank))]
+    alike: dict[tuple[int, ...], list[Call]] = defaultdict(list)
+    for call in meetings.calls(np.array(rows, np.int64)):
+        alike[call.group, call.seq, call.signature].append(call)
+    return [
+        f"The last operation of {rank_list(call.rank for call in calls)} was "
+        f"{operation(meetings, calls[0])}{at(meetings, calls)}."
+        for calls in list(alike.values())[:3]
+    ]
+
+
+def missing_from(graph: WaitGraph, block: Block, culprits: list[int], summary: str) -> Finding:
+    finding = finding_about(graph.meetings, block.meeting, block.calls, "missing", culprits, summary)
+    finding.since_ns = block.since_ns
+    finding.waiting = sorted({*graph.waiting_for([*culprits, *block.ranks]), *block.ranks} - set(culprits))
+    finding.details = callers(graph.meetings, block.calls) + other_waits(graph, finding, [block])
+    if block.is_guess and culprits:
+        finding.details.append(
+            f"Nothing says which of {rank_list(culprits)} should take part: it may be just one."
+        )
+    purpose = purpose_of(graph.meetings, block.calls[0])
+    finding.advice = purpose.advice or _ADVICE_BY_OP.get(finding.op or "", _ADVICE)
+    return finding

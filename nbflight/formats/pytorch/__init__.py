@@ -1,0 +1,1 @@
+"""Reads and writes the dumps of PyTorch's own Flight Recorder."""

@@ -1,0 +1,108 @@
+"""Asks a job's monitor for things: one JSON request and one reply on each connection to its socket."""
+
+from __future__ import annotations
+
+import json
+import os
+import socket
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from nbflight.errors import FlightError
+from nbflight.job.dump_writers import deliver_now
+from nbflight.job.folder import SOCKET, JobFolder
+from nbflight.job.messages import AbortReport, JobStatus
+
+PATIENCE_S = 60.0
+_MAX_ADDRESS_BYTES = 100
+
+
+@contextmanager
+def socket_address(folder: JobFolder) -> Iterator[str]:
+    """A name for the monitor's socket that is short enough to be a Unix socket's address."""
+    path = str(folder.path / SOCKET)
+    descriptor = os.open(folder.path, os.O_RDONLY)
+    try:
+        yield path if len(os.fsencode(path)) < _MAX_ADDRESS_BYTES else f"/proc/self/fd/{descriptor}/{SOCKET}"
+    finally:
+        os.close(descriptor)
+
+
+def patience(folder: JobFolder, call: str) -> float:
+    """The longest that a monitor which works can take over a call."""
+    settings = folder.settings
+    extra = settings.rescue_wait + 2 * settings.abort_wait if call == "abort" else 0
+    return PATIENCE_S + 2 * settings.dump_deadline + extra
+
+
+class Client:
+    """Blocking and thread-safe. It waits for a monitor that is starting, and restarts a dead one."""
+
+    def __init__(self, folder: JobFolder, patience_s: float | None = None) -> None:
+        """``patience_s`` is for a caller that would rather have no answer than wait for one."""
+        self.folder = folder
+        self._patience_s = patience_s
+
+    def status(self, fresh: bool = False) -> JobStatus:
+        """With ``fresh``, the diagnosis covers every operation that was issued before this call."""
+        status: JobStatus = self.call("status", fresh=True) if fresh else self.call("status")
+        return status
+
+    def dump(self, path: str | os.PathLike[str] | None = None) -> str:
+        """Write all ranks to one file, and return its path."""
+        return str(self.call("dump", path=str(Path(path).expanduser().absolute()) if path else None))
+
+    def abort(self, reason: str = "the user asked for it") -> AbortReport:
+        """Returns when the abort is done, and raises if it failed. A call during an abort joins it."""
+        state: AbortReport = self.call("abort", reason=reason)
+        if state["error"]:
+            raise FlightError(f"the abort failed: {state['error']}")
+        return state
+
+    def view(self, query: dict[str, Any]) -> dict[str, Any]:
+        return dict(self.call("view", query=query))
+
+    def desync(self) -> str:
+        return str(self.call("desync"))
+
+    def mark(self, kind: str, text: str = "", number: int = 0) -> None:
+        self.call("mark", kind=kind, text=text, number=number)
+
+    def rank_ended(self, rank: int, returncode: int) -> None:
+        """Tell how a rank's process ended, which only its parent knows for sure."""
+        self.call("rank_ended", rank=rank, returncode=returncode)
+
+    def stop(self) -> None:
+        """End the monitor and remove the job's folder. Harmless when the job is over."""
+        deliver_now()
+        with suppress(FlightError):
+            self.call("stop")
+        self.folder.remove()
+
+    def call(self, call: str, **arguments: Any) -> Any:
+        request = json.dumps({"call": call, "arguments": arguments}).encode() + b"\n"
+        deadline = time.monotonic() + (self._patience_s or patience(self.folder, call))
+        while (reply := self._exchange(request, deadline)) is None:
+            if not (self.folder.running or self.folder.wait_until_restored()):
+                raise FlightError(f"job {self.folder.id} has ended")
+            if time.monotonic() > deadline:
+                raise FlightError(f"the monitor of job {self.folder.id} does not answer")
+            self.folder.ensure_monitor()
+            time.sleep(0.03)
+        if "error" in reply:
+            raise FlightError(reply["error"])
+        return reply["result"]
+
+    def _exchange(self, request: bytes, deadline: float) -> dict[str, Any] | None:
+        try:
+            with socket.socket(socket.AF_UNIX) as connection, socket_address(self.folder) as address:
+                connection.settimeout(max(deadline - time.monotonic(), 0.1))
+                connection.connect(address)
+                connection.sendall(request)
+                with connection.makefile("rb") as stream:
+                    return dict(json.loads(stream.readline()))
+        except (OSError, ValueError):
+            return None

@@ -1,0 +1,147 @@
+"""How the hosts of a job find each other. A host is the ranks that share a job folder.
+
+The outcome is a file in each folder that tells its monitor to be the hub, a relay, or a limited relay.
+Ranks import this module, so it needs neither NumPy nor ZeroMQ.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import socket
+import threading
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from nbflight.errors import FlightError
+from nbflight.job import user_key
+
+if TYPE_CHECKING:
+    from nbflight.job.folder import JobFolder
+
+LINK = "link.json"
+PORT = "port.json"  # Written by the hub once it listens, with its public key.
+LOOPBACK = ("localhost", "127.0.0.1", "::1")
+
+
+def from_environment() -> dict[str, Any]:
+    """The link that NBFLIGHT_MONITOR and NBFLIGHT_SECRET describe, or nothing."""
+    address, secret = os.environ.get("NBFLIGHT_MONITOR", "").strip(), user_key.from_environment()
+    if not address:
+        return {}
+    name, _, port = address.rpartition(":")
+    if not name or not port.isdecimal() or not 0 < int(port) < 65536:
+        raise FlightError(
+            f"NBFLIGHT_MONITOR={address!r} cannot be used: expected HOST:PORT, of rank 0's host"
+        )
+    if not secret:
+        raise FlightError(
+            f"NBFLIGHT_MONITOR needs NBFLIGHT_SECRET, of at least {user_key.MIN_SECRET} random characters"
+        )
+    return {"role": "by rank", "hosts": [name.strip("[]")], "port": int(port), "secret": secret}
+
+
+def wanted(folder: JobFolder, ranks: list[int]) -> dict[str, Any]:
+    """In the monitor: the link that it should have, given the ranks of its host."""
+    described = folder.read(LINK)
+    if described.get("role") != "by rank":
+        return described
+    return described | {"role": "hub" if 0 in ranks else "relay"} if ranks else {}
+
+
+def introduce(folder: JobFolder, store: Any, rank: int, world_size: int, stop: threading.Event) -> None:
+    """In each rank, once the world stands: link the monitors if the ranks do not all share one folder."""
+    if world_size < 2 or folder.read(LINK).get("role") == "by rank":
+        return
+    # torchrun's store outlives an attempt. So does the folder under `nbflight run`, but not otherwise.
+    attempt = "" if folder.kind.spans_attempts else os.environ.get("TORCHELASTIC_RESTART_COUNT", "")
+    keys = {name: f"nbflight/{attempt}/{name}" for name in ("folder", "heard", "elsewhere", "hub")}
+    try:
+        if rank == 0:
+            _invite(folder, store, keys, world_size, stop)
+        else:
+            _answer(folder, store, keys, stop)
+    except (RuntimeError, OSError):
+        return  # The store or the folder has gone, and so has the job.
+
+
+def _until(condition: Callable[[], Any], stop: threading.Event) -> bool:
+    pause_s = 0.01
+    while not condition():
+        if stop.wait(pause_s):
+            return False
+        pause_s = min(1.3 * pause_s, 2.0)
+    return True
+
+
+def _invite(
+    folder: JobFolder, store: Any, keys: dict[str, str], world_size: int, stop: threading.Event
+) -> None:
+    store.set(keys["folder"], folder.id)
+    elsewhere = [keys["elsewhere"]]
+    _until(lambda: store.check(elsewhere) or store.add(keys["heard"], 0) >= world_size - 1, stop)
+    if stop.is_set() or not store.check(elsewhere):
+        return
+    hub = folder.read(LINK)
+    if hub.get("role") != "hub":
+        # The store is open to anyone, so it gets only the ticket. The secret also needs the user's key.
+        ticket = os.urandom(32).hex()
+        secret, problem = _secret_for(ticket)
+        hub = {"role": "hub", "hosts": _hosts(socket.gethostname()), "port": 0}
+        hub |= {"ticket": ticket, "secret": secret, "problem": problem}
+        folder.write(LINK, hub)
+    if _until(lambda: folder.read(PORT), stop):
+        invitation = {"name": socket.gethostname(), "ticket": hub["ticket"], "check": _check(hub["secret"])}
+        store.set(keys["hub"], json.dumps(invitation | folder.read(PORT)))
+
+
+def _answer(folder: JobFolder, store: Any, keys: dict[str, str], stop: threading.Event) -> None:
+    if not _until(lambda: store.check([keys["folder"]]), stop):
+        return
+    if bytes(store.get(keys["folder"])).decode() == folder.id:
+        store.add(keys["heard"], 1)
+        return
+    store.set(keys["elsewhere"], "1")
+    if _until(lambda: store.check([keys["hub"]]), stop):
+        wanted = _accept(json.loads(store.get(keys["hub"])))
+        if wanted["ticket"] != folder.read(LINK).get("ticket"):
+            folder.write(LINK, wanted)
+
+
+def _accept(invitation: dict[str, Any]) -> dict[str, Any]:
+    """Anyone may have written the invitation. Only one made with this user's key gives a full link."""
+    ticket = str(invitation["ticket"])
+    secret, problem = _secret_for(ticket)
+    place = {"hosts": _hosts(str(invitation["name"])), "port": int(invitation["port"]), "ticket": ticket}
+    if _check(secret) == invitation["check"]:
+        return place | {"role": "relay", "secret": secret}
+    return place | {
+        "role": "limited",
+        "secret": ticket,
+        "hub_key": str(invitation["key"]),
+        "problem": problem,
+    }
+
+
+def _secret_for(ticket: str) -> tuple[str, str]:
+    """The job's secret. Without a key, one that no other host has, and the reason."""
+    try:
+        return user_key.derive("link", ticket), ""
+    except FlightError as error:
+        return os.urandom(32).hex(), str(error)
+
+
+def _check(secret: str) -> str:
+    return hashlib.sha256(f"nbflight check {secret}".encode()).hexdigest()
+
+
+def how_to_link_fully(wanted: dict[str, Any]) -> str:
+    problem = f"On this host, {wanted['problem']}. " if wanted.get("problem") else ""
+    return f"{problem}For a full link, give all hosts the same {user_key.PATH} or NBFLIGHT_SECRET."
+
+
+def _hosts(name: str) -> list[str]:
+    """MASTER_ADDR is known to be reachable, and is rank 0's host under torchrun and most other launchers."""
+    master = os.environ.get("MASTER_ADDR", "").strip("[]")
+    return [master] if master in LOOPBACK else list(dict.fromkeys(filter(None, (master, name))))

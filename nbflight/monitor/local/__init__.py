@@ -1,0 +1,1 @@
+"""The ranks on the monitor's own host: their rings, processes and pipes."""

@@ -1,0 +1,209 @@
+"""The monitor's end of the link: takes the relays' batches, and answers each with its wishes."""
+
+from __future__ import annotations
+
+import base64
+import json
+import os
+import queue
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import zmq
+from zmq.utils import z85
+
+from nbflight.errors import FlightError
+from nbflight.job import link
+from nbflight.monitor.head import Head
+from nbflight.monitor.local.host import Batch
+from nbflight.monitor.multihost import wire
+from nbflight.monitor.multihost.limited import check_ranges, only_operations
+from nbflight.monitor.server import reply_to
+from nbflight.monitor.tracker import Origin
+from nbflight.text.phrases import shorten
+
+_RELAYED_CALLS = ("status", "abort", "view", "desync", "mark", "seal")
+_GATHER_NS = 50_000_000
+_MAX_NAME = 64
+_FULL, _LIMITED = "full", "limited"
+
+
+class _Arrival(NamedTuple):
+    sender: bytes
+    header: wire.Header
+    batch: Batch | None
+    received_ns: int
+    is_limited: bool
+
+
+class Hub:
+    def __init__(self, wanted: dict[str, Any], head: Head) -> None:
+        self._head, self._watch = head, head.watch
+        self._session = os.urandom(8).hex()  # A relay that sees a new one tells everything again.
+        self._taken: dict[str, int] = {}  # The latest batch from each relay.
+        self._arrived: list[_Arrival] = []
+        self._replies: queue.SimpleQueue[list[bytes]] = queue.SimpleQueue()
+        self._closed = False
+        self._users = {wire.key_pair(wanted["secret"], "relay")[0]: _FULL}  # By their public keys.
+        if "ticket" in wanted:
+            self._users[wire.key_pair(wanted["ticket"], "relay")[0]] = _LIMITED
+        self._limited_warning = (
+            "Warning: another host does not have this host's key. Its operations are diagnosed here, without "
+            f"source lines, but its ranks cannot be aborted from here. {link.how_to_link_fully(wanted)}"
+        )
+        self._context: zmq.Context[Any] = zmq.Context()
+        # The gate is there before the port: without it ZeroMQ would admit any key.
+        self._gate = self._context.socket(zmq.REP)
+        self._gate.bind("inproc://zeromq.zap.01")
+        self._socket = wire.make_socket(self._context, zmq.ROUTER, wanted["secret"], "hub")
+        self._socket.curve_server, self._socket.zap_domain = True, b"nbflight"
+        self._socket.heartbeat_ivl, self._socket.heartbeat_timeout = 10_000, 60_000
+        self._listen(wanted)
+        threading.Thread(target=self._run, daemon=True).start()
+
+    def _listen(self, wanted: dict[str, Any]) -> None:
+        folder, name = self._watch.folder, wanted["hosts"][0]
+        # A restarted monitor takes the port that the relays know.
+        port = wanted["port"] or folder.read(link.PORT).get("port", 0)
+        local, anywhere = ("::1", "::") if ":" in name else ("127.0.0.1", "0.0.0.0")
+        try:
+            self._socket.bind(wire.endpoint(self._socket, local if name in link.LOOPBACK else anywhere, port))
+        except zmq.ZMQError as error:
+            self._context.destroy(0)
+            raise FlightError(
+                f"other hosts are not watched: port {port} cannot be opened ({error})"
+            ) from None
+        bound = self._socket.getsockopt_string(zmq.LAST_ENDPOINT)
+        key = wire.key_pair(wanted["secret"], "hub")[0].decode()
+        folder.write(link.PORT, {"port": int(bound.rpartition(":")[2]), "key": key})
+
+    def close(self) -> None:
+        self._closed = True
+
+    def _run(self) -> None:
+        poller = zmq.Poller()
+        for polled in (self._gate, self._socket):
+            poller.register(polled, zmq.POLLIN)
+        while not self._closed:
+            with self._warning_on_error():
+                ready = dict(poller.poll(2 if self._arrived else 100))
+                if self._gate in ready:
+                    self._admit(self._gate.recv_multipart())
+                if self._socket in ready:
+                    self._receive(self._socket.recv_multipart(copy=False))
+            with self._warning_on_error():
+                if self._is_time_to_take():
+                    self._take()
+                while not self._replies.empty():
+                    self._socket.send_multipart(self._replies.get())
+        self._context.destroy(0)
+
+    @contextmanager
+    def _warning_on_error(self, is_limited: bool = False) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            why = "it cannot be read" if is_limited else error  # An error can quote the sender.
+            self._say_once(f"Warning: a message from another host was dropped: {why}")
+
+    def _say_once(self, text: str) -> None:
+        with self._watch.changed:
+            if all(message["text"] != text for message in self._watch.journal.messages):
+                self._watch.journal.say(text)
+
+    def _admit(self, request: list[bytes]) -> None:
+        """ZeroMQ attaches the answer's user id to each message of that connection."""
+        version, number, *_, mechanism, key = request
+        user = self._users.get(z85.encode(key), "") if mechanism == b"CURVE" else ""
+        self._gate.send_multipart([version, number, b"200" if user else b"400", b"", user.encode(), b""])
+
+    def _receive(self, frames: list[zmq.Frame]) -> None:
+        received_ns, is_limited = time.time_ns(), frames[-1].get("User-Id") != _FULL
+        with self._warning_on_error(is_limited):
+            sender, version, kind, body, *rest = (frame.bytes for frame in frames)
+            if version != wire.VERSION:
+                self._say_once("Warning: another host runs another version of nbflight, and is not watched.")
+            elif kind != wire.CALL:
+                self._receive_batch(_Arrival(sender, wire.header(body), None, received_ns, is_limited), rest)
+            elif is_limited:
+                self._replies.put([sender, json.dumps({"error": "a limited link takes no calls"}).encode()])
+            else:
+                threading.Thread(target=self._serve, args=(sender, body), daemon=True).start()
+
+    def _receive_batch(self, arrival: _Arrival, frames: list[bytes]) -> None:
+        header = arrival.header
+        if arrival.is_limited:  # Names of its own keep it from passing for another host.
+            header = header._replace(folder=_LIMITED + header.folder, relay=_LIMITED + header.relay)
+        # A batch is sent until it is answered, so it can come twice, or late.
+        is_current = header.session == self._session_for(arrival.is_limited)
+        if is_current and header.number > self._taken.get(header.relay, 0):
+            if header.folder in {other.header.folder for other in self._arrived if other.batch}:
+                self._take()
+            batch = wire.unpack(frames)
+            arrival = arrival._replace(
+                batch=only_operations(batch, _LIMITED) if arrival.is_limited else batch
+            )
+            self._taken[header.relay] = header.number
+        self._arrived.append(arrival._replace(header=header))
+
+    def _session_for(self, is_limited: bool) -> str:
+        """A limited host cannot begin an attempt. So it sends its rings again when another host has."""
+        collector = self._watch.collector
+        return (
+            f"{self._session}-{collector.job.attempt}-{collector.world_size}" if is_limited else self._session
+        )
+
+    def _is_time_to_take(self) -> bool:
+        """Relays wait for their answers, so answering them together keeps them in step."""
+        if not self._arrived:
+            return False
+        waited_ns = time.time_ns() - self._arrived[0].received_ns
+        return len(self._arrived) >= len(self._watch.remotes) or not 0 <= waited_ns < _GATHER_NS
+
+    def _take(self) -> None:
+        watch, batches = self._watch, {}
+        arrived, self._arrived = self._arrived, []
+        with watch.changed:
+            for _, header, batch, _, is_limited in arrived:
+                if batch and is_limited:
+                    with self._warning_on_error(is_limited):
+                        self._take_limited(header, batch)
+                elif batch:
+                    origin = watch.remotes.setdefault(header.folder, Origin(header.host))
+                    origin.offset_ns, batches[origin] = header.offset_ns, batch
+            watch.take(batches)
+            wishes, messages = asdict(watch.wishes), list(watch.journal.messages)
+        for sender, header, _, received_ns, is_limited in arrived:
+            reply: dict[str, Any] = {"session": self._session_for(is_limited)}
+            if not is_limited:
+                reply |= {"wishes": wishes, "messages": [it for it in messages if it["n"] > header.heard]}
+            reply |= {"asked_ns": header.asked_ns, "received_ns": received_ns, "sent_ns": time.time_ns()}
+            self._socket.send_multipart([sender, json.dumps(reply).encode()])
+
+    def _take_limited(self, header: wire.Header, batch: Batch) -> None:
+        watch, world_size = self._watch, self._watch.collector.world_size
+        check_ranges(batch, world_size)
+        if header.folder not in watch.remotes:
+            if sum(origin.is_limited for origin in watch.remotes.values()) >= world_size:
+                return
+            watch.remotes[header.folder] = Origin(shorten(header.host, _MAX_NAME), is_limited=True)
+            self._say_once(self._limited_warning)
+        origin = watch.remotes[header.folder]
+        origin.offset_ns, batch.sampled = header.offset_ns, watch.wishes.sample
+        watch.take({origin: batch})
+
+    def _serve(self, sender: bytes, request: bytes) -> None:
+        self._replies.put([sender, reply_to(request, self._answer)])
+
+    def _answer(self, call: str, arguments: dict[str, Any]) -> Any:
+        if call == "dump":  # Another host never says where a file is written here. It gets a copy.
+            path = Path(self._head.dump())
+            return {"name": path.name, "content": base64.b64encode(path.read_bytes()).decode()}
+        if call not in _RELAYED_CALLS:
+            raise FlightError(f"{call!r} cannot be asked from another host")
+        return self._head.answer(call, arguments)

@@ -1,0 +1,150 @@
+"""The limited link, for a host that does not have the hub's key.
+
+Anyone who can reach PyTorch's store could be at either end. So it carries operations to the hub and nothing
+back, and the host's monitor goes on watching its own ranks.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from nbflight.formats.redaction import redact_detail, redact_stack
+from nbflight.job import link
+from nbflight.monitor.journal import Journal
+from nbflight.monitor.local.host import Batch, Host, LocalRank
+from nbflight.monitor.multihost.uplink import Uplink
+from nbflight.protocol.codec import from_json, to_json
+from nbflight.protocol.states import OpState, RankState
+from nbflight.recording.collector.rank_process import GONE, Health
+from nbflight.recording.model import LIMIT_ENDED, UNABORTABLE, UNRECORDED, Frame, Group, Signature
+from nbflight.recording.ring import layout
+from nbflight.recording.ring.reader import RingReader, RingUpdate
+
+_ABOUT = {"rank": int, "world_size": int, "host": str, "pid": int, "library": str, "device": str}
+_STATUS = {"since_ns": int, "cell": int, "gpu_memory": int, "progress": list[list[int]]}
+_MARKS = ("off", "graph", UNRECORDED, UNABORTABLE, LIMIT_ENDED)
+_CONDITIONS = ("gil", "stopped", GONE)
+
+
+class LimitedRelay(Uplink):
+    """It has readers of its own, since the host's are in use by the host's monitor."""
+
+    def __init__(
+        self, wanted: dict[str, Any], host: Host, journal: Journal, changed: threading.Condition
+    ) -> None:
+        self._readers: dict[LocalRank, RingReader] = {}
+        self._sent: dict[str, Health] = {}
+        super().__init__(wanted, host, journal, changed)
+        journal.say(
+            "Warning: this host does not have the key of rank 0's host. The whole job is diagnosed there, "
+            f"and commands here act on this host's ranks only. {link.how_to_link_fully(wanted)}"
+        )
+
+    def _read(self) -> Batch:
+        present, batch = set(self._host.ranks.values()), Batch()
+        for rank in present - self._readers.keys():
+            with suppress(OSError):  # Its folder has been deleted, and is about to be put back.
+                self._readers[rank] = RingReader(rank.reader.path)
+        for rank in sorted(self._readers, key=lambda rank: rank.order):
+            batch.updates.append((rank.key, self._readers[rank].poll()))
+            if rank.health != self._sent.get(rank.key):
+                batch.health[rank.key] = self._sent[rank.key] = rank.health
+        self._close(self._readers.keys() - present)
+        return only_operations(batch)
+
+    def _rewind(self) -> None:
+        self._close(list(self._readers))
+
+    def _close(self, ranks: Iterable[LocalRank]) -> None:
+        for rank in ranks:
+            self._readers.pop(rank).close()
+            self._sent.pop(rank.key, None)
+
+    def _obey(self, reply: dict[str, Any]) -> None:
+        """Nothing is taken from a hub that may be anyone."""
+
+
+def only_operations(batch: Batch, prefix: str = "") -> Batch:
+    """Operations, their lines, and the states of ranks: no source, variable, message or request.
+
+    The sender applies it to keep those in. The hub applies it to keep them out, and to check the types.
+    """
+    return Batch(
+        updates=[(prefix + key, _update(update)) for key, update in batch.updates],
+        health={prefix + key: _health(health) for key, health in batch.health.items()},
+    )
+
+
+def check_ranges(batch: Batch, world_size: int) -> None:
+    """Raises ValueError for numbers with which the job's dumps could not be read."""
+    for _, update in batch.updates:
+        members = [rank for _, entry in update.entries for rank in entry.get("ranks", ())]
+        counters = [issued for *_, issued in (update.status or {}).get("progress", ())]
+        counters += update.records[:, layout.SEQ].tolist()
+        states = (update.records[:, layout.STATE] & 0xFF).tolist()
+        for values, limit in ((members, world_size), (counters, 2**62), (states, len(OpState))):
+            if values and not 0 <= min(values) <= max(values) < limit:
+                raise ValueError("a number is out of range")
+
+
+def _update(update: RingUpdate) -> RingUpdate:
+    entries = [(from_json(position, int), _entry(entry)) for position, entry in update.entries]
+    return replace(
+        update,
+        about=update.about and _pick(update.about, _ABOUT),
+        status=update.status and _pick(update.status, _STATUS) | _state(update.status),
+        entries=[(position, entry) for position, entry in entries if entry],
+        lost=from_json(update.lost, int),
+    )
+
+
+def _pick(fields: dict[str, Any], hints: dict[str, Any]) -> dict[str, Any]:
+    return {name: from_json(fields[name], hint) for name, hint in hints.items()}
+
+
+def _state(fields: dict[str, Any]) -> dict[str, Any]:
+    state = RankState(fields["state"])
+    return {
+        "state": state,
+        "detail": redact_detail(state, fields["detail"]),
+        "stack": _stack(fields["stack"]),
+    }
+
+
+def _stack(frames: list[Any]) -> list[list[Any]]:
+    located = (Frame(str(file), from_json(line, int), str(function)) for file, line, function, _ in frames)
+    return list(map(list, redact_stack(tuple(located))))
+
+
+def _entry(entry: dict[str, Any]) -> dict[str, Any] | None:
+    kind = entry["type"]
+    if kind in ("group", "signature"):
+        hint = Group if kind == "group" else Signature
+        fields: Any = to_json(from_json(entry, hint), hint)
+        return {"type": kind, **fields}
+    if kind == "stack":
+        return {"type": kind, "frames": _stack(entry["frames"])}
+    if kind == "change":
+        return _pick(entry, {"type": str, "time_ns": int, "cell": int}) | _state(entry)
+    if kind == "mark" and entry["kind"] in _MARKS:
+        return _pick(entry, {"type": str, "time_ns": int, "kind": str, "number": int})
+    return None
+
+
+def _health(health: Health) -> Health:
+    since_ns, gpu_use, total = from_json(
+        [health.since_ns, health.gpu_use, health.gpu_memory_total], list[int]
+    )
+    return Health(
+        condition=health.condition if health.condition in _CONDITIONS else "",
+        since_ns=since_ns,
+        detail=redact_detail(RankState.DEAD, health.detail),
+        returncode=None if health.returncode is None else from_json(health.returncode, int),
+        stack=_stack(health.stack),
+        gpu_use=gpu_use,
+        gpu_memory_total=total,
+    )

@@ -1,0 +1,100 @@
+"""What relays and the hub send each other: JSON and arrays of integers, over ZeroMQ CURVE."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from dataclasses import asdict
+from typing import Any, NamedTuple
+
+import numpy as np
+import zmq
+from zmq.utils import z85
+
+from nbflight.errors import FlightError
+from nbflight.monitor.local.host import Batch
+from nbflight.protocol.codec import from_json
+from nbflight.recording.collector.rank_process import Health
+from nbflight.recording.ring import layout
+from nbflight.recording.ring.reader import RingUpdate
+
+VERSION = b"nbflight-2"
+BATCH, CALL = b"batch", b"call"
+MAX_MESSAGE_BYTES = 1 << 30
+
+
+class Header(NamedTuple):
+    """What a relay says of itself with each batch."""
+
+    folder: str
+    host: str
+    relay: str  # Differs from process to process.
+    session: str  # The hub that has had its earlier batches.
+    number: int
+    heard: int  # The hub's latest message that it has.
+    offset_ns: int
+    asked_ns: int
+
+
+def header(frame: bytes) -> Header:
+    return from_json(json.loads(frame), Header)
+
+
+def key_pair(secret: str, role: str) -> tuple[bytes, bytes]:
+    """Both sides derive both pairs, so only holders of the job's secret can play either."""
+    private = z85.encode(
+        hashlib.sha256(f"nbflight {role} {secret}".encode(errors="surrogateescape")).digest()
+    )
+    return zmq.curve_public(private), private
+
+
+def make_socket(context: zmq.Context[Any], kind: int, secret: str, role: str) -> zmq.Socket[bytes]:
+    if not zmq.has("curve"):
+        raise FlightError("this pyzmq was built without CURVE, so each host is watched on its own")
+    made: zmq.Socket[bytes] = context.socket(kind)
+    made.linger, made.maxmsgsize, made.ipv6 = 0, MAX_MESSAGE_BYTES, False
+    made.curve_publickey, made.curve_secretkey = key_pair(secret, role)
+    return made
+
+
+def endpoint(made: zmq.Socket[bytes], host: str, port: int) -> str:
+    made.ipv6 = ":" in host
+    return f"tcp://[{host}]:{port or '*'}" if ":" in host else f"tcp://{host}:{port or '*'}"
+
+
+def pack(batch: Batch) -> list[bytes]:
+    """The frames of a batch. Rings with nothing new but their heartbeats cost three integers and a key."""
+    updates = [update for _, update in batch.updates]
+    words = {
+        index: [update.about, update.status, update.entries, update.lost]
+        for index, update in enumerate(updates)
+        if update.about or update.status or update.entries
+    }
+    described = vars(batch) | {
+        "updates": [key for key, _ in batch.updates],
+        "words": words,
+        "health": {key: asdict(health) for key, health in batch.health.items()},
+    }
+    counts = np.array(
+        [(len(update.records), update.heartbeat_ns, update.watchdog_ns) for update in updates], "<i8"
+    )
+    return [
+        json.dumps(described).encode(),
+        counts.tobytes(),
+        b"".join(update.records.tobytes() for update in updates),
+    ]
+
+
+def unpack(frames: list[bytes]) -> Batch:
+    described = json.loads(frames[0])
+    counts = np.frombuffer(frames[1], "<i8").reshape(-1, 3).tolist()
+    records = np.frombuffer(frames[2], "<i8").reshape(-1, layout.RECORD_WORDS)
+    words, updates, start = described.pop("words"), [], 0
+    for index, (key, (count, *beats)) in enumerate(zip(described["updates"], counts, strict=True)):
+        about, status, entries, lost = words.get(str(index), (None, None, [], 0))
+        updates.append(
+            (key, RingUpdate(about, status, entries, records[start : start + count], lost, *beats))
+        )
+        start += count
+    health = {key: Health(**fields) for key, fields in described["health"].items()}
+    return Batch(**described | {"updates": updates, "health": health})

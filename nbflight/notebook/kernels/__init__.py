@@ -1,0 +1,1 @@
+"""Ranks as kernels of the notebook: starting them, running cells on them, and recovering them."""

@@ -1,0 +1,179 @@
+"""One method for each ``%flight`` command."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from IPython.display import display
+
+from nbflight.errors import FlightError
+from nbflight.job.client import Client
+from nbflight.job.registry import find_job
+from nbflight.job.settings import Settings, notebook_policy
+from nbflight.notebook.cells import Cell
+from nbflight.notebook.kernels import devices, recovery, transfer
+from nbflight.notebook.kernels.cell_run import CellRun
+from nbflight.notebook.kernels.job import NotebookJob
+from nbflight.notebook.kernels.supervisor import Supervisor
+from nbflight.notebook.magics.syntax import numbers
+from nbflight.notebook.output.printer import ASKED, abort_lines, shown_path, stuck_lines, stuck_ranks
+from nbflight.notebook.screen import Screen
+from nbflight.text.phrases import rank_list
+
+# How long idle ranks get to exit in order. Jupyter gives a kernel that shuts down only a few seconds.
+_PATIENCE_S, _HASTE_S = 15.0, 1.0
+
+
+class Commands:
+    def __init__(self, shell: Any, screen: Screen) -> None:
+        self._shell, self._screen = shell, screen
+        self._job: NotebookJob | None = None
+
+    def close(self, patience_s: float = _HASTE_S) -> None:
+        job, self._job = self._job, None
+        if job is not None:
+            job.stop(patience_s)
+
+    def start(
+        self,
+        count: int | None,
+        backend: str,
+        gpus: str | None,
+        stall_after: float | None,
+        timeout: float | None,
+    ) -> None:
+        if self._job is not None and self._job.running:
+            raise FlightError("the ranks are already started; `%flight stop` ends them and their variables")
+        self.close()
+        placement = devices.place(count, backend, gpus)
+        settings = Settings.from_environment()
+        settings = replace(
+            settings, on_timeout=notebook_policy(), stall_after=stall_after or settings.stall_after
+        )
+        self._job = job = NotebookJob(placement, settings, timeout)
+        try:
+            with Supervisor(job) as watch:
+                recovery.launch(watch, job.everyone)
+        except BaseException:
+            self.close()
+            raise
+        print(placement.describe())
+        self._screen.show(job.folder)
+
+    def stop(self) -> None:
+        own, folder = self._job, self._screen.current
+        if own is None or (folder is not None and folder.id != own.folder.id):
+            folder = folder or self._screen.job
+            self._screen.turn_from(folder)
+            print(f"Let go of job {folder.id}, which {'goes on running' if folder.running else 'has ended'}.")
+            if own is not None and own.running:
+                self._screen.turn_to(own.folder)
+                print("Commands now go to this notebook's ranks.")
+            return
+        was_running = own.running
+        self._screen.turn_from(own.folder)
+        self.close(_PATIENCE_S if was_running else _HASTE_S)
+        print(f"Stopped {rank_list(own.everyone)}." if was_running else "The ranks had already ended.")
+
+    def run_cell(self, wanted: str, code: str, cell: Cell) -> None:
+        job = self._ranks()
+        ranks = sorted(self._numbers(wanted)) if wanted else job.everyone
+        self._screen.turn_to(job.folder)
+        with Supervisor(job) as watch:
+            recovery.prepare(watch, ranks)
+            CellRun(watch, ranks, cell, self._shell).run(code)
+
+    def show(self) -> None:
+        self._screen.show(self._screen.job)
+
+    def attach(self, job: str | None) -> None:
+        folder = find_job(job)
+        if not folder.running:
+            raise FlightError(f"job {folder.id} has ended; `%flight replay {folder.path}` shows what it left")
+        print(f"Attached to job {folder.id}. status, why, dump and abort now go to it.")
+        self._screen.show(folder)
+
+    def status(self) -> None:
+        from nbflight.view import terminal
+
+        terminal.show(terminal.status_view(Client(self._screen.job).status()))
+
+    def why(self) -> None:
+        client = Client(self._screen.job)
+        print(client.status()["verdict"], client.desync(), sep="\n\n")
+
+    def dump(self, words: list[str]) -> None:
+        print(f"Dumped to {shown_path(Client(self._screen.job).dump(' '.join(words) or None))}")
+
+    def replay(self, words: list[str]) -> None:
+        from nbflight.formats.loading import load
+        from nbflight.notebook.widget import replay_widget
+
+        paths = [Path(word).expanduser() for word in words]
+        if not all(path.exists() for path in paths):  # Then it is one path with spaces in it.
+            paths = [Path(" ".join(words)).expanduser()]
+        display(replay_widget(load(*paths)))
+
+    def abort(self) -> None:
+        folder = self._screen.job
+        if self._job is not None and folder.id == self._job.folder.id:
+            with Supervisor(self._job) as watch:
+                recovery.abort_now(watch)
+            return
+        abort = Client(folder).abort(ASKED)
+        print("Aborted.", "\n".join(abort_lines(abort) + stuck_lines(stuck_ranks(abort))))
+
+    def restart(self, words: list[str]) -> None:
+        with Supervisor(self._ranks()) as watch:
+            recovery.restart(watch, self._numbers(" ".join(words)))
+
+    def repair(self, source: str) -> None:
+        job, rank = self._ranks(), self._one_rank(source)
+        with Supervisor(job) as watch:
+            recovery.prepare(watch, job.everyone)
+            replies = watch.call(job.everyone, "repair", source=rank)
+        lines = dict.fromkeys(line for reply in replies for line in reply.result)
+        if not lines:
+            raise FlightError("nothing was copied: no variable holds a DDP model on all of its ranks")
+        print("\n".join(lines))
+
+    def push(self, words: list[str]) -> None:
+        job = self._ranks()
+        with Supervisor(job) as watch:
+            recovery.prepare(watch, job.everyone)
+            watch.call(job.everyone, "unpack", transfer.pack(self._shell, _names(words)))
+
+    def pull(self, words: list[str], source: str | None) -> None:
+        job, names = self._ranks(), _names(words)
+        ranks = job.everyone if source is None else [self._one_rank(source)]
+        with Supervisor(job) as watch:
+            recovery.prepare(watch, ranks)
+            replies = watch.call(ranks, "pack", names=names)
+        pulled = [transfer.unpack(self._shell, reply.buffers) for reply in replies]
+        lists = {name: [values[name] for values in pulled] for name in names}
+        self._shell.push(lists if source is None else pulled[0])
+
+    def _ranks(self) -> NotebookJob:
+        if self._job is None:
+            raise FlightError("there are no ranks yet; start some with `%flight start -n 2`")
+        self._job.check_running()
+        return self._job
+
+    def _numbers(self, text: str) -> list[int]:
+        return numbers(text, len(self._ranks().everyone))
+
+    def _one_rank(self, text: str) -> int:
+        first, *others = self._numbers(text)
+        if others:
+            raise FlightError(f"--from takes one rank, not {text!r}")
+        return first
+
+
+def _names(words: list[str]) -> list[str]:
+    names = " ".join(words).replace(",", " ").split()
+    for name in names:
+        if not name.isidentifier():
+            raise FlightError(f"{name!r} is not the name of a variable; assign its value to one first")
+    return names

@@ -1,0 +1,90 @@
+"""``%flight`` and ``%%ranks``. What a command needs is imported when it is first used."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from IPython.core.magic import Magics, cell_magic, line_magic, magics_class
+
+from nbflight.errors import Aborted, FlightError
+from nbflight.notebook.cells import CellTracker
+from nbflight.notebook.magics.syntax import parse
+from nbflight.notebook.output.failures import concise
+from nbflight.notebook.own_groups import OwnGroups
+from nbflight.notebook.screen import Screen
+
+if TYPE_CHECKING:
+    from nbflight.notebook.magics.commands import Commands
+
+
+@magics_class
+class FlightMagics(Magics):
+    def __init__(self, shell: Any) -> None:
+        super().__init__(shell)
+        self._screen = Screen()
+        self._own_groups = OwnGroups(self._screen)
+        self._cells = CellTracker(shell, self._own_groups.begin_cell, self._own_groups.end_cell)
+
+    @cached_property
+    def _commands(self) -> Commands:
+        from nbflight.notebook.magics.commands import Commands
+
+        return Commands(self.shell, self._screen)
+
+    @line_magic
+    def flight(self, line: str) -> None:
+        """Run, watch and rescue a distributed job. ``%flight COMMAND --help`` says more.
+
+        ::
+
+            %flight start [-n N] [--backend auto|nccl|gloo] [--gpus 0,1] [--stall-after S] [--timeout S]
+            %flight                               show the live view again
+            %flight status                        each rank's state
+            %flight why                           which rank and which line is at fault
+            %flight dump [PATH]                   write all ranks to one file
+            %flight abort                         free every rank, keeping its variables
+            %flight restart RANK                  replace a rank that is dead or cannot be freed
+            %flight repair [--from RANK]          make DDP replicas equal again
+            %flight push NAME...                  copy variables to the ranks
+            %flight pull NAME... [--from RANK]    copy variables from the ranks
+            %flight attach [JOB]                  watch a job that is already running
+            %flight replay PATH                   show a dump
+            %flight stop                          end the ranks
+        """
+        with _concise_errors():
+            if arguments := parse(line):
+                options = vars(arguments)
+                getattr(self._commands, options.pop("command"))(**options)
+
+    @cell_magic
+    def ranks(self, line: str, cell: str) -> None:
+        """Run the cell on the ranks that ``%flight start`` started: on all, or on a list of them.
+
+        ``torch``, ``dist``, ``rank``, ``world_size`` and ``device`` are defined there, and variables
+        last from cell to cell. The cell ends when the ranks have, and fails if one of them fails.
+
+        ::
+
+            %%ranks 0,2-3
+            print(rank, device)
+        """
+        with _concise_errors():
+            self._commands.run_cell(line.partition("#")[0].strip(), cell, self._cells.current)
+
+    def close(self) -> None:
+        self._cells.close()
+        self._own_groups.close()
+        self._screen.close()
+        if "_commands" in vars(self):
+            self._commands.close()
+
+
+@contextmanager
+def _concise_errors() -> Iterator[None]:
+    try:
+        yield
+    except (FlightError, Aborted) as error:
+        raise concise(error) from None

@@ -1,0 +1,1 @@
+"""What passes between a rank and its monitor or notebook, typed once."""

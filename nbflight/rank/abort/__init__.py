@@ -1,0 +1,1 @@
+"""A rank's side of an abort, whatever its collective library."""

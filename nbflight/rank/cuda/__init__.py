@@ -1,0 +1,1 @@
+"""CUDA through its driver, for PyTorch and CuPy alike."""

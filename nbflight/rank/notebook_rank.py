@@ -1,0 +1,269 @@
+"""What a notebook asks of each rank kernel that it starts. All of it runs in the kernel's main thread."""
+
+from __future__ import annotations
+
+import gc
+import os
+import time
+from collections import Counter
+from collections.abc import Callable
+from datetime import timedelta
+from itertools import filterfalse
+from types import FrameType
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from nbflight.errors import FlightError
+from nbflight.job.folder import JobFolder
+from nbflight.job.kinds import NOTEBOOK_RANK
+from nbflight.masking.message import mask_keys
+from nbflight.masking.source import mask_cell
+from nbflight.protocol.states import RankState
+from nbflight.rank import autostart
+from nbflight.rank import session as sessions
+from nbflight.rank.cuda import driver
+from nbflight.rank.environment import environment
+from nbflight.rank.pytorch.private import backends, c10d, models
+from nbflight.rank.pytorch.recovery.repair import Repair, gather_states
+from nbflight.rank.pytorch.tap import kernels
+from nbflight.rank.pytorch.world import World
+from nbflight.rank.recorder import COLLECTIVES
+from nbflight.rank.session import Session
+from nbflight.rank.stacks import MAX_TEXT
+from nbflight.rank.stop.stopper import Stopper
+
+
+def join(
+    job_path: str,
+    rank: int,
+    world_size: int,
+    backend: str,
+    gpu: int | None,
+    namespace: dict[str, Any],
+    epoch: int = 0,
+    timeout: float | None = None,
+) -> None:
+    """With ``epoch`` above 0 it takes the place of a lost rank, and meets the others in ``recover``."""
+    folder = JobFolder(job_path)
+    try:
+        session = Session(folder, rank, world_size, NOTEBOOK_RANK)
+    except OSError as error:
+        raise FlightError(
+            f"rank {rank} cannot keep its ring in {folder.path} ({error.strerror}); set NBFLIGHT_DIR"
+        ) from None
+    session.namespace, session.epoch = namespace, epoch
+    session.stopper = Stopper(session, finish_cell)
+    sizes = dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(world_size))
+    os.environ.update(sizes, RANK=str(rank), LOCAL_RANK=str(rank if gpu is None else gpu))
+    autostart.record()
+    device = torch.device("cpu") if gpu is None else torch.device("cuda", gpu)
+    try:
+        _make_world(session, backend, device, None if timeout is None else timedelta(seconds=timeout))
+    except Exception as error:
+        where = f"rank {rank}" if gpu is None else f"rank {rank} on GPU {gpu}"
+        raise FlightError(
+            f"{where} could not join the {backend} group: {str(error).strip().splitlines()[0]}"
+        ) from None
+    namespace.update(torch=torch, dist=dist, rank=rank, world_size=world_size, device=device)
+    session.end_cell(None)
+
+
+def _make_world(session: Session, backend: str, device: torch.device, timeout: timedelta | None) -> None:
+    bound = device if backend == "nccl" else None
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+        torch.zeros(1, device=device)
+        session.use_gpu(driver.gpu(device.index))
+    # A file, so that the store opens no port and outlives any one rank.
+    store = dist.FileStore(str(session.folder.path / "store"), -1)
+    store.set_timeout(timeout or backends.default_timeout(backend))
+    options: dict[str, Any] = {
+        "store": store,
+        "rank": session.rank,
+        "world_size": session.world_size,
+        "timeout": timeout,
+    }
+    if not session.epoch:
+        dist.init_process_group(backend, device_id=bound, **options)
+        total = torch.ones(1, device=device)
+        dist.all_reduce(total)
+        if total.item() != session.world_size:
+            raise RuntimeError(f"a trial all_reduce gave {total.item()} instead of {session.world_size}")
+        return
+    # This world never connects: it stands in for the one that the others have aborted.
+    with environment({"TORCH_GLOO_LAZY_INIT": "1"}):
+        dist.init_process_group(backend, pg_options=backends.lazy_options(backend), **options)
+    c10d.groups()[0].bound_device_id = bound
+    for library in session.libraries:
+        library.cut()
+
+
+def _session() -> Session:
+    if not sessions.active:
+        raise FlightError("this kernel is not a rank")
+    return sessions.active[0]
+
+
+def _stopper() -> Stopper:
+    stopper = _session().stopper
+    assert stopper is not None
+    return stopper
+
+
+def begin_cell(number: int, cell_id: str = "", source: str = "") -> None:
+    session, file, lines = _session(), f"<cell {number}>", mask_cell(source.rstrip())
+    session.status.end_of_cell = [[file, len(lines), "<end of the cell>", lines[-1].strip()[:MAX_TEXT]]]
+    session.begin_cell(number, file, source, cell_id)
+    _stopper().begin_cell()
+
+
+@c10d.untraced
+def interrupt(frame: FrameType | None) -> None:
+    _stopper().interrupt(frame)
+
+
+def finish_cell(meanwhile: Callable[[], None] = lambda: None) -> None:
+    """NCCL only queues operations. Wait as Gloo does, so that a hang shows in the cell that made it."""
+    gpu = _session().gpu
+    if gpu is not None:
+        done, pause = gpu.record(c10d.current_stream(gpu.index)), 0.0002
+        try:
+            while not gpu.probe(done):
+                meanwhile()
+                time.sleep(pause)
+                pause = min(pause * 2, 0.01)
+        finally:
+            gpu.release(done)
+
+
+def end_cell(error: BaseException | None) -> None:
+    _stopper().end_cell()
+    _session().end_cell(error)
+
+
+def counts() -> dict[str, Any]:
+    """How far this rank has come, for the functions in ``steps``."""
+    session, world = _session(), kernels.world
+    groups = world.all_groups() if world else []
+    session.poll()
+    collectives, sent, received = {}, Counter[str](), Counter[str]()
+    for counted in session.status.groups:
+        group = counted.group
+        name = f"{group.name} {group.backend} {group.ranks}"
+        for (sender, receiver, tag), seq in counted.seqs.items():
+            if (sender, receiver, tag) == COLLECTIVES:
+                collectives[name] = seq
+            else:  # Not by sender, which a recv may leave open.
+                (sent if sender == session.rank else received)[f"{name} {receiver} {tag}"] += seq
+    broken = any(group.broken or group.aborted for group in groups)
+    return {
+        "open": len(session.recorder.open),
+        "broken": broken or bool(world and world.works.has_failed),
+        "collectives": collectives | {"groups made": c10d.group_count()},
+        "sent": dict(sent),
+        "received": dict(received),
+        "training": world.recovery.training.events_in_cell if world else [0, 0, 0],
+        "is_mid_pass": bool(world and world.recovery.training.is_mid_pass),
+        "has_stopped": _stopper().has_stopped,
+    }
+
+
+def survey() -> dict[str, Any]:
+    """What the ranks must agree on before they rebuild."""
+    session, world = _session(), kernels.world
+    session.aborter.restore()
+    gpu_error = _gpu_error(session)
+    unsettled = filterfalse(world.recovery.is_settled, world.recovery.inventory().replicas) if world else ()
+    start = world.recovery.training.start if world else None
+    return {
+        "rank": session.rank,
+        "groups": [[group.name, list(group.ranks)] for group in (world.all_groups() if world else [])],
+        "world": "none" if world is None else "own" if session.generation else "first",
+        "groups_made": c10d.group_count(),
+        "gpu_error": gpu_error,
+        "unsettled": list(map(models.likeness, unsettled)),
+        "state": world.recovery.state() if world and not gpu_error else {"replicas": {}, "optimizers": {}},
+        "is_mid_step": start is not None and start.has_begun,
+    }
+
+
+def _gpu_error(session: Session) -> str:
+    """After a device-side assert, for one, CUDA is of no more use to this process."""
+    try:
+        if session.gpu is not None:
+            session.gpu.synchronize()
+    except driver.CudaError as error:
+        return str(error)
+    return ""
+
+
+def recover(surveys: list[dict[str, Any]]) -> dict[str, Any]:
+    """Rebuild the groups and mend the models. Every rank calls it, with every rank's survey."""
+    session, world = _session(), kernels.world
+    session.aborter.resume()
+    if session.status.state is RankState.RAISED:
+        session.status.enter(RankState.IDLE)
+    reports = [library.mend() for library in session.libraries if library is not world]
+    if world is None:
+        return next(filter(None, reports), {"rank": session.rank})
+    is_one_world = len({each["world"] for each in surveys}) == 1
+    strayed = [] if is_one_world else [each["rank"] for each in surveys if each["world"] != "first"]
+    dropped = _rebuild_groups(world, surveys) if is_one_world else []
+    broken = [group.broken for group in world.all_groups() if group.broken]
+    report = _mend_models(world, surveys, can_copy=is_one_world and not broken)
+    report["written"] = [
+        *report.get("written", []),
+        *(name for each in reports if each for name in each["written"]),
+    ]
+    report["queued"] = any(each["queued"] for each in reports if each)
+    gc.collect()  # Old tracebacks hold aborted groups, with their threads and sockets.
+    return report | {"dropped": dropped, "strayed": strayed, "broken": broken}
+
+
+def _mend_models(world: World, surveys: list[dict[str, Any]], can_copy: bool) -> dict[str, Any]:
+    recovery, rank = world.recovery, world.session.rank
+    try:
+        states = [each["state"] for each in surveys] if can_copy else []
+        repair = Repair(recovery.inventory(), recovery.steps, states, dist.group.WORLD)
+        behind = repair.ranks_behind()
+        repair.catch_up()
+        drops_step = any(each["is_mid_step"] for each in surveys if each["rank"] not in behind)
+        unsettled = {likeness for each in surveys for likeness in each["unsettled"]}
+        report = recovery.mend(unsettled, rewinds=drops_step and rank not in behind)
+        repair.where_evident()
+        state = recovery.state() if repair.sentences else surveys[rank]["state"]
+    finally:
+        recovery.forget_inventory()
+    repaired = {"repaired": repair.sentences, "was_given_model": rank in repair.receivers}
+    return report | repaired | {"state": state, "counters": recovery.counters()}
+
+
+def _rebuild_groups(world: World, surveys: list[dict[str, Any]]) -> list[str]:
+    """Returns those that were dropped instead, because a member lacks them."""
+    # Names come from this count, which drifts when only some ranks reach a new_group.
+    c10d.set_group_count(max(each["groups_made"] for each in surveys))
+    held, dropped = {each["rank"]: each["groups"] for each in surveys}, []
+    for group in world.all_groups():
+        if not all([group.name, list(group.ranks)] in held[rank] for rank in group.ranks):
+            dropped.append(f"{group.description or group.name} {list(group.ranks)}")
+            group.drop()
+            models.forget_meshes()
+        elif group.aborted:
+            group.rebuild()
+    return dropped
+
+
+def repair(source: int) -> list[str]:
+    """Copy the DDP models that have a name, and what belongs to them, from one rank. Every rank calls it."""
+    if kernels.world is None:
+        return []
+    recovery = kernels.world.recovery
+    try:
+        states = gather_states(recovery.state(), dist.group.WORLD)
+        copying = Repair(recovery.inventory(), recovery.steps, states, dist.group.WORLD)
+        copying.from_rank(source)
+    finally:
+        recovery.forget_inventory()
+    return list(map(mask_keys, copying.sentences))

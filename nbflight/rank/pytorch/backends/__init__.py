@@ -1,0 +1,1 @@
+"""Aborts and rebuilds process groups and their backends."""

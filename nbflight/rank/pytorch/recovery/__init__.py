@@ -1,0 +1,1 @@
+"""Keeps models, optimizers and other tensors intact through an abort."""

@@ -1,0 +1,102 @@
+"""Finds the models and optimizers in this process, and the names that the user has for things."""
+
+from __future__ import annotations
+
+import gc
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch.amp.grad_scaler import GradScaler
+from torch.nn.parallel import DistributedDataParallel
+
+from nbflight.rank.pytorch.private import c10d, fsdp, models
+from nbflight.rank.pytorch.recovery.reach import Path, Reach, variables_of
+from nbflight.rank.session import Session
+
+_KINDS = (torch.nn.Module, torch.optim.Optimizer, GradScaler)
+
+
+class Inventory:
+    def __init__(self, session: Session) -> None:
+        # By type and not isinstance, which would run the __class__ of every proxy in the process.
+        everything, schedules = gc.get_objects(), models.schedule_kinds()
+        wanted = {kind for kind in set(map(type, everything)) if issubclass(kind, (*_KINDS, *schedules))}
+        found = [thing for thing in everything if type(thing) in wanted]
+        self.modules = [thing for thing in found if isinstance(thing, torch.nn.Module)]
+        self.optimizers = [
+            thing for thing in found if "param_groups" in vars(thing) and "state" in vars(thing)
+        ]
+        self.scalers = [thing for thing in found if isinstance(thing, GradScaler)]
+        self.pipelines = [thing for thing in found if isinstance(thing, schedules)]
+        self.replicas = [
+            model
+            for model in self.modules
+            if isinstance(model, DistributedDataParallel)
+            and "reducer" in vars(model)
+            and c10d.ranks_of(model.process_group) is not None  # Its group may have been destroyed.
+        ]
+        self.fsdp_states = [state for state in map(fsdp.state_of, self.modules) if state is not None]
+        self._session = session
+
+    @cached_property
+    def reach(self) -> Reach:
+        return Reach(variables_of(self._session))
+
+    def name_of(self, thing: Any) -> str | None:
+        """The shortest path to it. A model that only wraps it, as a compiled one does, lends its name."""
+        path = self.reach.path_to(thing)
+        return None if path is None else str(path).removesuffix("._orig_mod")
+
+    def named(self, things: list[Any]) -> dict[str, Any]:
+        """Those that have a name, by name, since that is the only order on which ranks agree."""
+        return dict(sorted({name: thing for thing in things if (name := self.name_of(thing))}.items()))
+
+    def state(self) -> list[torch.Tensor]:
+        """Parameters, buffers, optimizer state and loss scales, whether or not a variable leads to them."""
+        tensors = [tensor for module in self.modules for tensor in models.own_tensors(module).values()]
+        tensors += [shard for state in self.fsdp_states for shard in fsdp.shards(state)]
+        for optimizer in self.optimizers:
+            parameters = parameters_of(optimizer)
+            tensors += [*parameters, *state_of(optimizer, parameters), *_tensors_in(optimizer.param_groups)]
+        tensors += [tensor for scaler in self.scalers for tensor in models.scaler_tensors(scaler)]
+        return [part for tensor in tensors for part in models.plain_parts(tensor)]
+
+
+def names_of_tensors(reach: Reach, is_meant: Callable[[torch.UntypedStorage], bool]) -> list[str]:
+    """One tensor is named by its path, and several in one container or model by the name of that."""
+    paths: dict[str, list[Path]] = defaultdict(list)
+    for tensor, path in reach.tensors():
+        if is_meant(models.storage_of(tensor)):
+            paths[path.holder()].append(path)
+    return sorted(str(some[0]) if len(some) == 1 else holder for holder, some in paths.items())
+
+
+def holds_any(addresses: list[int]) -> Callable[[torch.UntypedStorage], bool]:
+    ordered = sorted(addresses)
+
+    def holds(storage: torch.UntypedStorage) -> bool:
+        start = storage.data_ptr()
+        return bisect_left(ordered, start) != bisect_left(ordered, start + storage.nbytes())
+
+    return holds
+
+
+def parameters_of(optimizer: Any) -> list[torch.Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def state_of(optimizer: Any, parameters: list[torch.Tensor]) -> list[torch.Tensor]:
+    return [tensor for each in parameters for tensor in _tensors_in(optimizer.state.get(each, {}))]
+
+
+def _tensors_in(value: Any, depth: int = 2) -> Iterator[torch.Tensor]:
+    kind = type(value)
+    if issubclass(kind, torch.Tensor):
+        yield value
+    elif depth and issubclass(kind, list | tuple | dict):
+        for item in list(value.values() if isinstance(value, dict) else value):
+            yield from _tensors_in(item, depth - 1)

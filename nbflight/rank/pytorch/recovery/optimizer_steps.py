@@ -1,0 +1,233 @@
+"""Follows optimizer steps, so that those which were only queued behind a hang can be undone.
+
+The rescued copy undoes what a step did on the GPU. But its bookkeeping on the CPU, such as Adam's
+count of steps and the learning rate that a scheduler set after it, was done when it was queued.
+"""
+
+from __future__ import annotations
+
+import inspect
+import time
+from collections import Counter, deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from types import CodeType, FrameType
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from nbflight.rank import stacks
+from nbflight.rank.cuda import driver
+from nbflight.rank.pytorch.private import c10d, models
+from nbflight.rank.pytorch.recovery import schedulers
+from nbflight.rank.pytorch.recovery.step_start import StepStart
+from nbflight.rank.pytorch.recovery.training import Training
+from nbflight.rank.session import Session
+
+_LBFGS = inspect.getfile(torch.optim.LBFGS)
+
+
+class Step(NamedTuple):
+    optimizer: Any
+    parameters: list[torch.Tensor]  # Those that had a gradient.
+    states_before: int
+    gpu: driver.Gpu
+    done: driver.Event
+    set_schedulers_back: Callable[[], None]
+    start: StepStart | None
+    earlier_inputs: list[Any]  # Those of the step before.
+
+
+@dataclass
+class _History:
+    """Of one optimizer."""
+
+    taken: int = 0
+    passes: int = 0  # Backward passes in this process, at its last step.
+    shared_passes: int = -1  # Likewise.
+    inputs: list[Any] = field(default_factory=list)  # See OptimizerSteps.inputs.
+    steps_alone: bool = False
+
+
+class _Begun(NamedTuple):
+    optimizer_id: int = 0
+    states: int = 0
+    operations: int = 0
+    inputs: tuple[Any, ...] = ()
+
+
+class OptimizerSteps:
+    def __init__(self, session: Session, training: Training, between_steps: Callable[[], None]) -> None:
+        """``between_steps`` is called after a step, every few seconds."""
+        self._between_steps = between_steps
+        self._called_at = 0.0
+        self._session = session
+        self._training = training
+        self._histories: WeakKeyDictionary[Any, _History] = WeakKeyDictionary()
+        self.queued: deque[Step] = deque()
+        self.frozen = False  # From the rescue on, what is queued stays queued: the abort makes it all run.
+        self._begun = _Begun()
+        self._hooks = [
+            register_optimizer_step_pre_hook(self._pre),
+            register_optimizer_step_post_hook(self._post),
+        ]
+        self._patches = schedulers.follow()
+
+    def close(self) -> None:
+        self._patches.undo()
+        for hook in self._hooks:
+            hook.remove()
+
+    def is_stepping(self, frame: FrameType | None) -> bool:
+        """A step that is half done can be neither kept nor undone.
+
+        Its closure comes before that. Lightning runs the whole forward and backward pass there.
+        """
+        inner: set[CodeType | None] = set()
+        for caller in stacks.outwards(frame):
+            if caller.f_code is models.OPTIMIZER_STEP:
+                given = (*caller.f_locals.get("args", ()), *caller.f_locals.get("kwargs", {}).values())
+                return inner.isdisjoint(map(_code_of, given))
+            inner.add(caller.f_code)
+        return False
+
+    def is_between_closures(self) -> bool:
+        """L-BFGS moves the parameters between the calls of its closure, which cannot be let run on."""
+        frames = stacks.outwards(stacks.main_frame())
+        return any(frame.f_code.co_filename == _LBFGS for frame in frames)
+
+    def oldest_first(self, optimizers: list[Any]) -> list[Any]:
+        places = {id(each): at for at, each in enumerate(self._training.optimizers)}
+        return sorted(optimizers, key=lambda each: places.get(id(each), -1))
+
+    def taken(self, optimizer: Any) -> int:
+        return self._history(optimizer).taken
+
+    def set_taken(self, optimizer: Any, count: int) -> None:
+        self._history(optimizer).taken = count
+
+    def count(self, optimizer: Any) -> int:
+        """Its steps by its own count if it keeps one, which also covers compiled steps and checkpoints."""
+        counts = [
+            state["step"] for state in optimizer.state.values() if type(state) is dict and "step" in state
+        ]
+        return max(map(int, counts), default=self.taken(optimizer))
+
+    def steps_alone(self, optimizer: Any) -> bool:
+        """True if it has ever applied gradients that were computed without communicating, as in local SGD."""
+        return self._history(optimizer).steps_alone
+
+    def inputs(self, optimizer: Any) -> list[Any]:
+        """What a step would start from: the backward passes, the changes to the gradients, and the rates."""
+        with c10d.no_torch_function():
+            gradients = (each.grad for group in optimizer.param_groups for each in group["params"])
+            first = next((each for each in gradients if each is not None), None)
+        if first is None:
+            return []
+        versions = [models.version_of(each) for each in (first, *models.plain_parts(first))]
+        rates = [rate for group in optimizer.param_groups if type(rate := group.get("lr")) is float]
+        return [self._training.passes - self._history(optimizer).passes, *versions, *rates]
+
+    def last_inputs(self, optimizer: Any) -> list[Any]:
+        """[] if that step issued operations, so that no rank can repeat it alone."""
+        return self._history(optimizer).inputs
+
+    def forget_passes(self) -> None:
+        """Their gradients have been dropped."""
+        for history in self._histories.values():
+            history.passes = self._training.passes
+
+    def _history(self, optimizer: Any) -> _History:
+        if optimizer not in self._histories:
+            self._histories[optimizer] = _History(passes=self._training.optimizers.get(optimizer, 0))
+        return self._histories[optimizer]
+
+    def _pre(self, optimizer: Any, *_: Any) -> None:
+        if not torch.compiler.is_compiling():
+            self._session.guarded(self._begin, optimizer)
+
+    def _post(self, optimizer: Any, *_: Any) -> None:
+        # Compiled steps keep their counts on the GPU. One step may also pass here twice, through super().
+        if not torch.compiler.is_compiling() and self._begun.optimizer_id == id(optimizer):
+            self._session.guarded(self._note, optimizer)
+            self._training.note_step(optimizer)
+
+    def _begin(self, optimizer: Any) -> None:
+        operations = self._session.recorder.ring.head
+        self._begun = _Begun(id(optimizer), len(optimizer.state), operations, tuple(self.inputs(optimizer)))
+
+    def _note(self, optimizer: Any) -> None:
+        begun, self._begun = self._begun, _Begun()
+        history, operations = self._history(optimizer), self._session.recorder.ring.head
+        history.taken += 1
+        history.steps_alone |= (
+            history.passes != self._training.passes and history.shared_passes == self._training.shared_passes
+        )
+        earlier_inputs = history.inputs
+        history.inputs = list(begun.inputs) if begun.operations == operations else []
+        history.passes = self._training.passes
+        history.shared_passes = self._training.shared_passes
+        if time.monotonic() - self._called_at > 5:
+            self._called_at = time.monotonic()
+            self._between_steps()
+        if not (self._session.tracker.busy or self.frozen):
+            return
+        with c10d.no_torch_function():
+            stepped = [
+                each for group in optimizer.param_groups for each in group["params"] if each.grad is not None
+            ]
+            if stepped and stepped[0].is_cuda:
+                gpu = driver.gpu(stepped[0].get_device())
+                stream = c10d.current_stream(gpu.index)
+                if not gpu.is_capturing(stream):
+                    done, way_back = gpu.record(stream), schedulers.way_back(optimizer)
+                    start = self._training.start
+                    self.queued.append(
+                        Step(optimizer, stepped, begun.states, gpu, done, way_back, start, earlier_inputs)
+                    )
+
+    def poll(self) -> None:
+        if self._session.aborter.refusing is None:
+            self.drop_done()
+
+    def drop_done(self) -> int:
+        dropped = 0
+        while self.queued and not self.frozen:
+            step = self.queued[0]
+            with step.gpu.current():
+                if not step.gpu.probe(step.done):
+                    break
+            if self.queued and self.queued[0] is step:
+                step.gpu.release(self.queued.popleft().done)
+                dropped += 1
+        return dropped
+
+    def undo_queued(self) -> int:
+        """Returns the most steps undone for any one optimizer."""
+        undone: Counter[int] = Counter()
+        while self.queued:
+            step = self.queued.pop()
+            step.gpu.release(step.done)
+            step.set_schedulers_back()
+            state = step.optimizer.state
+            for parameter in list(state)[step.states_before :]:
+                del state[parameter]
+            for parameter in step.parameters:
+                count = state.get(parameter, {}).get("step")
+                if count is not None and not getattr(count, "is_cuda", False):
+                    state[parameter]["step"] = count - 1
+            self._history(step.optimizer).taken -= 1
+            self._history(step.optimizer).inputs = step.earlier_inputs
+            self._training.start = step.start
+            undone[id(step.optimizer)] += 1
+        return max(undone.values(), default=0)
+
+
+def _code_of(closure: Any) -> CodeType | None:
+    if isinstance(closure, partial):
+        return _code_of(closure.func)
+    function = closure if hasattr(closure, "__code__") else type(closure).__call__
+    return getattr(function, "__code__", None)

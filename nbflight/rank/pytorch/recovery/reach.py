@@ -1,0 +1,172 @@
+"""All that the user's variables lead to, with names such as ``trainer.optimizer`` and ``models[1]``.
+
+None of the user's code is run for it.
+"""
+
+from __future__ import annotations
+
+import gc
+from collections import deque
+from collections.abc import Iterable
+from contextlib import suppress
+from itertools import takewhile
+from types import CodeType, FrameType, FunctionType, GeneratorType, ModuleType, TracebackType
+from typing import Any, NamedTuple
+
+import torch
+
+from nbflight.rank import stacks
+from nbflight.rank.pytorch.private import models
+from nbflight.rank.session import Session
+
+MAX_OBJECTS = 1_000_000
+_LARGE = 2000  # A longer container is likely to hold data, and is searched last.
+_SAMPLE = 100
+_SHELL_NAMES = {"_", "In", "Out", "_ih", "_oh", "_dh", "get_ipython", "exit", "quit"}
+_INTERNALS = (
+    *("nbflight.", "IPython.", "ipykernel.", "zmq.", "logging.", "threading."),
+    *("torch.distributed.", "torch._", "torch.fx.", "torch.utils.hooks."),
+)
+
+
+class Path(NamedTuple):
+    before: Path | None
+    step: str
+    is_item: bool  # Of a container or a model, as opposed to an attribute.
+
+    def __str__(self) -> str:
+        """Up to the first step that cannot be written down, as into a set or a closure."""
+        return "".join(takewhile(bool, (each.step for each in self._steps())))
+
+    def holder(self) -> str:
+        """Up to the first container or model on the way."""
+        steps = self._steps()
+        count = next((at for at, each in enumerate(steps) if each.is_item), len(steps))
+        return "".join(each.step for each in steps[:count])
+
+    def _steps(self) -> list[Path]:
+        steps = [self]
+        while steps[-1].before is not None:
+            steps.append(steps[-1].before)
+        return steps[::-1]
+
+
+def variables_of(session: Session) -> dict[str, Any]:
+    """A script may catch an abort in a function, so the variables of its running functions count too."""
+    variables = dict(session.namespace)
+    for frame in () if session.role.runs_cells else stacks.outwards(stacks.main_frame()):
+        if frame.f_globals is session.namespace and frame.f_code.co_name != "<module>":
+            variables |= dict(frame.f_locals)
+    return {name: value for name, value in variables.items() if name not in _SHELL_NAMES and name[:2] != "__"}
+
+
+class Reach:
+    def __init__(self, variables: dict[str, Any], quick: bool = False) -> None:
+        """``quick`` leaves out large containers."""
+        self.found: dict[int, tuple[Any, Path]] = {}  # By id, nearest first.
+        self.unsearched: list[str] = []  # The variables that lead to more than MAX_OBJECTS.
+        # Names that begin with an underscore come last, and the order is the same on every rank.
+        names = sorted(variables, key=lambda name: (name.startswith("_"), name))
+        near: deque[tuple[Any, Path]] = deque()
+        large: deque[tuple[Any, Path]] = deque(maxlen=0 if quick else None)
+        self._add(None, ((name, False, variables[name]) for name in names), near, large)
+        limit = MAX_OBJECTS // 10 if quick else MAX_OBJECTS
+        while (near or large) and len(self.found) < limit:
+            is_large = not near
+            value, path = (near or large).popleft()
+            if not is_large or _may_hold_state(value):
+                self._add(path, _parts(value), near, large)
+        self.unsearched = sorted({path.holder() for _, path in (*near, *large)})
+
+    def _add(
+        self, before: Path | None, parts: Iterable[tuple[str, bool, Any]], near: deque[Any], large: deque[Any]
+    ) -> None:
+        for step, is_item, value in parts:
+            if id(value) not in self.found and gc.is_tracked(value):
+                entry = self.found[id(value)] = value, Path(before, step, is_item)
+                is_large = type(value) in (list, tuple, dict, set, deque) and len(value) > _LARGE
+                (large if is_large else near).append(entry)
+
+    def path_to(self, thing: Any) -> Path | None:
+        return self.found[id(thing)][1] if id(thing) in self.found else None
+
+    def tensors(self) -> list[tuple[torch.Tensor, Path]]:
+        """Dense ones. A subclass such as DTensor gives the plain tensors inside it."""
+        return [
+            (part, path)
+            for value, path in self.found.values()
+            if issubclass(type(value), torch.Tensor)
+            for part in models.plain_parts(value)
+        ]
+
+
+def _may_hold_state(container: Any) -> bool:
+    """False for a large container of data on the host, going by one item of each type and some others."""
+    items = list(container.values() if type(container) is dict else container)
+    sample = [*dict(zip(map(type, items), items, strict=True)).values(), *items[:: len(items) // _SAMPLE + 1]]
+    found = Reach({"sample": sample[:_LARGE]}, quick=True)
+    has_model = any(issubclass(type(each), torch.nn.Module) for each, _ in found.found.values())
+    return has_model or any(models.storage_of(each).device.type != "cpu" for each, _ in found.tensors())
+
+
+def _parts(value: Any) -> list[tuple[str, bool, Any]]:
+    """For each thing that it holds: the step to it, whether that is an item, and the thing."""
+    kind = type(value)
+    if _is_dead_end(kind):
+        return []
+    if issubclass(kind, type | ModuleType):
+        return _attributes(vars(value)) if _is_users(value) else []
+    if kind is FunctionType:
+        return [("", True, each) for each in (value.__closure__, value.__defaults__)]
+    if kind is GeneratorType:
+        frame = value.gi_frame
+        return [("", True, each) for each in (list(frame.f_locals.values()) if frame else ())]
+    if issubclass(kind, torch.nn.Module):
+        fields = dict(vars(value))
+        members = [fields.pop(name, {}) for name in ("_parameters", "_buffers", "_modules")]
+        return [(f".{name}", True, each) for some in members for name, each in some.items()] + _attributes(
+            fields
+        )
+    if issubclass(kind, torch.optim.Optimizer) and models.is_zero(value):
+        return []  # Its inner optimizer is another on each rank.
+    parts = _items(value)
+    with suppress(AttributeError, TypeError):  # It has no attributes of its own.
+        parts += _attributes(object.__getattribute__(value, "__dict__"))
+    if kind not in (list, tuple, dict):  # Slots, sets, closures, partials and so on.
+        parts += [("", True, each) for each in gc.get_referents(value) if each is not kind]
+    return parts
+
+
+def _items(value: Any) -> list[tuple[str, bool, Any]]:
+    kind = type(value)
+    if issubclass(kind, dict):
+        items = list(dict.items(value))
+        return [
+            (f"[{key!r}]" if type(key) in (str, int) else "", True, each)
+            for key, each in items
+            if gc.is_tracked(each)
+        ]
+    for base in (list, tuple, deque):
+        if issubclass(kind, base):
+            listed = list(base.__iter__(value))
+            return [(f"[{at}]", True, each) for at, each in enumerate(listed) if gc.is_tracked(each)]
+    return []
+
+
+def _attributes(fields: Any) -> list[tuple[str, bool, Any]]:
+    return [(f".{name}", False, each) for name, each in list(fields.items()) if str(name)[:2] != "__"]
+
+
+def _is_dead_end(kind: type) -> bool:
+    if issubclass(kind, torch.Tensor | FrameType | TracebackType | CodeType):
+        return True
+    is_state = issubclass(kind, torch.nn.Module | torch.optim.Optimizer)
+    return not is_state and f"{kind.__module__}.".startswith(_INTERNALS)
+
+
+def _is_users(owner: Any) -> bool:
+    """True for a class or a module that is not part of an installed package."""
+    if issubclass(type(owner), type):
+        return bool(vars(owner).get("__module__") == "__main__")
+    file, name = str(vars(owner).get("__file__") or "/lib/python"), f"{vars(owner).get('__name__')}."
+    return "/lib/python" not in file and not name.startswith(("torch.", *_INTERNALS))

@@ -1,0 +1,42 @@
+"""Tells whether the GPU had come to some point of the program before it got stuck."""
+
+from __future__ import annotations
+
+from weakref import WeakSet
+
+from nbflight.rank.cuda.driver import Event, Gpu
+from nbflight.rank.pytorch.private import c10d
+from nbflight.rank.session import Session
+
+
+class StreamMark:
+    def __init__(self, event: tuple[Gpu, Event] | None) -> None:
+        self.event = event
+        self.is_behind_hang = False
+
+    def __del__(self) -> None:
+        if self.event is not None:
+            self.event[0].release(self.event[1])
+
+
+class StreamMarks:
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._marks: WeakSet[StreamMark] = WeakSet()
+
+    def now(self) -> StreamMark:
+        """With no operation open, nothing can hold up the work that has been queued so far."""
+        gpu = self._session.gpu
+        if gpu is None or not self._session.tracker.busy:
+            return StreamMark(None)
+        mark = StreamMark((gpu, gpu.record(c10d.current_stream(gpu.index))))
+        self._marks.add(mark)
+        return mark
+
+    def probe(self) -> None:
+        """During a rescue, while the streams stand still."""
+        for mark in list(self._marks):
+            if mark.event is not None:
+                gpu, event = mark.event
+                with gpu.current():
+                    mark.is_behind_hang = not gpu.probe(event)

@@ -1,0 +1,1 @@
+"""Sees and records every operation on PyTorch's process groups."""

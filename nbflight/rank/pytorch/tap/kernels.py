@@ -1,0 +1,287 @@
+"""Sees every collective and p2p call.
+
+It sits on the c10d operators of PyTorch's dispatcher, where DDP's reducer, FSDP and compiled code all pass.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from nbflight.rank import stacks
+from nbflight.rank.patches import Patches
+from nbflight.rank.pytorch import subgroups
+from nbflight.rank.pytorch.backends import graphs
+from nbflight.rank.pytorch.backends.groups import target_of, watched
+from nbflight.rank.pytorch.private import backends, c10d
+from nbflight.rank.pytorch.private.c10d import untraced
+from nbflight.rank.pytorch.tap import functional, short_cuts
+from nbflight.rank.pytorch.tap.calls import OPERATORS, CallReader, is_uneven_list
+from nbflight.rank.pytorch.tap.cuda_lane import CudaLane
+from nbflight.recording.model import UNRECORDED
+
+if TYPE_CHECKING:
+    from nbflight.rank.pytorch.backends.groups import WatchedGroup
+    from nbflight.rank.pytorch.world import World
+
+_C10D_FILE = c10d.module.__file__
+
+world: World | None = None
+_libraries: list[Any] = []
+_patches = Patches()
+_forwarding = Patches()
+
+
+def install(with_short_cuts: bool = True) -> None:
+    """Installs the whole tap or, if that fails, none of it."""
+    if _libraries:
+        return
+    try:
+        _intercept_operators()
+        _wrap_methods(with_short_cuts)
+    except BaseException:
+        uninstall()
+        raise
+
+
+def _intercept_operators() -> None:
+    _libraries.extend(torch.library.Library(name, "IMPL") for name in ("c10d", functional.NAMESPACE))
+    for name in c10d.operator_names("c10d"):
+        operator = c10d.Operator("c10d", name)
+        if "process_group" in operator.arguments:
+            operator.intercept(_libraries[0], _kernel(operator) if name in OPERATORS else _unknown(operator))
+    for name in functional.KERNELS.keys() & c10d.operator_names(functional.NAMESPACE):
+        operator = c10d.Operator(functional.NAMESPACE, name)
+        operator.intercept(_libraries[1], functional.KERNELS[name](operator, lambda: world))
+
+
+def _wrap_methods(with_short_cuts: bool) -> None:
+    _patches.wrap(c10d.Work, "wait", _wait)
+    _patches.wrap(torch.cuda.CUDAGraph, "capture_begin", graphs.follow_capture)
+    for module in (c10d.module, torch.distributed):
+        _patches.wrap(module, c10d.BATCH_MANAGER, _batch_manager)
+    _patches.wrap(torch.autograd, c10d.RUN_BACKWARD, _run_backward)
+    if c10d.SymmetricMemory is not None:
+        _patches.wrap(c10d.SymmetricMemory, "rendezvous", _share_memory)
+    wrappers: dict[str, Callable[[Any], Any]] = {
+        c10d.START_BATCH: _start_batch,
+        c10d.END_BATCH: _end_batch,
+        "split_group": _split_group,
+        "shutdown": partial(_shut_down, waits=True),
+        "abort": partial(_shut_down, waits=False),
+    }
+    wrappers |= short_cuts.WRAPPERS if with_short_cuts else {}
+    for name, wrapper in wrappers.items():
+        if hasattr(c10d.ProcessGroup, name):
+            _patches.wrap(c10d.ProcessGroup, name, wrapper)
+    for owner, name in backends.TIMEOUT_SETTERS:
+        _patches.wrap(owner, name, _set_timeout)
+
+
+def uninstall() -> None:
+    while _libraries:
+        c10d.remove_kernels(_libraries.pop())
+    _forwarding.undo()
+    _patches.undo()
+
+
+def forward_undispatched() -> None:
+    """From the first abort on, these too must reach the fresh group."""
+
+    def forward(original: Any) -> Any:
+        return untraced(
+            lambda group, *arguments, **options: original(target_of(group), *arguments, **options)
+        )
+
+    _forwarding.undo()
+    for name in c10d.UNDISPATCHED:
+        if hasattr(c10d.ProcessGroup, name):
+            _forwarding.wrap(c10d.ProcessGroup, name, forward)
+
+
+def _kernel(operator: c10d.Operator) -> Callable[..., Any]:
+    reader = CallReader(operator)
+    at = reader.group_at
+
+    def kernel(keys: Any, *arguments: Any) -> Any:
+        found = None if world is None else _look_up(world, reader, arguments)
+        if found is None:
+            return operator.pass_on(keys, arguments)
+        lane, call, device = found
+
+        def issue() -> Any:
+            return operator.pass_on(keys, _routed(arguments, at, lane.group))
+
+        # DDP's reducer and the functional collectives call from C++, and wait for what they issue.
+        detached = call.asynchronous and _called_from_python(sys._getframe().f_back)
+        is_uneven = isinstance(lane, CudaLane) and is_uneven_list(call.signature)
+        return lane.perform(
+            call, device, detached, partial(lane.as_batch, issue) if is_uneven else issue, True
+        )
+
+    return kernel
+
+
+def _routed(arguments: tuple[Any, ...], at: int, group: WatchedGroup) -> tuple[Any, ...]:
+    fresh = group.boxed_target
+    return arguments if fresh is None else (*arguments[:at], fresh, *arguments[at + 1 :])
+
+
+def _unknown(operator: c10d.Operator) -> Callable[..., Any]:
+    """For an operator of a newer PyTorch. It cannot be recorded, but must reach a rebuilt group."""
+    at = operator.arguments.index("process_group")
+
+    def kernel(keys: Any, *arguments: Any, **options: Any) -> Any:
+        if world is not None:
+            world.session.limits.add(operator.name, UNRECORDED, f"the operator c10d::{operator.name}")
+            if (group := watched.get(c10d.ProcessGroup.unbox(arguments[at]))) is not None:
+                if group.aborted:
+                    group.rebuild()
+                arguments = _routed(arguments, at, group)
+        return operator.pass_on(keys, arguments, **options)
+
+    return kernel
+
+
+def _share_memory(original: Any) -> Any:
+    def rendezvous(*arguments: Any, **options: Any) -> Any:
+        if world is not None:
+            world.session.limits.add("symmetric memory", UNRECORDED, "symmetric memory")
+        return original(*arguments, **options)
+
+    return untraced(rendezvous)
+
+
+def _look_up(world: World, reader: CallReader, arguments: tuple[Any, ...]) -> Any:
+    try:
+        with c10d.no_torch_function():  # Reading a shape would fire the user's TorchFunctionMode.
+            device = reader.device(arguments)
+            user_group = c10d.ProcessGroup.unbox(arguments[reader.group_at])
+            group = watched.get(user_group) or world.watch(user_group)
+            if device is None:
+                return None
+            if group is None:
+                world.note_use_of_unwatched(user_group)
+                return None
+            if (lane := group.lanes.get(device.type)) is None:
+                return None
+            return lane, reader.read(arguments, group.ranks, world.session.rank, lane.has_tags), device.index
+    except Exception as error:
+        world.session.recorder.switch_off(error)
+        return None
+
+
+def _called_from_python(caller: Any) -> bool:
+    while caller is not None and stacks.is_own(caller.f_code):
+        caller = caller.f_back
+    return caller is not None and caller.f_code.co_filename == _C10D_FILE
+
+
+def _wait(original: Any) -> Any:
+    def wait(work: Any, *arguments: Any, **options: Any) -> Any:
+        if world is None:
+            return original(work, *arguments, **options)
+        return world.works.wait(world.works.by_work.get(work), original, work, *arguments, **options)
+
+    return untraced(wait)
+
+
+def _run_backward(original: Any) -> Any:
+    """DDP waits in C++, where an abort shows as Gloo's own error. That must not get out ahead of Aborted."""
+
+    def run_backward(*arguments: Any, **options: Any) -> Any:
+        try:
+            return original(*arguments, **options)
+        except RuntimeError:
+            if world is not None:
+                world.session.aborter.admit()
+            raise
+
+    return untraced(run_backward, callees_too=False)
+
+
+def _batching_lane(group: Any, device: Any) -> CudaLane | None:
+    return None if world is None else world.batching_lane(group, device)
+
+
+def _batch_manager(original: Any) -> Any:
+    """PyTorch leaves a batch open if an exception leaves its block, and no abort could then begin."""
+
+    @contextmanager
+    def manager(group: Any = None, device: Any = None, async_ops: bool = False) -> Iterator[Any]:
+        try:
+            with original(group, device, async_ops) as batch:
+                yield batch
+        except BaseException:
+            group = group or torch.distributed.group.WORLD
+            lane = device and _batching_lane(group, torch.device(device))
+            if lane and lane.batch is not None and lane.session.role.handles_errors:
+                c10d.forget_batches()
+                with suppress(Exception):
+                    getattr(group, c10d.END_BATCH)(device)
+            raise
+
+    return manager
+
+
+def _start_batch(original: Any) -> Any:
+    def start(group: Any, device: Any) -> Any:
+        lane = _batching_lane(group, device)
+        return (
+            original(target_of(group), device)
+            if lane is None
+            else lane.start_batch(lambda: original(lane.group.target, device))
+        )
+
+    return untraced(start)
+
+
+def _end_batch(original: Any) -> Any:
+    def end(group: Any, device: Any) -> Any:
+        lane, finish = _batching_lane(group, device), partial(original, target_of(group), device)
+        return finish() if lane is None else lane.end_batch(finish)
+
+    return untraced(end)
+
+
+def _split_group(original: Any) -> Any:
+    def split_group(group: Any, ranks: list[int], *arguments: Any, **options: Any) -> Any:
+        def make() -> Any:
+            return original(target_of(group), ranks, *arguments, **options)
+
+        known = None if world is None else world.watch(group)
+        if known is None or known.world.session.closed.is_set():
+            return make()
+        return subgroups.split_group(known, ranks, options.get("group_name") or "", make)
+
+    return split_group
+
+
+def _set_timeout(original: Any) -> Any:
+    def set_timeout(*arguments: Any, **options: Any) -> None:
+        original(*arguments, **options)
+        for group in list(watched.values()):
+            for backend in group.backends.values():
+                group.world.session.guarded(backend.note_timeout)
+
+    return set_timeout
+
+
+def _shut_down(original: Any, waits: bool) -> Any:
+    def shut_down(group: Any) -> Any:
+        known = watched.get(group)
+        if known is None:
+            return original(group)
+        if waits:
+            known.wait_for_gpu()
+        try:
+            return None if known.aborted else original(known.target)
+        finally:
+            known.forget()
+
+    return shut_down

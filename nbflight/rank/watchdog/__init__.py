@@ -1,0 +1,1 @@
+"""The threads that watch a rank from inside."""

@@ -1,0 +1,1 @@
+"""Turns what is read from the rings into recordings."""

@@ -1,0 +1,38 @@
+"""Tells the user's frames from those of Python, PyTorch and other libraries, by their file names."""
+
+from __future__ import annotations
+
+import re
+from functools import lru_cache
+
+from nbflight.recording.model import Frame, Stack
+
+TORCH_FOLDERS = (
+    "distributed|nn|autograd|utils|optim|cuda|amp|multiprocessing|fx|profiler|futures|jit|_dynamo|_inductor"
+    "|_functorch|_subclasses|_library|_prims_common|_higher_order_ops"
+)
+NBFLIGHT_FOLDERS = "rank|recording|notebook|monitor|job|cli"
+# By what follows the package's name, since users also have folders called torch and nbflight.
+_LIBRARY = re.compile(
+    rf"(^|/)(torch/(({TORCH_FOLDERS})/|(_\w+|overrides|library|functional)\.py$)|nbflight/({NBFLIGHT_FOLDERS})/"
+    r"|cupyx?/|IPython/|ipykernel(/|_launcher)|tornado/|traitlets/|zmq/|nest_asyncio"
+    r"|lib/python3[.\dt]*/(?!site-packages|dist-packages))"
+    r"|^<(frozen |eval_with_key|string>|unknown>)|/torchinductor_|\.(c|cc|cpp|cu|h|so[.\d]*)$|^(\?\?)?$"
+)
+_INSTALLED = re.compile(r"(^|/)(site|dist)-packages/(?!nbflight/gallery/)|/bin/[^/.]+$")
+
+
+def is_user_frame(frame: Frame) -> bool:
+    return _ownership(frame.file) == 2
+
+
+def user_frame(stack: Stack) -> Frame | None:
+    """The innermost frame of the user's own code or, failing that, of a package other than PyTorch."""
+    best = max(stack, key=lambda frame: _ownership(frame.file), default=None)
+    return best if best and _ownership(best.file) else None
+
+
+@lru_cache(maxsize=4096)
+def _ownership(file: str) -> int:
+    path = file.replace("\\", "/")
+    return 0 if _LIBRARY.search(path) else 1 if _INSTALLED.search(path) else 2

@@ -1,0 +1,119 @@
+"""Jobs and their status, drawn for a terminal. All that comes from a job is text, never markup."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+from rich.table import Table
+from rich.text import Text
+
+from nbflight.job.folder import JobFolder
+from nbflight.text.escaping import printable
+from nbflight.text.phrases import duration, numbers
+
+_FOLD_ABOVE = 16
+_SHOWN = 5
+_STATES = {"gil": "GIL held", "stopped": "suspended", "unknown": "not heard from"}
+Status = Any
+
+
+def show(view: RenderableType) -> None:
+    console = Console()
+    # A pipe has no width, and grep wants whole lines.
+    (console if console.is_terminal else Console(width=1000)).print(view)
+
+
+@contextmanager
+def live() -> Iterator[Callable[[Status | None, str], None]]:
+    """Redraws a terminal in place. Anything else gets the status again when a state or a finding changes."""
+    console, shown = Console(), [None, None]
+
+    def update(status: Status | None, notice: str) -> None:
+        view = Group(*([status_view(status)] if status else []), Text(printable(notice), "bold yellow"))
+        gist = [status and _gist(status), notice]
+        if console.is_terminal:
+            screen.update(view, refresh=True)
+        elif gist != shown:
+            shown[:] = gist  # type: ignore[assignment]
+            show(view)
+
+    with Live(console=console, auto_refresh=False) as screen:
+        yield update
+
+
+def _gist(status: Status) -> Any:
+    findings = [(finding["kind"], finding["culprits"]) for finding in status["diagnosis"]["findings"]]
+    return findings, [rank["state"] for rank in status["ranks"]], status["messages"][-1:]
+
+
+def _table(headings: Iterable[str], rows: Iterable[tuple[Iterable[Any], str]]) -> Table:
+    table = Table(*headings, box=None, pad_edge=False)
+    for cells, style in rows:
+        table.add_row(*(Text(printable(str(cell))) for cell in cells), style=style)
+    return table
+
+
+def job_list(jobs: list[JobFolder]) -> RenderableType:
+    if not jobs:
+        return Text("No job is running on this host, and none has crashed.")
+    rows = [
+        (
+            job.id,
+            "running" if job.running else "crashed",
+            job.kind.name,
+            duration(time.time_ns() - job.created_ns),
+            job.name,
+        )
+        for job in jobs
+    ]
+    return _table(("JOB", "STATE", "KIND", "AGE", "NAME"), [(row, "") for row in rows])
+
+
+def status_view(status: Status) -> RenderableType:
+    job, diagnosis = status["job"], status["diagnosis"]
+    attempt = f", attempt {job['attempt']}" if job["attempt"] else ""
+    title = Text(printable(f"Job {job['id']}: {job['name']}, {job['world_size']} ranks{attempt}"), "bold")
+    if not status["ranks"]:
+        return Group(title, Text("No rank has started yet."))
+    culprits = {rank for finding in diagnosis["findings"] for rank in finding["culprits"]}
+    rows = [
+        (_row(alike, alike[0]["rank"] in culprits), "red" if alike[0]["rank"] in culprits else "")
+        for alike in _fold(status["ranks"], culprits)
+    ]
+    ranks = _table(("RANK", "STATE", "OPERATIONS", "HEARTBEAT", "HOST", "PID"), rows)
+    # Under a terminal of its own, the job's findings and dumps are among its messages too.
+    news = [message["text"] for message in status["messages"] if message["kind"] == "event"][-_SHOWN:]
+    news += [printable(f"Dump: {dump['path']}") for dump in status["dumps"][-_SHOWN:]]
+    verdict = Text(status["verdict"], "red" if diagnosis["status"] == "fault" else "")
+    return Group(title, verdict, Text(), ranks, *([Text(), Text("\n".join(news))] if news else []))
+
+
+def _fold(ranks: list[Status], culprits: set[int]) -> Iterable[list[Status]]:
+    folded: dict[Any, list[Status]] = {}
+    for rank in ranks:
+        alike = rank["state"], rank["ended"], rank["waiting_in"], rank["rank"] in culprits
+        folded.setdefault(alike if len(ranks) > _FOLD_ABOVE else rank["rank"], []).append(rank)
+    return folded.values()
+
+
+def _row(alike: list[Status], blamed: bool) -> list[Any]:
+    first, hosts = alike[0], {rank["host"] for rank in alike}
+    state = _STATES.get(first["state"], first["state"])
+    if first["ended"] and first["state"] in ("running", "idle", "gil", "stopped"):
+        state = "ended"
+    elif first["state"] == "running" and first["waiting_in"]:
+        state = f"waiting in {first['waiting_in']} for {duration(first['waiting_s'] * 1e9)}"
+    ages = [rank["heartbeat_age_s"] for rank in alike if rank["heartbeat_age_s"] is not None]
+    return [
+        numbers([rank["rank"] for rank in alike]) + (" (culprit)" if blamed else ""),
+        f"{state}: {first['detail']}" if first["detail"] else state,
+        f"{min(rank['operations'] for rank in alike):,}",
+        f"{duration(max(ages) * 1e9)} ago" if ages else "",
+        first["host"] if len(hosts) == 1 else f"{len(hosts)} hosts",
+        (first["pid"] or "") if len(alike) == 1 else "",
+    ]
