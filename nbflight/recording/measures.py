@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from nbflight.protocol.states import OpFlag, OpState
+from nbflight.recording.matching import match_numbers
 from nbflight.recording.model import SETUP, Recording, Shape, Signature, Table
 
 
@@ -30,33 +31,16 @@ class Measures:
 
 def measure(recording: Recording) -> Measures:
     operations = recording.operations
-    meeting = meetings(recording)
-    ranks = _rank_counts(recording, meeting)
+    match = match_numbers(recording, exact_only=True)
+    ranks = _rank_counts(recording, match)
     # Until every rank is there, the first and the fastest may be among those not seen.
-    whole = np.bincount(meeting)[meeting] == ranks
+    whole = np.bincount(match)[match] == ranks
     size = np.array([_size(call) for call in recording.signatures], float)[operations["signature"]]
     duration, arrival = _durations(recording), _arrivals(recording)
-    transfer = np.where(whole, _least(duration, meeting), np.nan)
-    late = np.where(whole, arrival - _least(arrival, meeting), np.nan)
-    moved = -_least(-size, meeting) * _bus_factors(recording, ranks)
+    transfer = np.where(whole, _least(duration, match), np.nan)
+    late = np.where(whole, arrival - _least(arrival, match), np.nan)
+    moved = -_least(-size, match) * _bus_factors(recording, ranks)
     return Measures(size, duration, late, transfer, np.where(moved > 0, moved, np.nan) / transfer)
-
-
-def meetings(recording: Recording) -> Table:
-    """A number for each operation, which its partners on the other ranks share."""
-    operations = recording.operations
-    rank, signature = operations["rank"], operations["signature"]
-    send, recv = is_call(recording, "send"), is_call(recording, "recv")
-    peer = np.array([call.peer for call in recording.signatures], np.int64)[signature]
-    tag = np.array([call.tag for call in recording.signatures], np.int64)[signature]
-    ends = [np.select([send, recv], pair, -2) for pair in ([rank, peer], [peer, rank])]
-    unmatched = (operations["seq"] == 0) | (operations["flags"] & OpFlag.REJECTED > 0)
-    seq = np.where(unmatched, -np.arange(len(operations)), operations["seq"])
-    keys = np.stack([operations["group"], seq, tag, *ends])
-    order = np.lexsort(keys)
-    meeting = np.zeros(len(operations), np.int64)
-    meeting[order[1:]] = np.diff(keys[:, order]).any(axis=0).cumsum()
-    return meeting
 
 
 def is_call(recording: Recording, *prefixes: str) -> Table:
@@ -99,19 +83,19 @@ def lanes(ranks: Table, begin: Table, end: Table) -> Table:
     return lane
 
 
-def _least(values: Table, meeting: Table) -> Table:
-    """The smallest value in each one's meeting; NaN if any of them is."""
+def _least(values: Table, match: Table) -> Table:
+    """The smallest value in each one's match; NaN if any of them is."""
     least = np.full(len(values), np.inf)
     with np.errstate(invalid="ignore"):
-        np.minimum.at(least, meeting, values)
-    return np.asarray(least[meeting])
+        np.minimum.at(least, match, values)
+    return np.asarray(least[match])
 
 
-def _rank_counts(recording: Recording, meeting: Table) -> Table:
+def _rank_counts(recording: Recording, match: Table) -> Table:
     """How many ranks take part in each operation. A group of unknown size is as large as it was seen."""
     group = recording.operations["group"]
     sizes = np.array([len(each.ranks) for each in recording.groups], np.int64)
-    np.maximum.at(sizes, group, np.bincount(meeting)[meeting])
+    np.maximum.at(sizes, group, np.bincount(match)[match])
     return np.where(is_call(recording, "send", "recv"), 2, sizes[group])
 
 

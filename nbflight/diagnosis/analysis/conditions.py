@@ -6,9 +6,10 @@ from functools import cached_property
 
 import numpy as np
 
-from nbflight.diagnosis.analysis.matching import Call, Matching, run_starts
+from nbflight.diagnosis.analysis.matching import Call, Matching
 from nbflight.protocol.states import OpFlag, OpState, RankState
 from nbflight.recording.backends import PEER_GONE, TIMED_OUT
+from nbflight.recording.matching import run_starts
 from nbflight.recording.model import LIMIT_ENDED, UNABORTABLE, UNRECORDED, Mark, Rank
 
 # Rings are read one after another, and the end of a GPU operation is noticed late.

@@ -1,9 +1,4 @@
-"""Matching operations across ranks.
-
-A *channel* is what sequence numbers count within: a group's collectives, or what one rank sends to
-another under one tag. A *meeting* is one sequence number of one channel, and has a *call* from each
-rank that issued it.
-"""
+"""A recording's operations, grouped by the rule in ``recording/matching.py`` and indexed for the rules."""
 
 from __future__ import annotations
 
@@ -15,11 +10,15 @@ from typing import NamedTuple
 import numpy as np
 
 from nbflight.protocol.states import OpFlag, OpState
+from nbflight.recording.matching import (
+    POSITION_BITS,
+    POSITION_MASK,
+    Channel,
+    MatchKeys,
+    run_starts,
+    takes_part,
+)
 from nbflight.recording.model import NONE, Group, Recording, Signature, Stack, Table
-
-_SEQ_BITS = 36
-_SEQ_MASK = (1 << _SEQ_BITS) - 1
-P2P = ("send", "recv")
 
 
 class Call(NamedTuple):
@@ -46,13 +45,6 @@ class Call(NamedTuple):
         return self.state == OpState.SCHEDULED and self.has(OpFlag.TIMED)
 
 
-class Channel(NamedTuple):
-    group: int
-    sender: int = NONE
-    receiver: int = NONE
-    tag: int = 0
-
-
 @dataclass(eq=False)
 class MatchedOperation:
     channel: Channel
@@ -76,7 +68,7 @@ class Matching:
         epoch = recording.epoch
         current = np.array([group.epoch == epoch for group in recording.groups], bool)
         operations = recording.operations
-        counts = operations["flags"] & OpFlag.REJECTED.value == 0
+        counts = takes_part(operations)
         if not current.all():
             counts &= current[operations["group"]]
         self.operations = operations if counts.all() else operations[counts]
@@ -86,75 +78,17 @@ class Matching:
         self.rank_starts: list[int] = np.searchsorted(
             self.ranks, np.arange(recording.world_size + 1)
         ).tolist()
-        self._p2p: list[Channel] = []
-        channels = self._number_channels()
-        self._loose = self._loose_channels(channels)
-        self.keys = channels << _SEQ_BITS | self._positions(channels)
+        self._rule = MatchKeys(recording, self.operations)
+        self.keys = self._rule.keys
         self.order = np.argsort(self.keys, kind="stable")
         self._sorted_keys = self.keys[self.order]
         self.starts = run_starts(self._sorted_keys)
         self.sizes = np.diff(self.starts, append=len(self.order))
-        channel_of = self._sorted_keys[self.starts] >> _SEQ_BITS
-        self.is_exact = ~self._loose[channel_of]
+        channel_of = self._sorted_keys[self.starts] >> POSITION_BITS
+        self.is_exact = ~self._rule.is_inexact[channel_of]
         self.is_collective = channel_of < len(recording.groups)
         self._meetings: dict[int, MatchedOperation] = {}
         self._reached: dict[int, dict[int, int]] = {}
-
-    def _number_channels(self) -> Table:
-        """A group's collectives have its own index, and pairs of ranks are numbered from there on."""
-        recording, channels = self.recording, self.operations["group"].astype(np.int64)
-        is_p2p = np.array([signature.op in P2P for signature in recording.signatures], bool)
-        if not is_p2p.any():
-            return channels
-        rows = np.flatnonzero(is_p2p[self.operations["signature"]])
-        kinds = (channels[rows] * recording.world_size + self.ranks[rows]) * len(is_p2p)
-        _, first, kind_of = np.unique(
-            kinds + self.operations["signature"][rows], return_index=True, return_inverse=True
-        )
-        numbers: dict[Channel, int] = {}
-        found = [numbers.setdefault(self._pair(call), len(numbers)) for call in self.calls(rows[first])]
-        channels[rows] = len(recording.groups) + np.array(found, np.int64)[kind_of]
-        self._p2p = list(numbers)
-        return channels
-
-    def _pair(self, call: Call) -> Channel:
-        signature = self.signature(call)
-        peer = signature.peer if 0 <= signature.peer < self.recording.world_size else NONE
-        if signature.op == "recv":
-            return Channel(call.group, peer, call.rank, signature.tag)
-        return Channel(call.group, call.rank, call.rank if peer == NONE else peer, signature.tag)
-
-    def _loose_channels(self, channels: Table) -> Table:
-        """Counts cannot be compared where they are unknown, or where a recv from any rank took some sends."""
-        loose = np.zeros(len(self.recording.groups) + len(self._p2p), bool)
-        loose[channels[self.operations["seq"] == 0]] = True
-        if self._p2p:
-            counted = [*self._p2p, *self._counters]
-            to_any = {(group, to, tag) for group, sender, to, tag in counted if sender == NONE}
-            loose[-len(self._p2p) :] |= [(group, to, tag) in to_any for group, _, to, tag in self._p2p]
-        return loose
-
-    def _positions(self, channels: Table) -> Table:
-        """Sequence numbers. On a loose channel, each rank's unfinished operations count from 1 instead."""
-        positions: Table = self.operations["seq"] & _SEQ_MASK
-        if self._loose.any():
-            is_loose = self._loose[channels]
-            positions[is_loose] = 0
-            rows = np.flatnonzero(
-                is_loose & ((self.states <= OpState.STARTED) | (self.states == OpState.FAILED))
-            )
-            rows = rows[np.argsort(channels[rows], kind="stable")]
-            positions[rows] = 1 + places_in_runs(
-                channels[rows] * self.recording.world_size + self.ranks[rows]
-            )
-        return positions
-
-    @cached_property
-    def _counters(self) -> dict[Channel, dict[int, int]]:
-        counters: dict[tuple[int, ...], dict[int, int]] = {}
-        for row in self.recording.progress[["group", "sender", "receiver", "tag", "rank", "issued"]].tolist():
-            counters.setdefault(row[:4], {})[row[4]] = row[5]
-        return {Channel(*channel): issued for channel, issued in counters.items()}
 
     def calls(self, rows: Table) -> list[Call]:
         return list(map(Call._make, self._fields[rows].tolist()))
@@ -222,9 +156,10 @@ class Matching:
         return self._meetings[key]
 
     def _assemble(self, key: int) -> MatchedOperation:
-        number, position = channel_number(key), key & _SEQ_MASK
+        number = channel_number(key)
+        position = key & POSITION_MASK
         groups = self.recording.groups
-        channel = Channel(number) if number < len(groups) else self._p2p[number - len(groups)]
+        channel = self._rule.channel(number)
         calls = self.calls(self.order[self._span(key, key + 1)])
         by_rank = {call.rank: call for call in calls}
         members = self.members(channel.group)
@@ -234,7 +169,7 @@ class Matching:
         if absent:
             reached = self._reach(number, channel)
             absent = [rank for rank in absent if reached.get(rank, 0) < position]
-        is_exact = not self._loose[number]
+        is_exact = not self._rule.is_inexact[number]
         return MatchedOperation(
             channel, groups[channel.group], calls[0].seq, members, by_rank, absent, is_exact
         )
@@ -245,12 +180,13 @@ class Matching:
 
     def _reach(self, number: int, channel: Channel) -> dict[int, int]:
         if number not in self._reached:
-            span = self._span(number << _SEQ_BITS, (number + 1) << _SEQ_BITS)
+            span = self._span(number << POSITION_BITS, (number + 1) << POSITION_BITS)
             highest = np.full(self.recording.world_size, NONE, np.int64)
-            np.maximum.at(highest, self.ranks[self.order[span]], self._sorted_keys[span] & _SEQ_MASK)
+            np.maximum.at(highest, self.ranks[self.order[span]], self._sorted_keys[span] & POSITION_MASK)
             seen = np.flatnonzero(highest != NONE)
             reached = self._reached[number] = dict(zip(seen.tolist(), highest[seen].tolist(), strict=True))
-            for rank, issued in ({} if self._loose[number] else self._counters.get(channel, {})).items():
+            counts = {} if self._rule.is_inexact[number] else self._rule.issued_counts.get(channel, {})
+            for rank, issued in counts.items():
                 reached[rank] = max(reached.get(rank, 0), issued)
         return self._reached[number]
 
@@ -259,18 +195,4 @@ class Matching:
 
 
 def channel_number(key: int) -> int:
-    return key >> _SEQ_BITS
-
-
-def run_starts(values: Table) -> Table:
-    """Where each run of equal values begins."""
-    begins = np.ones(len(values), bool)
-    begins[1:] = values[1:] != values[:-1]
-    return np.flatnonzero(begins)
-
-
-def places_in_runs(values: Table) -> Table:
-    """For each value, how many equal ones come just before it."""
-    starts = run_starts(values)
-    places: Table = np.arange(len(values)) - np.repeat(starts, np.diff(starts, append=len(values)))
-    return places
+    return key >> POSITION_BITS

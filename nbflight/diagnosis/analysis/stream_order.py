@@ -9,15 +9,9 @@ import numpy as np
 
 from nbflight.diagnosis.analysis.agreement import synchronises
 from nbflight.diagnosis.analysis.conditions import Conditions
-from nbflight.diagnosis.analysis.matching import (
-    P2P,
-    Call,
-    MatchedOperation,
-    Matching,
-    channel_number,
-    places_in_runs,
-)
+from nbflight.diagnosis.analysis.matching import Call, MatchedOperation, Matching, channel_number
 from nbflight.protocol.states import OpFlag, OpState, RankState
+from nbflight.recording.matching import P2P, places_in_runs
 from nbflight.recording.model import NONE, Table
 
 # A CPU can be thousands of operations ahead of its GPU, and only the oldest say why it is stuck.

@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nbflight.diagnosis.analysis.matching import P2P
 from nbflight.protocol.states import OpState
 from nbflight.recording.backends import Traits, traits
+from nbflight.recording.matching import P2P
 from nbflight.recording.model import NONE, Recording
 from nbflight.text.phrases import rank_list
 

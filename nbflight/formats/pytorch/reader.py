@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from nbflight.diagnosis.analysis.matching import P2P, places_in_runs
 from nbflight.errors import FlightError
 from nbflight.formats import limits
 from nbflight.formats.pytorch import ends, parser
@@ -16,6 +15,7 @@ from nbflight.formats.pytorch.files import DumpSet, two_jobs
 from nbflight.formats.pytorch.groups import Groups, implied_world_size
 from nbflight.formats.pytorch.names import DTYPES, OPERATIONS, OTHER_OPERATIONS
 from nbflight.protocol.states import OpFlag, OpState
+from nbflight.recording.matching import P2P, places_in_runs
 from nbflight.recording.model import NONE, OPERATION, PROGRESS, Frame, Job, Rank, Recording, Signature, Table
 from nbflight.text.phrases import duration, rank_list, sentence
 
