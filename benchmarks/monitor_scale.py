@@ -24,7 +24,7 @@ from nbflight.job.client import Client
 from nbflight.job.folder import JOURNAL, JobFolder
 from nbflight.job.settings import Settings
 from nbflight.protocol.states import OpState
-from nbflight.recording.ring import layout as ring
+from nbflight.recording.ring import layout
 from nbflight.recording.ring.writer import RingWriter
 
 TICK_S = 0.05
@@ -40,16 +40,18 @@ class SimulatedRank:
         self.ring = RingWriter(
             folder.path / f"rank-{rank}-{os.getpid()}.ring", folder.settings.buffer_size, about
         )
-        self.ring.write_slot(ring.STATUS, {"state": "running", "since_ns": time.time_ns()})
+        self.ring.write_slot(layout.STATUS, {"state": "running", "since_ns": time.time_ns()})
         self.calls = {}
 
     def _define(self, size):
         if "group" not in self.ring.defined:
-            self.ring.define("group", {"type": "group", "name": "0", "ranks": self.world, "backend": "nccl"})
+            self.ring.define(
+                "group", {"type": "group", "fields": {"name": "0", "ranks": self.world, "backend": "nccl"}}
+            )
             self.calls.clear()
         group = self.ring.defined["group"]
         tensors = {"input_shapes": [[size]], "input_dtypes": ["float32"], "reduce_op": "sum"}
-        call = self.ring.log({"type": "signature", "op": "all_reduce", **tensors})
+        call = self.ring.log({"type": "signature", "fields": {"op": "all_reduce", **tensors}})
         line = size % SITES + 1
         frames = [["train.py", line + 100 * depth, "step", "loss.backward()"] for depth in range(12)]
         stack = self.ring.defined.get(line) or self.ring.define(line, {"type": "stack", "frames": frames})
@@ -100,7 +102,7 @@ def simulate(root, ranks, world_size, settings, plan, ready):
                     rank.complete(now_ns)
                 else:
                     rank.issue(size + SITES * (is_culprit and index == plan.odd_at.value), now_ns)
-            rank.ring.words[ring.AT_HEARTBEAT] = rank.ring.words[ring.AT_WATCHDOG] = now_ns
+            rank.ring.words[layout.AT_HEARTBEAT] = rank.ring.words[layout.AT_WATCHDOG] = now_ns
         issued = plan.written[ranks.start] = max(issued, due)
         time.sleep(max(TICK_S - (time.time_ns() - now_ns) / 1e9, 0))
 

@@ -6,7 +6,7 @@ import json
 import os
 import socket
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ from typing import Any
 from nbflight.errors import FlightError
 from nbflight.job.dump_writers import deliver_now
 from nbflight.job.folder import SOCKET, JobFolder
-from nbflight.job.messages import AbortReport, JobStatus
+from nbflight.job.messages import AbortReport, JobStatus, Reply
 
 PATIENCE_S = 60.0
 _MAX_ADDRESS_BYTES = 100
@@ -62,8 +62,9 @@ class Client:
             raise FlightError(f"the abort failed: {state['error']}")
         return state
 
-    def view(self, query: dict[str, Any]) -> dict[str, Any]:
-        return dict(self.call("view", query=query))
+    def view(self, query: Mapping[str, object]) -> Any:
+        """The answer of ``view.feed.Feed``, which has the types."""
+        return self.call("view", query=query)
 
     def desync(self) -> str:
         return str(self.call("desync"))
@@ -75,6 +76,14 @@ class Client:
         """Tell how a rank's process ended, which only its parent knows for sure."""
         self.call("rank_ended", rank=rank, returncode=returncode)
 
+    def seal(self, reason: str, end: bool) -> None:
+        """Dump the job before it is ended from outside. With ``end``, the monitor ends the ranks too."""
+        self.call("seal", reason=reason, end=end)
+
+    def finish(self) -> str:
+        """This host's ranks have ended. Returns the path of the job's recording, if it has one."""
+        return str(self.call("finish"))
+
     def stop(self) -> None:
         """End the monitor and remove the job's folder. Harmless when the job is over."""
         deliver_now()
@@ -82,7 +91,7 @@ class Client:
             self.call("stop")
         self.folder.remove()
 
-    def call(self, call: str, **arguments: Any) -> Any:
+    def call(self, call: str, **arguments: object) -> Any:
         request = json.dumps({"call": call, "arguments": arguments}).encode() + b"\n"
         deadline = time.monotonic() + (self._patience_s or patience(self.folder, call))
         while (reply := self._exchange(request, deadline)) is None:
@@ -96,13 +105,14 @@ class Client:
             raise FlightError(reply["error"])
         return reply["result"]
 
-    def _exchange(self, request: bytes, deadline: float) -> dict[str, Any] | None:
+    def _exchange(self, request: bytes, deadline: float) -> Reply | None:
         try:
             with socket.socket(socket.AF_UNIX) as connection, socket_address(self.folder) as address:
                 connection.settimeout(max(deadline - time.monotonic(), 0.1))
                 connection.connect(address)
                 connection.sendall(request)
                 with connection.makefile("rb") as stream:
-                    return dict(json.loads(stream.readline()))
+                    reply: Reply = json.loads(stream.readline())
+                    return reply
         except (OSError, ValueError):
             return None

@@ -9,11 +9,14 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING
 
 from nbflight.errors import FlightError
 from nbflight.job import processes
-from nbflight.job.folder import JOURNAL, JobFolder, own_jobs
+from nbflight.job.folder import JOURNAL, JobFolder, JsonFile, own_jobs
+
+if TYPE_CHECKING:
+    from nbflight.job.messages import DumpRecord
 
 _INTERVAL_S = 0.1
 _registered: dict[int, _Delivery] = {}  # By pid: a fork has none of its parent's threads.
@@ -22,7 +25,7 @@ _registered: dict[int, _Delivery] = {}  # By pid: a fork has none of its parent'
 def register_dump_writer(writer: Callable[[str], object]) -> None:
     """Call ``writer(path)`` in this process, from a side thread, after each dump of its jobs.
 
-    The file is whole by then and stays where it is, whatever the writer does. A process can register once.
+    The file is complete by then and stays where it is, whatever the writer does. A process can register once.
     """
     if not callable(writer):
         raise FlightError("register_dump_writer takes a function, which gets the path of each dump")
@@ -77,8 +80,8 @@ class _Delivery:
         self._seen[job.id] = changed_ns
 
 
-def _dumps(job: JobFolder) -> list[dict[str, Any]]:
-    return list(job.read(JOURNAL).get("dumps", []))
+def _dumps(job: JobFolder) -> list[DumpRecord]:
+    return job.read(JOURNAL).get("dumps", [])
 
 
 def wait_for(job: JobFolder, number: int, seconds: float) -> None:
@@ -86,7 +89,9 @@ def wait_for(job: JobFolder, number: int, seconds: float) -> None:
 
     def is_behind(name: str) -> bool:
         pid, started = map(int, name.removesuffix(".json").split("-")[1:])
-        return job.read(name).get("n", number) < number and processes.is_alive(pid, started)
+        return job.read(JsonFile[dict[str, int]](name)).get("n", number) < number and processes.is_alive(
+            pid, started
+        )
 
     deadline = time.monotonic() + seconds
     while time.monotonic() < deadline and any(

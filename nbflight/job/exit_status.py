@@ -15,6 +15,7 @@ from nbflight.job.client import Client
 from nbflight.job.folder import JobFolder
 from nbflight.job.messages import JobStatus
 from nbflight.job.settings import Settings
+from nbflight.protocol.abort import AbortStep
 
 _PATIENCE_S = 5.0
 
@@ -55,6 +56,6 @@ def _wait_for_dump(client: Client, epoch: int) -> None:
     deadline = time.monotonic() + _PATIENCE_S
     while time.monotonic() < deadline:
         abort = client.status()["abort"]
-        if abort and abort["epoch"] > epoch and abort["phase"] != "dump":
+        if abort and abort["epoch"] > epoch and abort["phase"] != AbortStep.DUMP:
             return
         time.sleep(0.05)

@@ -13,26 +13,46 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Generic, TypedDict, TypeVar, cast
 
 from nbflight.errors import FlightError
 from nbflight.job import processes
 from nbflight.job.kinds import KINDS
 from nbflight.job.settings import Settings
 
+if TYPE_CHECKING:
+    from nbflight.job.messages import DumpRecord
+
+_Content = TypeVar("_Content", bound=Mapping[str, object])
+
+
+class JsonFile(str, Generic[_Content]):
+    """The name of a file in the folder. A missing file reads as empty, so no key of its type is required."""
+
+
+class _MonitorIdentity(TypedDict, total=False):
+    identity: tuple[int, int]
+
+
+class _JournalsDumps(TypedDict, total=False):
+    """The part of the monitor's journal that other processes read."""
+
+    dumps: list[DumpRecord]
+
+
 DESCRIPTION = "job.json"
-JOURNAL = "journal.json"
-PIPES = "pipes.json"
+JOURNAL = JsonFile[_JournalsDumps]("journal.json")
+PIPES = JsonFile[dict[str, int]]("pipes.json")  # The rank of each named pipe, by its path.
 SOCKET = "monitor.sock"
-MONITOR = "monitor.json"  # Which process the monitor is.
+MONITOR = JsonFile[_MonitorIdentity]("monitor.json")
 LAST_RECORDING = "last.nbflight"
 OVER = "over"  # The monitor has left for good, and the rings are kept as a black box.
 ENDING = "ending"  # The monitor is ending the ranks, so their launcher must not restart them.
 INTERACTIVE = "interactive"  # A rank is a kernel or a prompt, whose variables must outlive a fault.
-RESTORE_S = 0.5  # With two polls, how long a monitor gets to restore a folder that was deleted.
+RESTORE_S = 0.5  # A monitor gets this long, plus two polls, to restore a folder that was deleted.
 
 _PACKAGE_PARENT = str(Path(__file__).resolve().parents[2])
 _START = "import sys; sys.path.append(sys.argv[1]); from nbflight.monitor.main import main; main(sys.argv[2])"
@@ -102,14 +122,15 @@ class JobFolder:
                 found[pid] = max(joined_ns, found.get(pid, 0))
         return found
 
-    def read(self, name: str) -> dict[str, Any]:
+    def read(self, name: JsonFile[_Content]) -> _Content:
         """One of the folder's JSON files, or nothing if it is not there."""
         try:
-            return dict(json.loads((self.path / name).read_bytes()))
+            content = dict(json.loads((self.path / name).read_bytes()))
         except (OSError, ValueError):
-            return {}
+            content = {}
+        return cast(_Content, content)
 
-    def write(self, name: str, value: dict[str, Any]) -> None:
+    def write(self, name: str, value: Mapping[str, object]) -> None:
         write_json(self.path / name, value)
 
     def dump_path(self, name: str) -> Path:
@@ -175,7 +196,7 @@ class JobFolder:
             shutil.rmtree(self.path, ignore_errors=True)
 
 
-def write_json(path: Path, value: dict[str, Any]) -> None:
+def write_json(path: Path, value: Mapping[str, object]) -> None:
     unfinished = path.with_suffix(f".{threading.get_native_id()}")
     try:
         unfinished.write_text(json.dumps(value), encoding="utf-8")

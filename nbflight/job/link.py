@@ -12,20 +12,51 @@ import os
 import socket
 import threading
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Literal, Protocol, TypedDict
 
 from nbflight.errors import FlightError
 from nbflight.job import user_key
+from nbflight.job.folder import JobFolder, JsonFile
 
-if TYPE_CHECKING:
-    from nbflight.job.folder import JobFolder
 
-LINK = "link.json"
-PORT = "port.json"  # Written by the hub once it listens, with its public key.
+class Link(TypedDict, total=False):
+    """The part that a host's monitor plays. It is empty if the job has one host."""
+
+    role: Literal["hub", "relay", "limited", "by rank"]  # "by rank": the hub if it has rank 0.
+    hosts: list[str]  # Names of the hub's host, to be tried in turn.
+    port: int
+    secret: str
+    ticket: str  # What the store holds. It admits a limited link.
+    hub_key: str  # For a limited link, which cannot derive it.
+    problem: str  # Why this host has no key.
+
+
+class _Port(TypedDict, total=False):
+    port: int
+    key: str  # The hub's public key.
+
+
+class _Invitation(_Port):
+    name: str
+    ticket: str
+    check: str
+
+
+class Store(Protocol):
+    """What is needed of PyTorch's store."""
+
+    def set(self, key: str, value: str, /) -> None: ...
+    def get(self, key: str, /) -> bytes: ...
+    def add(self, key: str, amount: int, /) -> int: ...
+    def check(self, keys: list[str], /) -> bool: ...
+
+
+LINK = JsonFile[Link]("link.json")
+PORT = JsonFile[_Port]("port.json")  # Written by the hub once it listens.
 LOOPBACK = ("localhost", "127.0.0.1", "::1")
 
 
-def from_environment() -> dict[str, Any]:
+def from_environment() -> Link:
     """The link that NBFLIGHT_MONITOR and NBFLIGHT_SECRET describe, or nothing."""
     address, secret = os.environ.get("NBFLIGHT_MONITOR", "").strip(), user_key.from_environment()
     if not address:
@@ -42,7 +73,7 @@ def from_environment() -> dict[str, Any]:
     return {"role": "by rank", "hosts": [name.strip("[]")], "port": int(port), "secret": secret}
 
 
-def wanted(folder: JobFolder, ranks: list[int]) -> dict[str, Any]:
+def wanted(folder: JobFolder, ranks: list[int]) -> Link:
     """In the monitor: the link that it should have, given the ranks of its host."""
     described = folder.read(LINK)
     if described.get("role") != "by rank":
@@ -50,7 +81,7 @@ def wanted(folder: JobFolder, ranks: list[int]) -> dict[str, Any]:
     return described | {"role": "hub" if 0 in ranks else "relay"} if ranks else {}
 
 
-def introduce(folder: JobFolder, store: Any, rank: int, world_size: int, stop: threading.Event) -> None:
+def introduce(folder: JobFolder, store: Store, rank: int, world_size: int, stop: threading.Event) -> None:
     """In each rank, once the world stands: link the monitors if the ranks do not all share one folder."""
     if world_size < 2 or folder.read(LINK).get("role") == "by rank":
         return
@@ -66,7 +97,7 @@ def introduce(folder: JobFolder, store: Any, rank: int, world_size: int, stop: t
         return  # The store or the folder has gone, and so has the job.
 
 
-def _until(condition: Callable[[], Any], stop: threading.Event) -> bool:
+def _until(condition: Callable[[], object], stop: threading.Event) -> bool:
     pause_s = 0.01
     while not condition():
         if stop.wait(pause_s):
@@ -76,7 +107,7 @@ def _until(condition: Callable[[], Any], stop: threading.Event) -> bool:
 
 
 def _invite(
-    folder: JobFolder, store: Any, keys: dict[str, str], world_size: int, stop: threading.Event
+    folder: JobFolder, store: Store, keys: dict[str, str], world_size: int, stop: threading.Event
 ) -> None:
     store.set(keys["folder"], folder.id)
     elsewhere = [keys["elsewhere"]]
@@ -88,15 +119,15 @@ def _invite(
         # The store is open to anyone, so it gets only the ticket. The secret also needs the user's key.
         ticket = os.urandom(32).hex()
         secret, problem = _secret_for(ticket)
-        hub = {"role": "hub", "hosts": _hosts(socket.gethostname()), "port": 0}
-        hub |= {"ticket": ticket, "secret": secret, "problem": problem}
+        hosts = _hosts(socket.gethostname())
+        hub = Link(role="hub", hosts=hosts, port=0, ticket=ticket, secret=secret, problem=problem)
         folder.write(LINK, hub)
     if _until(lambda: folder.read(PORT), stop):
         invitation = {"name": socket.gethostname(), "ticket": hub["ticket"], "check": _check(hub["secret"])}
-        store.set(keys["hub"], json.dumps(invitation | folder.read(PORT)))
+        store.set(keys["hub"], json.dumps({**invitation, **folder.read(PORT)}))
 
 
-def _answer(folder: JobFolder, store: Any, keys: dict[str, str], stop: threading.Event) -> None:
+def _answer(folder: JobFolder, store: Store, keys: dict[str, str], stop: threading.Event) -> None:
     if not _until(lambda: store.check([keys["folder"]]), stop):
         return
     if bytes(store.get(keys["folder"])).decode() == folder.id:
@@ -109,11 +140,11 @@ def _answer(folder: JobFolder, store: Any, keys: dict[str, str], stop: threading
             folder.write(LINK, wanted)
 
 
-def _accept(invitation: dict[str, Any]) -> dict[str, Any]:
+def _accept(invitation: _Invitation) -> Link:
     """Anyone may have written the invitation. Only one made with this user's key gives a full link."""
     ticket = str(invitation["ticket"])
     secret, problem = _secret_for(ticket)
-    place = {"hosts": _hosts(str(invitation["name"])), "port": int(invitation["port"]), "ticket": ticket}
+    place = Link(hosts=_hosts(str(invitation["name"])), port=int(invitation["port"]), ticket=ticket)
     if _check(secret) == invitation["check"]:
         return place | {"role": "relay", "secret": secret}
     return place | {
@@ -136,7 +167,7 @@ def _check(secret: str) -> str:
     return hashlib.sha256(f"nbflight check {secret}".encode()).hexdigest()
 
 
-def how_to_link_fully(wanted: dict[str, Any]) -> str:
+def how_to_link_fully(wanted: Link) -> str:
     problem = f"On this host, {wanted['problem']}. " if wanted.get("problem") else ""
     return f"{problem}For a full link, give all hosts the same {user_key.PATH} or NBFLIGHT_SECRET."
 

@@ -26,6 +26,13 @@ DumpLabel = Literal[
 MessageKind = Literal["event", "echo"]
 
 
+class Reply(TypedDict, total=False):
+    """It has one of the two keys."""
+
+    result: object
+    error: str
+
+
 class Message(TypedDict):
     n: int  # Counts from 1.
     text: str
@@ -73,6 +80,8 @@ class RankSummary(TypedDict):
     rank: int
     state: RankState
     detail: str
+    error_type: str
+    returncode: int | None
     pid: int
     host: str
     device: str

@@ -15,7 +15,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
 from nbflight.errors import FlightError
 from nbflight.job import processes
@@ -116,7 +115,7 @@ def _enter(folder: JobFolder) -> JobFolder:
     return folder
 
 
-def _make(name: str, kind: JobKind, settings: Settings, **fields: Any) -> JobFolder:
+def _make(name: str, kind: JobKind, settings: Settings, **fields: object) -> JobFolder:
     linked = link_from_environment() if kind.has_launcher else {}
     path = root() / os.urandom(4).hex()
     described = {"name": name, "kind": kind.name, "settings": asdict(settings), "created_ns": time.time_ns()}

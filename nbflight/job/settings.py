@@ -6,12 +6,13 @@ import math
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal, get_args
 
 from nbflight.errors import FlightError
 
 DUMP_FOLDER = "nbflight-dumps"
-POLICIES = ("report", "abort", "end")
+TimeoutPolicy = Literal["report", "abort", "end"]
+POLICIES: tuple[TimeoutPolicy, ...] = get_args(TimeoutPolicy)
 MAX_BUFFER_SIZE = 1_000_000
 
 
@@ -27,8 +28,8 @@ class Settings:
     gil_after: float = 0.3
     monitoring: bool = True
     heartbeat_timeout: float = 480.0
-    on_fault: str = "stop"
-    on_timeout: str = "report"
+    on_fault: Literal["stop", "report"] = "stop"
+    on_timeout: TimeoutPolicy = "report"
     dump_on_timeout: bool = True
     dump_deadline: float = 2.0
     dump_prefix: str = f"{DUMP_FOLDER}/"
@@ -75,8 +76,8 @@ def _torch_size(text: str) -> int | None:
     return min(max(int(text), 2), MAX_BUFFER_SIZE) if int(text) > 0 else None
 
 
-def _one_of(choices: Mapping[str, Any]) -> Callable[[str], Any]:
-    def parse(text: str) -> Any:
+def _one_of(choices: Mapping[str, object]) -> Callable[[str], object]:
+    def parse(text: str) -> object:
         if text.lower() not in choices:
             raise ValueError(f"expected one of {', '.join(choices)}")
         return choices[text.lower()]
@@ -113,9 +114,10 @@ _VARIABLES: dict[str, tuple[_Parser, dict[str, _Parser]]] = {
 }
 
 
-def notebook_policy(environment: Mapping[str, str] = os.environ) -> str:
+def notebook_policy(environment: Mapping[str, str] = os.environ) -> TimeoutPolicy:
     """The timeout policy of a notebook's ranks, where nbflight takes over PyTorch's error handling."""
     if environment.get("NBFLIGHT_ON_TIMEOUT"):
         return Settings.from_environment(environment).on_timeout
     handling = environment.get("TORCH_NCCL_ASYNC_ERROR_HANDLING", "")
-    return {"1": "end", "2": "abort", "3": "end"}.get(handling, "report")
+    policies: dict[str, TimeoutPolicy] = {"1": "end", "2": "abort", "3": "end"}
+    return policies.get(handling, "report")

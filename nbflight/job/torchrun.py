@@ -78,7 +78,7 @@ def _forward(number: int, launcher: subprocess.Popen[bytes], client: Client, ins
     """A rank that is blocked in a collective ignores SIGINT, so a second Ctrl-C has the monitor end it."""
     if number in _ENDING_SIGNALS:
         with suppress(FlightError):
-            client.call("seal", reason=f"nbflight run received {signal.Signals(number).name}.", end=insists)
+            client.seal(f"nbflight run received {signal.Signals(number).name}.", end=insists)
             if insists:
                 return
     launcher.send_signal(number)
@@ -93,7 +93,7 @@ def _has_failed(client: Client) -> bool:
 
 def _finish(client: Client) -> str:
     try:
-        recording = str(client.call("finish"))
+        recording = client.finish()
     except FlightError as error:  # The monitor then keeps the folder as a black box.
         print(f"nbflight: {error}", file=sys.stderr)
         return ""

@@ -8,13 +8,13 @@ from pathlib import Path
 from nbflight.errors import FlightError
 from nbflight.formats import nbflight_file
 from nbflight.job import registry
-from nbflight.job.folder import LAST_RECORDING, JobFolder, jobs_in
+from nbflight.job.folder import LAST_RECORDING, JobFolder, JsonFile, jobs_in
 from nbflight.job.settings import DUMP_FOLDER
 from nbflight.recording.collector.black_box import read_rings
 from nbflight.recording.model import Recording
 
 KEPT_CRASHES = 5
-_SAVED = "saved.json"
+_SAVED = JsonFile[dict[str, str]]("saved.json")
 
 
 def read(folder: JobFolder) -> Recording:
@@ -33,7 +33,7 @@ def save(folder: JobFolder, elsewhere: Path) -> str:
     Returns the dump's path, or "" if the job left nothing to read. Raises FlightError if it was not written.
     """
     if saved := folder.read(_SAVED):
-        return str(saved["path"])
+        return saved["path"]
     try:
         recording = read(folder)
     except FlightError:

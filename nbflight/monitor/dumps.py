@@ -13,8 +13,9 @@ from nbflight.diagnosis.findings import faults
 from nbflight.errors import FlightError
 from nbflight.formats import nbflight_file
 from nbflight.job import dump_writers
+from nbflight.job.messages import DumpLabel, DumpRecord
 from nbflight.monitor.journal import next_number
-from nbflight.monitor.local.probes import find_py_spy
+from nbflight.monitor.local.probes import NativeStack, find_py_spy
 from nbflight.monitor.tracker import JobTracker
 from nbflight.protocol.states import RankState
 from nbflight.recording.collector.tables import to_stack
@@ -27,18 +28,22 @@ _MAX_SAMPLED = 4
 
 
 class Dumper:
-    def __init__(self, watch: JobTracker) -> None:
-        self._watch, self._journal, self._settings = watch, watch.journal, watch.folder.settings
+    def __init__(self, tracker: JobTracker) -> None:
+        self._tracker = tracker
+        self._journal = tracker.journal
+        self._settings = tracker.folder.settings
         self._number = next_number(self._journal.dumps) - 1
         self._unfinished: set[Future[str]] = set()
 
-    def start(self, label: str, reason: str, path: Path | None = None, native: bool = False) -> Future[str]:
+    def start(
+        self, label: DumpLabel, reason: str, path: Path | None = None, native: bool = False
+    ) -> Future[str]:
         """Dump the job as it is now. ``label`` goes into the file's name; ``native`` adds py-spy's stacks.
 
         Any failure goes into the future, so that an abort goes on without its dump.
         """
         future: Future[str] = Future()
-        with self._watch.changed:
+        with self._tracker.changed:
             try:
                 recording = self._copy(reason)
                 sampled = self._request_native_stacks(recording) if native else []
@@ -51,14 +56,14 @@ class Dumper:
         return future
 
     def _copy(self, reason: str) -> Recording:
-        watch = self._watch
-        recording = watch.collector.recording(time.time_ns())
+        tracker = self._tracker
+        recording = tracker.collector.recording(time.time_ns())
         recording.job.reason = reason
         mark = Mark(recording.job.taken_ns, "dump", reason)
         recording.marks.append(mark)
-        watch.mark(mark)
-        for remote in watch.remotes.values():
-            if remote.unreachable and not all(source.over for source in watch.sources()):
+        tracker.mark(mark)
+        for remote in tracker.remotes.values():
+            if remote.unreachable and not all(process.over for process in tracker.processes()):
                 recording.job.notes.append(
                     f"Host {remote.name} could not be reached: its ranks are as last heard."
                 )
@@ -66,52 +71,54 @@ class Dumper:
 
     def _fail(self, future: Future[str], error: Exception) -> None:
         problem = FlightError(f"the dump was not written: {error}")
-        with self._watch.changed:
-            self._journal.say(f"Warning: {problem}. The job's rings are intact.")
+        self._journal.say(f"Warning: {problem}. The job's rings are intact.")
         future.set_exception(problem)
 
     def catch_up(self) -> None:
         """Wait until every host has been heard from afresh, or the deadline has come."""
-        watch = self._watch
-        with watch.changed:
+        tracker = self._tracker
+        with tracker.changed:
             # A relay's next batch may have been read already; the one after it has not.
-            wanted = [(remote, remote.batches + 2) for remote in watch.remotes.values()]
+            wanted = [(remote, remote.batches + 2) for remote in tracker.remotes.values()]
             self._until(
                 lambda: all(remote.unreachable or remote.batches >= count for remote, count in wanted)
             )
-            watch.refresh()
+            tracker.refresh()
 
     def settle(self, extra_s: float = 0) -> None:
         """Give unfinished dumps, and then the users' dump writers, a deadline each."""
         wait(self._unfinished.copy(), 2 * self._settings.dump_deadline + extra_s)
         if self._journal.dumps:
             dump_writers.wait_for(
-                self._watch.folder, self._journal.dumps[-1]["n"], self._settings.dump_deadline
+                self._tracker.folder, self._journal.dumps[-1]["n"], self._settings.dump_deadline
             )
 
     def _until(self, condition: Callable[[], bool]) -> None:
-        self._watch.changed.wait_for(condition, self._settings.dump_deadline)
+        self._tracker.changed.wait_for(condition, self._settings.dump_deadline)
 
     def _request_native_stacks(self, recording: Recording) -> list[int]:
         """py-spy is slow and pauses a process, so it reads only a few ranks that are stuck unexplained."""
-        watch = self._watch
-        suspicions = [finding for finding in faults(watch.diagnosis) if not finding.proven]
+        tracker = self._tracker
+        suspicions = [finding for finding in faults(tracker.diagnosis) if not finding.proven]
         ranks = [rank for finding in suspicions for rank in finding.culprits or finding.waiting[:1]]
         ranks = [rank for rank in dict.fromkeys(ranks) if _can_sample(recording.ranks[rank])][:_MAX_SAMPLED]
         if not ranks or not find_py_spy():
             return []
-        watch.native.clear()
-        watch.wish(sample=watch.wishes.sample + 1, sample_ranks=ranks)
+        tracker.native.clear()
+        tracker.host_orders.sample += 1
+        tracker.host_orders.sample_ranks = ranks
+        tracker.send_orders()
         return ranks
 
     def _add_native_stacks(self, recording: Recording, ranks: list[int]) -> None:
-        watch, missing = self._watch, dict[str, list[int]]()
-        with watch.changed:
-            request, hosts = watch.wishes.sample, [watch.here, *watch.remotes.values()]
+        tracker, missing = self._tracker, dict[str, list[int]]()
+        with tracker.changed:
+            request, hosts = tracker.host_orders.sample, [tracker.here, *tracker.remotes.values()]
             self._until(lambda: all(host.unreachable or host.sampled >= request for host in hosts))
             for rank in ranks:
-                frames, why = watch.native.get(rank, ([], "it did not come before the dump's deadline"))
-                recording.ranks[rank].native_stack = watch.collector.story.with_cells(to_stack(frames))
+                late = NativeStack(rank, [], "it did not come before the dump's deadline")
+                _, frames, why = tracker.native.get(rank, late)
+                recording.ranks[rank].native_stack = tracker.collector.events.with_cells(to_stack(frames))
                 if why:
                     missing.setdefault(why, []).append(rank)
         recording.job.notes += [
@@ -119,7 +126,12 @@ class Dumper:
         ]
 
     def _finish(
-        self, future: Future[str], recording: Recording, label: str, path: Path | None, sampled: list[int]
+        self,
+        future: Future[str],
+        recording: Recording,
+        label: DumpLabel,
+        path: Path | None,
+        sampled: list[int],
     ) -> None:
         try:
             if sampled:
@@ -130,14 +142,18 @@ class Dumper:
         finally:
             self._unfinished.discard(future)
 
-    def _write(self, recording: Recording, label: str, path: Path | None) -> str:
+    def _write(self, recording: Recording, label: DumpLabel, path: Path | None) -> str:
         if path is None or path.is_dir():
             path = self._new_path(path, label)
         nbflight_file.write(recording, path)
-        with self._watch.changed:
+        with self._tracker.changed:
             dumps = self._journal.dumps
-            about = {"reason": recording.job.reason, "label": label, "attempt": recording.job.attempt}
-            dumps.append({"n": next_number(dumps), "path": str(path)} | about)
+            job = recording.job
+            dumps.append(
+                DumpRecord(
+                    n=next_number(dumps), path=str(path), reason=job.reason, label=label, attempt=job.attempt
+                )
+            )
             # The first may be the one that matters, so it stays.
             alike = [dump for dump in dumps if dump["label"] == label and label in _RECURRING]
             surplus = alike[1 : 1 - KEPT_FAULT_DUMPS]
@@ -150,10 +166,10 @@ class Dumper:
                 Path(dump["path"]).unlink()
         return str(path)
 
-    def _new_path(self, directory: Path | None, label: str) -> Path:
-        folder = self._watch.folder
+    def _new_path(self, directory: Path | None, label: DumpLabel) -> Path:
+        folder = self._tracker.folder
         while True:
-            with self._watch.changed:
+            with self._tracker.changed:
                 self._number += 1
                 name = f"{folder.id}-{self._number:03}-{label}{nbflight_file.SUFFIX}"
             path = directory / name if directory else folder.dump_path(name)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import threading
 import time
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,104 +14,141 @@ from nbflight.diagnosis.report import describe, desync_report
 from nbflight.errors import FlightError
 from nbflight.job import processes
 from nbflight.job.client import PATIENCE_S
+from nbflight.job.messages import AbortReport, JobStatus, JobSummary, RankSummary
+from nbflight.monitor.abort.alarm_policy import apply_alarm_policy
 from nbflight.monitor.abort.fault_policy import FaultPolicy
 from nbflight.monitor.abort.sequence import AbortSequence, freed_epoch
+from nbflight.monitor.alarms import Alarms
 from nbflight.monitor.dumps import Dumper
-from nbflight.monitor.duties import Duties
 from nbflight.monitor.journal import Journal
 from nbflight.monitor.local.host import Host
+from nbflight.monitor.reporter import Reporter
 from nbflight.monitor.tracker import JobTracker
+from nbflight.protocol.abort import AbortStep
 from nbflight.protocol.states import RankState
 from nbflight.recording.collector.rank_process import GONE
 from nbflight.recording.model import Mark
 from nbflight.view.feed import Feed
 
 CALLS = ("status", "dump", "abort", "view", "desync", "mark", "rank_ended", "seal", "finish")
-_LAST_WORDS_S = 3.0
+_OTHER_HOSTS_S = 3.0
 
 
 class Head:
     def __init__(self, host: Host, journal: Journal, changed: threading.Condition) -> None:
-        self.watch = JobTracker(host, journal, changed)
-        self._folder, self._journal, self._changed = host.folder, journal, changed
-        self.dumps = Dumper(self.watch)
-        self.watch.on_attempt_end = self._close_attempt
-        self.watch.refresh()
-        self._abort = AbortSequence(self.watch, self.dumps)
-        self._policy = FaultPolicy(self.watch, self._abort)
-        self._duties = Duties(self.watch, self.dumps, self._abort, self._policy)
-        self._feed = Feed(self.watch.snapshot, live=True)
+        self.tracker = JobTracker(host, journal, changed)
+        self._folder = host.folder
+        self._journal = journal
+        self._changed = changed
+        self.dumps = Dumper(self.tracker)
+        self._reporter = Reporter(self.tracker, self.dumps)
+        self._alarms = Alarms(self.tracker)
+        self.tracker.on_attempt_end = self._close_attempt
+        self.tracker.refresh()
+        self._abort = AbortSequence(self.tracker, self.dumps)
+        self._policy = FaultPolicy(self.tracker, self._abort)
+        self._is_closing_attempt = False
+        self.tracker.diagnoser.on_diagnosis = self._act_on_diagnosis
+        self._feed = Feed(self.tracker.snapshot, live=True)
 
     @property
     def hurry(self) -> bool:
-        return self.watch.wishes.hurry
+        return self.tracker.host_orders.hurry
 
     def poll(self, elapsed_s: float) -> None:
-        self.watch.take({self.watch.here: self.watch.host.read()})
-        self.watch.pass_time(elapsed_s)
-        self._duties.attend(elapsed_s)
+        self.tracker.take({self.tracker.here: self.tracker.host.read()})
+        self.tracker.pass_time(elapsed_s)
+        self._reporter.report_pipes()
+        if not self._is_watching:
+            return
+        self.tracker.diagnoser.request_if_due()
+        alarms = self._alarms.check(elapsed_s)
+        self._reporter.report_alarms(alarms)
+        apply_alarm_policy(alarms, self.tracker, self._abort)
+        self._reporter.report_lost_hosts()
+        if self._is_watching:
+            self._policy.apply()
+
+    @property
+    def _is_watching(self) -> bool:
+        """False while the job is being aborted or ended, since what happens then is no fault of its own."""
+        return not (self._abort.running or self._journal.end_reason)
+
+    def _act_on_diagnosis(self) -> None:
+        try:
+            if self._is_watching and not self._is_closing_attempt:
+                self._reporter.report_findings()
+                self._policy.apply()
+        except Exception as error:  # The diagnoser's thread must go on.
+            self._journal.warn_of(error)
 
     @property
     def settled(self) -> bool:
         """Nothing more will come from any host."""
-        quiet = all(source.over or source.unreachable_ns for source in self.watch.sources())
+        quiet = all(process.over or process.unreachable_ns for process in self.tracker.processes())
         return quiet and not self._abort.running
 
     @property
     def crashed(self) -> bool:
-        return self.unsaved or any(source.state is RankState.DEAD for source in self.watch.sources())
+        return self.unsaved or any(process.state is RankState.DEAD for process in self.tracker.processes())
 
-    def answer(self, call: str, arguments: dict[str, Any]) -> Any:
+    def answer(self, call: str, arguments: Mapping[str, object]) -> object:
         if call not in CALLS:
             raise FlightError(f"the monitor has no call {call!r}")
         return getattr(self, call)(**arguments)
 
-    def status(self, fresh: bool = False) -> dict[str, Any]:
-        watch, folder, not_before = self.watch, self._folder, 0.0
-        if fresh:  # Every rank of a script asks as it exits, and those that ask together share a diagnosis.
+    def status(self, fresh: bool = False) -> JobStatus:
+        if fresh:
             self.dumps.catch_up()
-            not_before = time.monotonic()
         with self._changed:
-            watch.refresh()
-            is_new = not self._abort.running and watch.judge.update(eager=True, not_before=not_before)
-            if is_new and not self._journal.last_word:
-                self._duties.tell_faults()
-                self._policy.apply()
-            diagnosis, collector = watch.diagnosis, watch.collector
-            job = {
-                "id": folder.id,
-                "name": folder.name,
-                "kind": folder.kind.name,
-                "attempt": collector.job.attempt,
-            }
-            told = {
-                name: copy.deepcopy(getattr(self._journal, name)) for name in ("dumps", "messages", "abort")
-            }
+            self.tracker.refresh()
+            if not self._abort.running:
+                self.tracker.diagnoser.catch_up(must_be_fresh=fresh)
+            diagnosis = self.tracker.diagnosis
             ranks = self._ranks()
-        job |= {"world_size": len(ranks)}
-        return told | {
-            "job": job,
-            "ranks": ranks,
-            "diagnosis": diagnosis.to_dict(),
-            "verdict": describe(diagnosis),
-        }
+            job = JobSummary(
+                id=self._folder.id,
+                name=self._folder.name,
+                kind=self._folder.kind.name,
+                attempt=self.tracker.collector.job.attempt,
+                world_size=len(ranks),
+            )
+            dumps = list(self._journal.dumps)
+            messages = list(self._journal.messages)
+            abort = copy.copy(self._journal.abort)
+        return JobStatus(
+            job=job,
+            ranks=ranks,
+            diagnosis=diagnosis.to_dict(),
+            verdict=describe(diagnosis),
+            dumps=dumps,
+            messages=messages,
+            abort=abort,
+        )
 
-    def _ranks(self) -> list[dict[str, Any]]:
-        collector, now_ns = self.watch.collector, time.time_ns()
-        waits = {rank: wait for wait in reversed(self.watch.diagnosis.waits) for rank in wait.ranks}
+    def _ranks(self) -> list[RankSummary]:
+        collector = self.tracker.collector
+        now_ns = time.time_ns()
+        waits = {rank: wait for wait in reversed(self.tracker.diagnosis.waits) for rank in wait.ranks}
         return [
-            {
-                name: getattr(rank, name)
-                for name in ("rank", "detail", "pid", "host", "device", "ended", "cell", "lost")
-            }
-            | {
-                "state": rank.state.value,
-                "waiting_in": f"{wait.op} #{wait.seq}" if (wait := waits.get(rank.rank)) else None,
-                "waiting_s": (now_ns - wait.since_ns) / 1e9 if wait else None,
-                "heartbeat_age_s": max(now_ns - rank.heartbeat_ns, 0) / 1e9 if rank.heartbeat_ns else None,
-                "freed_epoch": freed_epoch(collector.by_rank.get(rank.rank)),
-                "operations": int(collector.window.next_id[rank.rank]),
-            }
+            RankSummary(
+                rank=rank.rank,
+                state=rank.state,
+                detail=rank.detail,
+                error_type=rank.error_type,
+                returncode=rank.returncode,
+                pid=rank.pid,
+                host=rank.host,
+                device=rank.device,
+                ended=rank.ended,
+                cell=rank.cell,
+                lost=rank.lost,
+                operations=int(collector.recent.next_id[rank.rank]),
+                waiting_in=f"{wait.op} #{wait.seq}" if (wait := waits.get(rank.rank)) else None,
+                waiting_s=(now_ns - wait.since_ns) / 1e9 if wait else None,
+                heartbeat_age_s=max(now_ns - rank.heartbeat_ns, 0) / 1e9 if rank.heartbeat_ns else None,
+                freed_epoch=freed_epoch(collector.by_rank.get(rank.rank)),
+            )
             for rank in collector.ranks()
         ]
 
@@ -121,50 +159,51 @@ class Head:
         )
         return written.result(PATIENCE_S)
 
-    def abort(self, reason: str) -> dict[str, Any]:
+    def abort(self, reason: str) -> AbortReport:
         with self._changed:
-            state = self._abort.start(str(reason))
-            self._changed.wait_for(lambda: state["phase"] == "done")
-            return dict(state)
+            report = self._abort.start(str(reason))
+            self._changed.wait_for(lambda: report["phase"] is AbortStep.DONE)
+            return report.copy()
 
-    def view(self, query: dict[str, Any]) -> dict[str, Any]:
+    def view(self, query: Any) -> object:
         return self._feed.answer(query)
 
     def desync(self) -> str:
         self.dumps.catch_up()
-        return desync_report(self.watch.snapshot()[0])
+        return desync_report(self.tracker.snapshot()[0])
 
     def mark(self, kind: str, text: str, number: int) -> None:
         with self._changed:
-            self.watch.mark(Mark(time.time_ns(), str(kind), str(text), int(number)))
+            self.tracker.mark(Mark(time.time_ns(), str(kind), str(text), int(number)))
 
     def rank_ended(self, rank: int, returncode: int) -> None:
         with self._changed:
-            self.watch.refresh(suspects={rank})
-            source = self.watch.collector.by_rank.get(rank)
-            if source and source.ended_ns:  # Otherwise the rank has been restarted since.
+            self.tracker.refresh(suspects={rank})
+            process = self.tracker.collector.by_rank.get(rank)
+            if process and process.ended_ns:  # Otherwise the rank has been restarted since.
                 detail = processes.describe_end(returncode)
-                health = replace(source.health, condition=GONE, returncode=returncode, detail=detail)
-                self.watch.collector.set_health(source, health, time.time_ns())
+                health = replace(process.health, condition=GONE, returncode=returncode, detail=detail)
+                self.tracker.collector.set_health(process, health, time.time_ns())
 
     def seal(self, reason: str, end: bool) -> None:
         """The job is about to be ended from outside. Its recording is how it stands now, not the teardown."""
         with self._changed:
-            self.watch.refresh()
+            self.tracker.refresh()
             self._journal.may_restart = False
-            if not self._journal.last_word:
-                self._journal.last_word = reason
+            if not self._journal.end_reason:
+                self._journal.end_reason = reason
                 self.dumps.start("end", reason)
         self.dumps.settle()
         with self._changed:
-            self.watch.wish(end=end or self.watch.wishes.end)
+            self.tracker.host_orders.end |= end
+            self.tracker.send_orders()
 
     def finish(self) -> str:
         """This host's ranks have ended. Returns the path of a run's recording, once it is written."""
         with self._changed:
-            self.watch.refresh()
+            self.tracker.refresh()
             self._changed.wait_for(lambda: not self._abort.running)
-            self._changed.wait_for(lambda: self.settled, _LAST_WORDS_S)
+            self._changed.wait_for(lambda: self.settled, _OTHER_HOSTS_S)
             self._close_attempt()
         self.dumps.settle(PATIENCE_S / 2)
         self._journal.flush()
@@ -177,17 +216,19 @@ class Head:
     @property
     def _recording(self) -> str:
         last = [dump for dump in self._journal.dumps if dump["label"] in ("end", "abort")]
-        return str(last[-1]["path"]) if last and last[-1]["attempt"] == self._journal.attempt else ""
+        return last[-1]["path"] if last and last[-1]["attempt"] == self._journal.attempt else ""
 
     @property
     def unsaved(self) -> bool:
-        return self._folder.kind.always_dumps and bool(self.watch.collector.by_rank) and not self._recording
+        return self._folder.kind.always_dumps and bool(self.tracker.collector.by_rank) and not self._recording
 
     def _close_attempt(self) -> None:
         journal = self._journal
-        if self.watch.collector.by_rank and not journal.last_word and journal.closed != journal.attempt:
+        if self.tracker.collector.by_rank and not journal.end_reason and journal.closed != journal.attempt:
             journal.closed = journal.attempt
-            self.watch.judge.diagnose_now()
-            self._duties.tell_faults()
+            self._is_closing_attempt = True
+            self.tracker.diagnoser.diagnose_now()
+            self._is_closing_attempt = False
+            self._reporter.report_findings()
             if self._folder.kind.always_dumps:
                 self.dumps.start("end", "Its ranks have ended.")

@@ -8,14 +8,15 @@ import select
 import signal
 import threading
 import time
-import traceback
+from collections.abc import Mapping
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from nbflight.errors import FlightError
 from nbflight.formats import nbflight_file
 from nbflight.job import link, processes, registry
 from nbflight.job.folder import DESCRIPTION, LAST_RECORDING, MONITOR, OVER, SOCKET, JobFolder
+from nbflight.job.messages import DumpLabel
 from nbflight.monitor import black_box
 from nbflight.monitor.head import Head
 from nbflight.monitor.journal import Journal
@@ -57,8 +58,7 @@ class Monitor:
         self._backup = FolderBackup(folder)
         self._was_deleted = False
         self._stopped = False
-        self._errors: set[str] = set()
-        self._linked: dict[str, Any] = {}
+        self._linked: link.Link = {}
         self._hub: Hub | None = None
         self._relay: Relay | None = None
         self._limited: LimitedRelay | None = None  # Beside the head, where a relay takes the head's place.
@@ -74,7 +74,7 @@ class Monitor:
         self._signals.append(number)
         os.write(self._wake, b".")
 
-    def _answer(self, call: str, arguments: dict[str, Any]) -> Any:
+    def _answer(self, call: str, arguments: Mapping[str, object]) -> object:
         if call == "stop":
             self._head.dumps.settle()
             self._stopped = True
@@ -85,7 +85,8 @@ class Monitor:
         return None if call == "stop" else (self._relay or self._head).answer(call, arguments)
 
     def run(self) -> None:
-        polled_at, woken = time.monotonic(), set[int]()
+        polled_at = time.monotonic()
+        woken: set[int] = set()
         cleaner = threading.Thread(target=self._clean, daemon=True)
         cleaner.start()
         while not self._stopped and self._keep_folder():
@@ -131,9 +132,9 @@ class Monitor:
                 self._dump("deleted", "The job's folder was deleted.")
         return True
 
-    def _dump(self, label: str, reason: str) -> None:
+    def _dump(self, label: DumpLabel, reason: str) -> None:
         """A relay has sent its rings to the hub, which dumps them if this host falls silent."""
-        if not self._relay and self._host.ranks and not self._journal.last_word:
+        if not self._relay and self._host.ranks and not self._journal.end_reason:
             self._head.dumps.start(label, reason)
 
     def _sleep(self, polled_at: float) -> set[int]:
@@ -155,20 +156,17 @@ class Monitor:
                 self._limited.poll(elapsed_s)
             (self._relay or self._head).poll(elapsed_s)
             if self._signals:
-                name, self._signals = signal.Signals(self._signals[0]).name, []
+                name = signal.Signals(self._signals[0]).name
+                self._signals = []
                 self._dump("signal", f"The job received {name}.")
         except Exception as error:
             # Dump and Abort matter most when things go wrong, so a fault in one poll ends nothing.
-            frame = traceback.extract_tb(error.__traceback__)[-1]
-            where = f"{frame.filename}:{frame.lineno}"
-            if where not in self._errors and (self._folder.path / DESCRIPTION).exists():
-                self._errors.add(where)
-                self._journal.say(f"Warning: the monitor met an error at {where} and goes on: {error!r}")
+            self._journal.warn_of(error)
 
     def _follow_link(self) -> None:
         """Become the hub of other hosts, or a relay, once the ranks have found out which."""
         wanted = link.wanted(self._folder, [rank.rank for rank in self._host.ranks.values()]) or self._linked
-        self._head.watch.spans_hosts = bool(wanted) or self._host.spans_hosts
+        self._head.tracker.spans_hosts = bool(wanted) or self._host.spans_hosts
         if wanted == self._linked:
             return
         from nbflight.monitor.multihost.hub import Hub
@@ -179,7 +177,8 @@ class Monitor:
             former.close()
         if self._relay or wanted["role"] == "relay":
             self._host.rewind()
-        self._linked, self._hub, self._relay, self._limited = wanted, None, None, None
+        self._linked = wanted
+        self._hub = self._relay = self._limited = None
         try:
             if wanted["role"] == "relay":
                 self._relay = Relay(wanted, self._host, self._journal, self._changed)
@@ -189,7 +188,7 @@ class Monitor:
                 self._hub = Hub(wanted, self._head)
         except FlightError as error:
             self._journal.say(f"Warning: {error}")
-        self._head.watch.relayed = self._relay is not None
+        self._head.tracker.relayed = self._relay is not None
 
     def _job_is_over(self) -> bool:
         if self._folder.owner_lives():
@@ -232,7 +231,7 @@ class Monitor:
         with suppress(OSError, FlightError):
             # Writing would make the folder again if its owner has just removed it.
             if not path.exists() and (self._folder.path / DESCRIPTION).exists():
-                nbflight_file.write(self._head.watch.snapshot()[0], path)
+                nbflight_file.write(self._head.tracker.snapshot()[0], path)
 
     def _end_orphans(self) -> None:
         deadline = time.monotonic() + 10 * _ORPHAN_GRACE_S

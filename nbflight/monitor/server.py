@@ -6,10 +6,9 @@ import json
 import socket
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from nbflight.errors import FlightError
 from nbflight.job.client import PATIENCE_S, socket_address
@@ -17,7 +16,7 @@ from nbflight.job.folder import JobFolder
 
 MAX_REQUEST_BYTES = 1 << 22
 _AFTER_ERROR_S = 0.05
-Answer = Callable[[str, dict[str, Any]], Any]
+Answer = Callable[[str, Mapping[str, object]], object]
 
 
 def reply_to(request: bytes, answer: Answer) -> bytes:

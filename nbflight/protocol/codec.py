@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 import operator
 from functools import partial
-from typing import TYPE_CHECKING, TypeVar, cast
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from cattrs import Converter
 from cattrs.cols import is_namedtuple, namedtuple_dict_structure_factory, namedtuple_dict_unstructure_factory
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 _T = TypeVar("_T")
 
 
-def to_json(value: _T, hint: TypeForm[_T]) -> object:
+def to_json(value: _T, hint: TypeForm[_T]) -> Any:
     return _converter.unstructure(value, hint)
 
 

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import cache
 from threading import get_ident
 from time import time_ns
 from types import CodeType
 from typing import TYPE_CHECKING, Any
 
+from nbflight.protocol.messages import Definition, SignatureEntry
 from nbflight.protocol.states import OpFlag, OpState
 from nbflight.rank import stacks
 from nbflight.recording.model import NONE, Group, Signature
@@ -40,7 +41,7 @@ class Counted:
 
 
 class Operation:
-    """All in one object: each further one that outlives the call brings garbage collection nearer."""
+    """An open operation. It is one object, because each allocation brings garbage collection nearer."""
 
     __slots__ = (
         *("channel", "counted", "flags", "id", "issued_ns", "seq", "started_ns", "state", "written"),
@@ -66,7 +67,7 @@ class Operation:
     duration: Callable[[], int | None] | None
 
 
-class _KeyWithCode(tuple[Any, ...]):
+class _KeyWithCode(tuple[object, ...]):
     """Keeps its code objects alive, so that no others can come to have their addresses."""
 
     codes: list[CodeType]
@@ -133,20 +134,21 @@ class Recorder:
         )
         return site
 
-    def _define(self, key: Any, describe: Callable[[], dict[str, Any]]) -> int:
+    def _define(self, key: Hashable, describe: Callable[[], Definition]) -> int:
         known: int | None = self.ring.defined.get(key)
         return self.ring.define(key, describe()) if known is None else known
 
     def position(self, counted: Counted) -> int:
         """Where the group is defined in the log."""
-        return self._define(counted, lambda: {"type": "group", **counted.group._asdict()})
+        return self._define(counted, lambda: {"type": "group", "fields": counted.group._asdict()})
 
     def set_timeout(self, counted: Counted, timeout_s: float) -> None:
         """For the group's operations from now on."""
         if timeout_s == counted.group.timeout_s:
             return
         with self.ring.lock:
-            counted.group, defined = counted.group._replace(timeout_s=timeout_s), self.ring.defined
+            counted.group = counted.group._replace(timeout_s=timeout_s)
+            defined = self.ring.defined
             for key in [
                 key for key in defined if key is counted or (isinstance(key, tuple) and counted in key[:1])
             ]:
@@ -227,11 +229,10 @@ def warn(message: str) -> None:
     print(f"nbflight: {message}", file=sys.stderr, flush=True)
 
 
-def _describe_signature(signature: tuple[Any, ...]) -> dict[str, Any]:
+def _describe_signature(signature: tuple[Any, ...]) -> SignatureEntry:
     fields = dict(zip(Signature._fields, signature, strict=False))
     for side in ("input_dtypes", "output_dtypes"):
         fields[side] = tuple(str(dtype).removeprefix("torch.") for dtype in fields.get(side, ()))
     defaults = Signature._field_defaults
-    return {"type": "signature"} | {
-        name: value for name, value in fields.items() if value != defaults.get(name)
-    }
+    changed = {name: value for name, value in fields.items() if value != defaults.get(name)}
+    return SignatureEntry(type="signature", fields=changed)

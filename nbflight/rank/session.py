@@ -11,7 +11,7 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from types import FrameType
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import psutil
 
@@ -20,6 +20,7 @@ from nbflight.job.exit_status import exit_if_results_are_wrong
 from nbflight.job.folder import JobFolder
 from nbflight.job.kinds import SCRIPT, RankRole
 from nbflight.masking.source import mask_cell
+from nbflight.protocol.messages import About, blank_about
 from nbflight.protocol.states import RankState
 from nbflight.rank import stacks
 from nbflight.rank.abort.aborter import Aborter
@@ -95,7 +96,10 @@ class Session:
         role: RankRole = SCRIPT,
         pipe_is_taken: bool = False,
     ) -> None:
-        self.folder, self.settings, self.rank, self.world_size = folder, folder.settings, rank, world_size
+        self.folder = folder
+        self.settings = folder.settings
+        self.rank = rank
+        self.world_size = world_size
         earlier = [numbers for job, *numbers in _closed if job == f"{folder.id} {rank}"]
         self.generation, self.epoch = earlier[-1] if earlier else (0, 0)
         self.attempt = int(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"))
@@ -125,24 +129,18 @@ class Session:
         folder.adopt()
         active.append(self)
 
-    def _introduce(self, pipe_is_taken: bool) -> dict[str, Any]:
+    def _introduce(self, pipe_is_taken: bool) -> About:
         pipe = self.settings.pipe
         if pipe and os.environ.get(_TORCH_PIPE) == pipe:
             # One pipe cannot have two readers: PyTorch keeps it if it has begun to read, else loses it.
             pipe = f"{pipe}nbflight." if pipe_is_taken else os.environ.pop(_TORCH_PIPE)
-        return {
-            "rank": self.rank,
-            "world_size": self.world_size,
+        return blank_about(self.rank, self.world_size) | {
             "attempt": self.attempt,
             "host": socket.gethostname(),
             "pid": os.getpid(),
             "started": psutil.Process().create_time(),
-            "library": "",
             "device": "cpu",
-            "gpu": "",
             "pipe": pipe and str(self.folder.directory / f"{pipe}{self.rank}.pipe"),
-            "heartbeat_thread": 0,
-            "abort_signal": 0,
         }
 
     def _start_threads(self) -> list[threading.Thread]:
@@ -153,12 +151,13 @@ class Session:
             self.gil_checker.rearm()
         for thread in threads:
             thread.start()
-        self.describe(heartbeat_thread=threads[0].native_id)
+        self.describe(heartbeat_thread=threads[0].native_id or 0)
         return list(threads)
 
-    def describe(self, **about: Any) -> None:
+    def describe(self, **fields: str | int) -> None:
+        """Change fields of the rank's ``About``."""
         with self.recorder.ring.lock:
-            self._about |= about
+            self._about = cast(About, {**self._about, **fields})
             self.recorder.ring.write_slot(layout.ABOUT, self._about)
 
     def use_gpu(self, gpu: Gpu) -> None:
@@ -176,10 +175,11 @@ class Session:
         self.status.groups = [other for other in self.status.groups if other is not counted]
 
     def begin_epoch(self, epoch: int) -> None:
-        self.epoch, self.status.groups = epoch, []
-        self.status.publish(error="", breaks_group=False)
+        self.epoch = epoch
+        self.status.groups = []
+        self.status.set_error("", breaks_group=False)
 
-    def guarded(self, step: Callable[..., _T], *arguments: Any) -> _T | None:
+    def guarded(self, step: Callable[..., _T], *arguments: object) -> _T | None:
         """Run a step of recording, whose failure must not reach the job."""
         try:
             return step(*arguments)
@@ -190,7 +190,7 @@ class Session:
     def report_error(self, message: str, breaks_group: bool = False) -> None:
         """``breaks_group``: every later operation on the group would fail, until an abort rebuilds it."""
         if not self.status.fields["error"] and self.aborter.refusing is None:
-            self.status.publish(error=message[:500], breaks_group=breaks_group)
+            self.status.set_error(message[:500], breaks_group)
 
     def poll(self) -> None:
         self.tracker.poll()
@@ -202,9 +202,7 @@ class Session:
         # The monitor cannot ask for the source of the line that holds the GIL.
         lines = [line[: stacks.MAX_TEXT] for line in mask_cell(source)[:MAX_CELL_LINES]]
         with suppress(OverflowError):
-            self.recorder.ring.log(
-                {"type": "source", "file": file, "name": f"<cell {number}>", "lines": lines}
-            )
+            self.recorder.ring.log({"type": "cell", "file": file, "name": f"<cell {number}>", "lines": lines})
         self.recorder.mark("cell", cell_id[: stacks.MAX_TEXT], number)
         # Other kernels' cells are numbered in their own way, so only a notebook's ranks compare theirs.
         self.status.enter(RankState.RUNNING, cell=number if self.role.follows_notebook else 0)

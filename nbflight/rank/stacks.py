@@ -7,16 +7,16 @@ import threading
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from types import CodeType, FrameType
-from typing import Any
 
 from nbflight.masking.source import masked_line
+from nbflight.protocol.messages import FrameRow, StackRows
 
 MAX_FRAMES = 96
 MAX_TEXT = 200
 MAX_CELL_NAMES = 4096
 
 _OWN_FOLDER = str(Path(__file__).parent.parent) + "/"
-_MEMBER = str(Path(__file__).with_name("notebook_rank.py"))
+_NOTEBOOK_RANK = str(Path(__file__).with_name("notebook_rank.py"))
 _THREAD_ENTRY = threading.Thread._bootstrap.__code__  # type: ignore[attr-defined]
 _cell_names: dict[str, str] = {}
 
@@ -64,12 +64,12 @@ def continuation(outermost: FrameType) -> FrameType | None:
     return None if outermost.f_code is _THREAD_ENTRY else main_frame()
 
 
-def describe(places: Iterable[tuple[FrameType, int | None]]) -> list[list[Any]]:
+def describe(places: Iterable[tuple[FrameType, int | None]]) -> StackRows:
     """A stack from frames and their lines, innermost first, without nbflight's and the kernel's."""
     kept = [(frame.f_code, line or 0) for frame, line in places]
     ends = [index for index, (code, _) in enumerate(kept) if is_cell(code)]
     # What a notebook asks of its ranks between cells has no line of the user's.
-    ends = ends or [index for index, (code, _) in enumerate(kept) if code.co_filename == _MEMBER]
+    ends = ends or [index for index, (code, _) in enumerate(kept) if code.co_filename == _NOTEBOOK_RANK]
     kept = [place for place in kept[: ends[-1] + 1 if ends else None] if not is_own(place[0])]
     if len(kept) > MAX_FRAMES:
         # The user's own lines are usually at the outer end.
@@ -77,7 +77,7 @@ def describe(places: Iterable[tuple[FrameType, int | None]]) -> list[list[Any]]:
     return [_describe_one(code, line) for code, line in kept]
 
 
-def describe_frames(frames: Iterable[FrameType]) -> list[list[Any]]:
+def describe_frames(frames: Iterable[FrameType]) -> StackRows:
     return describe((frame, frame.f_lineno) for frame in frames)
 
 
@@ -85,7 +85,7 @@ def is_own(code: CodeType) -> bool:
     return code.co_filename.startswith(_OWN_FOLDER)
 
 
-def _describe_one(code: CodeType, line: int) -> list[Any]:
+def _describe_one(code: CodeType, line: int) -> FrameRow:
     file = code.co_filename
     source = masked_line(file, line)[:MAX_TEXT]
-    return [_cell_names.get(file, file)[-MAX_TEXT:], line, code.co_name[:MAX_TEXT], source]
+    return _cell_names.get(file, file)[-MAX_TEXT:], line, code.co_name[:MAX_TEXT], source

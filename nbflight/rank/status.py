@@ -8,6 +8,8 @@ from itertools import islice
 from time import time_ns
 from typing import Any
 
+from nbflight.protocol.abort import AbortProgress
+from nbflight.protocol.messages import ChangeEntry, ProgressRow, RankStatus, StackRows, blank_status
 from nbflight.protocol.states import RankState
 from nbflight.rank import exceptions, stacks
 from nbflight.rank.recorder import FAILED, Counted, Recorder
@@ -22,75 +24,101 @@ MAX_THREADS = 100
 class Status:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
-        self.end_of_cell: list[list[Any]] = []  # Where the rank is once the cell's own code has ended.
+        self.end_of_cell: list[Any] = []  # Where the rank is once the cell's own code has ended.
         self.groups: list[Counted] = []  # Those of this epoch that are still in use.
-        self.fields: dict[str, Any] = {
-            "state": RankState.RUNNING,
-            "since_ns": time_ns(),
-            "detail": "",
-            "cell": 0,
-            "stack": [],
-            "locals": {},
-            "digests": {},
-            "gpu_memory": 0,
-            "error": "",
-            "abort": None,
-        }
+        self.fields = blank_status()
+        self.fields["since_ns"] = time_ns()
 
     @property
     def state(self) -> RankState:
-        return RankState(self.fields["state"])
+        return self.fields["state"]
 
-    def enter(self, state: RankState, **fields: Any) -> None:
-        change = {"detail": "", "stack": [], "locals": {}, "digests": {}} | fields
+    def enter(self, state: RankState, cell: int | None = None) -> None:
         with self._recorder.ring.lock:
-            self.publish(state=state, since_ns=time_ns(), **change)
-            logged = {name: self.fields[name] for name in ("state", "detail", "cell", "stack")}
-            self._recorder.ring.log({"type": "change", "time_ns": self.fields["since_ns"], **logged})
+            self._enter(self._cleared(state) | {"cell": self.fields["cell"] if cell is None else cell})
+
+    def _cleared(self, state: RankState) -> RankStatus:
+        """The status in a new state, without what belonged to the old one."""
+        return self.fields | {
+            "state": state,
+            "since_ns": time_ns(),
+            "detail": "",
+            "error_type": "",
+            "stack": [],
+            "locals": {},
+            "digests": {},
+        }
+
+    def _enter(self, status: RankStatus) -> None:
+        self._publish(status)
+        entry = ChangeEntry(
+            type="change",
+            time_ns=status["since_ns"],
+            state=status["state"],
+            detail=status["detail"],
+            error_type=status["error_type"],
+            cell=status["cell"],
+            stack=status["stack"],
+        )
+        self._recorder.ring.log(entry)
 
     def raised(self, error: BaseException) -> None:
         if operation := self._recorder.open.get(vars(error).get(WAITED_FOR, -1)):
             self._recorder.finish(operation, FAILED)
         places = list(traceback.walk_tb(error.__traceback__))[::-1]
         summaries, digests = exceptions.summarise_locals(places)
-        self.enter(
-            RankState.RAISED,
-            detail=exceptions.describe(error, places),
-            stack=stacks.describe(places),
-            locals=summaries,
-            digests=digests,
-        )
+        detail = exceptions.describe(error, places)
+        stack = stacks.describe(places)
+        with self._recorder.ring.lock:
+            self._enter(
+                self._cleared(RankState.RAISED)
+                | {
+                    "detail": detail,
+                    "error_type": type(error).__qualname__[: stacks.MAX_TEXT],
+                    "stack": stack,
+                    "locals": summaries,
+                    "digests": digests,
+                }
+            )
 
-    def sample(self, **fields: Any) -> None:
-        """Say where the main thread is, if it is running."""
+    def sample(self, gpu_memory: int) -> None:
+        """Report where the main thread is, if it is running."""
         since = self.fields["since_ns"]
-        if self.state is RankState.RUNNING:
-            frames = list(stacks.outwards(stacks.main_frame()))
-            is_past = self.end_of_cell and not any(stacks.is_cell(frame.f_code) for frame in frames)
-            fields["stack"] = self.end_of_cell if is_past else stacks.describe_frames(frames)
+        stack = self._main_stack() if self.state is RankState.RUNNING else self.fields["stack"]
         with self._recorder.ring.lock:
             if since == self.fields["since_ns"]:
-                self.publish(**fields)
+                self._publish(self.fields | {"stack": stack, "gpu_memory": gpu_memory})
 
-    def publish(self, **fields: Any) -> None:
-        writer = self._recorder.ring
-        with writer.lock:
-            whole: dict[str, Any] = (
-                self.fields | fields | {"progress": self._progress(), "threads": _threads()}
+    def _main_stack(self) -> StackRows:
+        frames = list(stacks.outwards(stacks.main_frame()))
+        is_past = self.end_of_cell and not any(stacks.is_cell(frame.f_code) for frame in frames)
+        return self.end_of_cell if is_past else stacks.describe_frames(frames)
+
+    def set_error(self, error: str, breaks_group: bool) -> None:
+        with self._recorder.ring.lock:
+            self._publish(self.fields | {"error": error, "breaks_group": breaks_group})
+
+    def set_abort(self, progress: AbortProgress) -> None:
+        with self._recorder.ring.lock:
+            self._publish(self.fields | {"abort": progress})
+
+    def _publish(self, status: RankStatus) -> None:
+        status |= {"progress": self._progress(), "threads": _threads()}
+        if status == self.fields:
+            return
+        self.fields = status
+        try:
+            self._recorder.ring.write_slot(layout.STATUS, status)
+        except OverflowError:
+            self._recorder.ring.write_slot(
+                layout.STATUS, status | {"stack": status["stack"][:8], "locals": {}}
             )
-            if whole == self.fields:
-                return
-            self.fields = whole
-            try:
-                writer.write_slot(layout.STATUS, whole)
-            except OverflowError:
-                writer.write_slot(layout.STATUS, whole | {"stack": whole["stack"][:8], "locals": {}})
 
-    def _progress(self) -> list[list[int]]:
+    def _progress(self) -> list[ProgressRow]:
         # A job can have any number of tags, and its operations wait for the lock that is held here.
         channels = [(each, *item) for each in self.groups for item in islice(each.seqs.items(), MAX_CHANNELS)]
         kept = sorted(channels, key=lambda row: row[1][1] >= 0)[:MAX_CHANNELS]  # Collectives first.
-        return [[self._recorder.position(counted), *channel, seq] for counted, channel, seq in kept]
+        return [(self._recorder.position(counted), *channel, seq) for counted, channel, seq in kept]
 
 
 def _threads() -> dict[str, int | None]:

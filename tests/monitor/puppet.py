@@ -73,6 +73,12 @@ def in_thread(function, *arguments):
     threading.Thread(target=function, args=arguments, daemon=True).start()
 
 
+def set_when_file_exists(event, path):
+    while not Path(path).exists():
+        time.sleep(0.05)
+    event.set()
+
+
 def block(step):
     """Make a step of the watchdog or of an abort wait for the event that this returns."""
     go = threading.Event()

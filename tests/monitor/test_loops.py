@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from tests.launch.support import free_port, job_in
-from tests.monitor.test_hosts import SECRET, operations
+from tests.monitor.multihost.test_hosts import SECRET, operations
 from tests.support.waiting import wait_for
 
 # In the monitor, each file named fail-* makes one call fail.
@@ -17,7 +17,7 @@ def failing(function, name, is_meant):
         return function(*arguments)
     return call
 if "nbflight.monitor.main" in " ".join(sys.orig_argv):
-    from nbflight.monitor import wire
+    from nbflight.monitor.multihost import wire
     wire.pack = failing(wire.pack, "pack", lambda batch: any(len(it.records) for _, it in batch.updates))
     threading.Thread.start = failing(threading.Thread.start, "thread", lambda it: "_serve" in it.name)
 """

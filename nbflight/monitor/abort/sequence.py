@@ -6,12 +6,12 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
-from dataclasses import asdict
-from typing import Any
 
 from nbflight.diagnosis.findings import Finding, faults
+from nbflight.job.messages import AbortReport, StuckRank
 from nbflight.monitor.dumps import Dumper
 from nbflight.monitor.tracker import JobTracker
+from nbflight.protocol.abort import AbortOrder, AbortStep, RankPhase, phase_in
 from nbflight.protocol.states import RankState
 from nbflight.recording.collector.rank_process import RankProcess
 from nbflight.recording.labels import place_with_source
@@ -23,230 +23,246 @@ _BRIEFLY_S = 1.0
 _WAKING_S = 2.0
 _MAX_REASON = 2000
 _LIMITED = "its host does not have this host's key, so run `nbflight abort` there too"
-_PHASES = ("holding", "held", "cut", "freed")
 
 
 class AbortSequence:
-    def __init__(self, watch: JobTracker, dumps: Dumper) -> None:
-        self._watch, self._dumps, self._journal = watch, dumps, watch.journal
-        self._settings = watch.folder.settings
-        if (state := self._journal.abort) and state["phase"] != "done":
-            self._launch(state)  # The monitor before this one died in it, and ranks are still holding.
+    """Leads the ranks through the steps of ``protocol.abort``, in a thread of its own."""
+
+    def __init__(self, tracker: JobTracker, dumps: Dumper) -> None:
+        self._tracker = tracker
+        self._dumps = dumps
+        self._journal = tracker.journal
+        self._settings = tracker.folder.settings
+        if self._journal.abort and self.running:
+            self._launch(self._journal.abort)  # The monitor before this one died in it, and ranks still hold.
 
     @property
     def running(self) -> bool:
-        return bool(self._journal.abort and self._journal.abort["phase"] != "done")
+        return bool(self._journal.abort and self._journal.abort["phase"] is not AbortStep.DONE)
 
     def start(
         self, reason: str, end: bool = False, findings: Sequence[Finding] = (), may_restart: bool = False
-    ) -> dict[str, Any]:
-        """Returns the abort's state, which changes as it goes on. One that is under way is joined.
+    ) -> AbortReport:
+        """Returns the abort's report, which changes as it goes on. One that is under way is joined.
 
         ``findings`` are the faults that caused it, if no user or alarm did. ``may_restart`` ends only the
         present attempt: ranks that are leaving by themselves are spared, and the launcher may start new ones.
         """
-        with self._watch.changed:
-            state, journal = self._journal.abort, self._journal
-            is_over = state and state["ends"] and journal.last_word and not state["error"]
-            if state is None or not (self.running or is_over):
-                state = journal.abort = {
-                    "epoch": self._watch.epoch + 1,
-                    "phase": "dump",
-                    "reason": reason,
-                    "time_ns": time.time_ns(),
-                    "ends": end or not self._watch.folder.kind.survives_abort,
-                    "may_restart": may_restart,
-                    "findings": list(map(asdict, findings)),
-                    "dump": None,
-                    "dump_problem": "The dump is still being written.",  # Why there is no dump.
-                    "stuck": [],
-                    "error": "",  # What kept the abort itself from finishing.
-                }
-                self._launch(state)
-            elif state["may_restart"] and not may_restart:  # The user wants no further attempt.
-                state["may_restart"] = journal.may_restart = False
-                self._watch.wish(end=state["phase"] != "dump")
-            return state
+        with self._tracker.changed:
+            journal = self._journal
+            report = journal.abort
+            is_over = report and report["ends"] and journal.end_reason and not report["error"]
+            if report is None or not (self.running or is_over):
+                report = journal.abort = AbortReport(
+                    epoch=self._tracker.epoch + 1,
+                    phase=AbortStep.DUMP,
+                    reason=reason,
+                    time_ns=time.time_ns(),
+                    ends=end or not self._tracker.folder.kind.survives_abort,
+                    may_restart=may_restart,
+                    findings=[finding.to_dict() for finding in findings],
+                    dump=None,
+                    dump_problem="The dump is still being written.",
+                    stuck=[],
+                    error="",
+                )
+                self._launch(report)
+            elif report["may_restart"] and not may_restart:  # The user wants no further attempt.
+                report["may_restart"] = journal.may_restart = False
+                self._order_end(report["phase"] is not AbortStep.DUMP)
+            return report
 
-    def _launch(self, state: dict[str, Any]) -> None:
-        self._watch.wishes.hurry = True
-        threading.Thread(target=self._run, args=(state,), daemon=True).start()
+    def _launch(self, report: AbortReport) -> None:
+        self._tracker.host_orders.hurry = True
+        threading.Thread(target=self._run, args=(report,), daemon=True).start()
 
-    def _run(self, state: dict[str, Any]) -> None:
-        watch = self._watch
+    def _run(self, report: AbortReport) -> None:
+        tracker = self._tracker
         try:
-            if state["phase"] == "dump":
-                self._dump(state)
-            with watch.changed:
-                (self._end if state["ends"] else self._free)(state)
+            if report["phase"] is AbortStep.DUMP:
+                self._dump(report)
+            with tracker.changed:
+                (self._end if report["ends"] else self._free)(report)
         except Exception as error:
-            with watch.changed:
-                state["error"] = f"the monitor met {error!r} in the step {state['phase']!r}"
-                self._journal.say(f"The abort failed: {state['error']}.")
-        with watch.changed:
-            state["phase"], watch.wishes.hurry = "done", False
-            self._journal.save()
-            watch.changed.notify_all()
-            watch.judge.diagnose_now()
+            report["error"] = f"the monitor met {error!r} in the step {report['phase'].value!r}"
+            self._journal.say(f"The abort failed: {report['error']}.")
+        with tracker.changed:
+            tracker.diagnoser.refresh(self._settings.dump_deadline)
+            tracker.host_orders.hurry = False
+            self._advance(report, AbortStep.DONE)
+            tracker.changed.notify_all()
 
-    def _is_outdated(self, state: dict[str, Any]) -> bool:
+    def _advance(self, report: AbortReport, step: AbortStep) -> None:
+        report["phase"] = report["phase"].to(step)
+        self._journal.save()
+
+    def _order_end(self, end: bool) -> None:
+        self._tracker.host_orders.end = end
+        self._tracker.send_orders()
+
+    def _is_outdated(self, report: AbortReport) -> bool:
         """True if the launcher has restarted the ranks since, and this abort is not for the new ones."""
-        return bool(state["may_restart"]) and self._journal.abort is not state
+        return bool(report["may_restart"]) and self._journal.abort is not report
 
-    def _dump(self, state: dict[str, Any]) -> None:
-        watch = self._watch
+    def _dump(self, report: AbortReport) -> None:
+        tracker = self._tracker
         self._dumps.catch_up()
-        with watch.changed:
-            if self._is_outdated(state):
+        with tracker.changed:
+            tracker.diagnoser.refresh(self._settings.dump_deadline)
+            if self._is_outdated(report):
                 return
-            watch.judge.diagnose_now()
-            summaries = [finding.summary for finding in faults(watch.diagnosis)[:2]]
-            state["reason"] = shorten(" ".join([sentence(state["reason"]), *summaries]), _MAX_REASON)
-            written = self._dumps.start("abort", f"Aborted: {state['reason']}")
-            state["time_ns"] = time.time_ns()
-            if state["ends"]:
+            summaries = [finding.summary for finding in faults(tracker.diagnosis)[:2]]
+            report["reason"] = shorten(" ".join([sentence(report["reason"]), *summaries]), _MAX_REASON)
+            written = self._dumps.start("abort", f"Aborted: {report['reason']}")
+            report["time_ns"] = time.time_ns()
+            if report["ends"]:
                 # A notebook outlives its ranks, and can start them again.
-                self._journal.last_word = state["reason"] * (not watch.folder.kind.owner_recovers)
-                self._journal.may_restart = state["may_restart"]
-                self._journal.say(f"Ending the job. {state['reason']}")
+                self._journal.end_reason = "" if tracker.folder.kind.owner_recovers else report["reason"]
+                self._journal.may_restart = report["may_restart"]
+                self._journal.say(f"Ending the job. {report['reason']}")
 
         def note(future: Future[str]) -> None:
             error = future.exception()
-            state["dump"] = None if error else future.result()
-            state["dump_problem"] = sentence(str(error)) if error else ""
+            report["dump"] = None if error else future.result()
+            report["dump_problem"] = sentence(str(error)) if error else ""
 
         # The dump is a copy, so a slow disk need not keep the ranks waiting beyond the deadline.
         written.add_done_callback(note)
         if wait([written], self._settings.dump_deadline).done:
             note(written)
-        if state["ends"]:
+        if report["ends"]:
             self._dumps.settle()
 
-    def _end(self, state: dict[str, Any]) -> None:
-        watch = self._watch
-        if self._is_outdated(state):
+    def _end(self, report: AbortReport) -> None:
+        tracker = self._tracker
+        if self._is_outdated(report):
             return
-        state["phase"] = "cut"
-        self._journal.save()
-        if state["may_restart"]:
-            ending = ranks_to_end(watch)
-            ranks = {source.rank for source in ending}
-            watch.wish(end_rings=[key for key, it in watch.collector.sources.items() if it.rank in ranks])
+        self._advance(report, AbortStep.CUT)
+        if report["may_restart"]:
+            ending = ranks_to_end(tracker)
+            ranks = {process.rank for process in ending}
+            tracker.host_orders.end_rings = [
+                key for key, it in tracker.collector.processes.items() if it.rank in ranks
+            ]
+            tracker.send_orders()
         else:
-            ending = watch.sources()
-            watch.wish(end=True)
-        watch.changed.wait_for(
-            lambda: self._is_outdated(state) or all(it.ended_ns or _why_out_of_reach(it) for it in ending),
+            ending = tracker.processes()
+            self._order_end(True)
+        tracker.changed.wait_for(
+            lambda: self._is_outdated(report) or all(it.ended_ns or _why_out_of_reach(it) for it in ending),
             self._settings.abort_wait + 3 * _BRIEFLY_S,
         )
-        watch.wish(end=bool(self._journal.last_word) and not self._journal.may_restart)
-        left = [source for source in ending if not source.ended_ns]
+        self._order_end(bool(self._journal.end_reason) and not self._journal.may_restart)
+        left = [process for process in ending if not process.ended_ns]
         why = "SIGKILL has not ended it"
-        state["stuck"] = [{"rank": source.rank, "why": _why_out_of_reach(source) or why} for source in left]
-        for source in left:
-            if source.is_limited:
-                self._journal.say(f"[rank {source.rank}] was not ended: {_LIMITED}.")
+        report["stuck"] = [
+            {"rank": process.rank, "why": _why_out_of_reach(process) or why} for process in left
+        ]
+        for process in left:
+            if process.is_limited:
+                self._journal.say(f"[rank {process.rank}] was not ended: {_LIMITED}.")
 
-    def _free(self, state: dict[str, Any]) -> None:
-        watch, epoch = self._watch, state["epoch"]
-        watch.mark(Mark(state["time_ns"], "abort", state["reason"], epoch))
-        watch.judge.forget()
-        if state["phase"] != "cut":
-            self._order(state, "hold")
-            self._wait(lambda source: self._patience_to_hold(source, epoch))
-        self._order(state, "cut")
-        self._wait(lambda source: self._patience_to_free(source, epoch))
-        state["stuck"] = self._stuck(epoch)
-        self._journal.echo(f"Aborted: {state['reason']}")
-        for stuck in state["stuck"]:
+    def _free(self, report: AbortReport) -> None:
+        tracker, epoch = self._tracker, report["epoch"]
+        tracker.mark(Mark(report["time_ns"], "abort", report["reason"], epoch))
+        tracker.diagnoser.forget()
+        if report["phase"] is not AbortStep.CUT:
+            self._order(report, AbortStep.HOLD)
+            self._wait(lambda process: self._patience_to_hold(process, epoch))
+        self._order(report, AbortStep.CUT)
+        self._wait(lambda process: self._patience_to_free(process, epoch))
+        report["stuck"] = self._stuck(epoch)
+        self._journal.echo(f"Aborted: {report['reason']}")
+        for stuck in report["stuck"]:
             self._journal.echo(f"[rank {stuck['rank']}] was not freed: {stuck['why']}.")
 
-    def _order(self, state: dict[str, Any], phase: str) -> None:
-        state["phase"] = phase
-        self._journal.save()
-        self._watch.wish(
-            orders={"abort": {name: state[name] for name in ("epoch", "phase", "reason", "time_ns")}}
+    def _order(self, report: AbortReport, step: AbortStep) -> None:
+        self._advance(report, step)
+        order = AbortOrder(
+            epoch=report["epoch"], phase=step, reason=report["reason"], time_ns=report["time_ns"]
         )
+        self._tracker.host_orders.orders = {"abort": order}
+        self._tracker.send_orders()
 
     def _wait(self, patience: Callable[[RankProcess], float]) -> None:
         """Wait for each rank as long as its present state deserves. Polls and requests go on meanwhile."""
         began = time.monotonic()
         while time.monotonic() - began < max(
-            (patience(source) for source in self._watch.sources() if not source.is_limited), default=0
+            (patience(process) for process in self._tracker.processes() if not process.is_limited), default=0
         ):
-            self._watch.changed.wait(0.1)
+            self._tracker.changed.wait(0.1)
 
-    def _patience_to_hold(self, source: RankProcess, epoch: int) -> float:
-        phase = _phase(source, epoch)
-        if phase in _PHASES[1:] or source.over or source.state is RankState.UNREACHABLE:
+    def _patience_to_hold(self, process: RankProcess, epoch: int) -> float:
+        phase = _phase(process, epoch)
+        if phase.has_rescued or process.over or process.state is RankState.UNREACHABLE:
             return 0
-        if phase == "holding":  # It is rescuing weights, which takes the GIL now and then.
-            return self._patience_while_alive(source)
-        is_being_woken = source.state in (RankState.GIL, RankState.STOPPED)
+        if phase is RankPhase.HOLDING:  # It is rescuing weights, which takes the GIL now and then.
+            return self._patience_while_alive(process)
+        is_being_woken = process.state in (RankState.GIL, RankState.STOPPED)
         return min(_WAKING_S, self._settings.abort_wait) if is_being_woken else self._settings.abort_wait
 
-    def _patience_to_free(self, source: RankProcess, epoch: int) -> float:
-        if _phase(source, epoch) == "freed" or source.over:
+    def _patience_to_free(self, process: RankProcess, epoch: int) -> float:
+        if _phase(process, epoch) is RankPhase.FREED or process.over:
             return 0
-        if _phase(source, epoch) and source.status["abort"].get("moving"):
-            return self._patience_while_alive(source)
-        hopeless = source.state in (RankState.STOPPED, RankState.UNREACHABLE)
+        progress = process.status["abort"]
+        if progress and progress["epoch"] >= epoch and progress["moving"]:
+            return self._patience_while_alive(process)
+        hopeless = process.state in (RankState.STOPPED, RankState.UNREACHABLE)
         return min(_BRIEFLY_S, self._settings.abort_wait) if hopeless else self._settings.abort_wait
 
-    def _patience_while_alive(self, source: RankProcess) -> float:
-        lives = time.time_ns() - source.heartbeat_ns < self._settings.abort_wait * 1e9
+    def _patience_while_alive(self, process: RankProcess) -> float:
+        lives = time.time_ns() - process.heartbeat_ns < self._settings.abort_wait * 1e9
         return self._settings.rescue_wait if lives else 0
 
-    def _stuck(self, epoch: int) -> list[dict[str, Any]]:
-        in_notebook = self._watch.folder.kind.owner_recovers
+    def _stuck(self, epoch: int) -> list[StuckRank]:
         return [
-            {"rank": source.rank, "why": _why_stuck(source, epoch)}
-            for source in self._watch.sources()
-            if (
-                source.state is RankState.DEAD or in_notebook
-                if source.over
-                else _phase(source, epoch) != "freed"
-            )
+            StuckRank(rank=process.rank, why=_why_stuck(process, epoch))
+            for process in self._tracker.processes()
+            if self._is_stuck(process, epoch)
         ]
 
+    def _is_stuck(self, process: RankProcess, epoch: int) -> bool:
+        if process.over:  # A script's rank may have finished. A notebook needs all of its ranks.
+            return process.state is RankState.DEAD or self._tracker.folder.kind.owner_recovers
+        return _phase(process, epoch) is not RankPhase.FREED
 
-def ranks_to_end(watch: JobTracker) -> list[RankProcess]:
+
+def ranks_to_end(tracker: JobTracker) -> list[RankProcess]:
     """The ranks whose programs still run. One that has raised or finished keeps its own exit status."""
-    return [it for it in watch.sources() if not it.over and it.own_state is not RankState.RAISED]
+    return [it for it in tracker.processes() if not it.over and it.own_state is not RankState.RAISED]
 
 
-def freed_epoch(source: RankProcess | None) -> int:
+def freed_epoch(process: RankProcess | None) -> int:
     """That of the last abort, if the rank has come free of it, and else 0."""
-    reported = (source.status.get("abort") if source else None) or {}
-    return int(reported["epoch"]) if reported.get("phase") == "freed" else 0
+    progress = process.status["abort"] if process else None
+    return progress["epoch"] if progress and progress["phase"] == RankPhase.FREED else 0
 
 
-def _why_out_of_reach(source: RankProcess) -> str:
-    return _LIMITED if source.is_limited else "its host cannot be reached" if source.unreachable_ns else ""
+def _why_out_of_reach(process: RankProcess) -> str:
+    return _LIMITED if process.is_limited else "its host cannot be reached" if process.unreachable_ns else ""
 
 
-def _phase(source: RankProcess, epoch: int) -> str:
-    reported = source.status.get("abort") or {}
-    return str(reported["phase"]) if reported.get("epoch", 0) >= epoch else ""
+def _phase(process: RankProcess, epoch: int) -> RankPhase:
+    return phase_in(epoch, process.status["abort"])
 
 
-def _why_stuck(source: RankProcess, epoch: int) -> str:
-    rank = source.to_rank()
+def _why_stuck(process: RankProcess, epoch: int) -> str:
+    rank = process.to_rank()
     frame = user_frame(rank.stack)
     where = f" at {place_with_source(frame)}" if frame else ""
-    if source.over:
+    if process.over:
         return (
-            f"its process has ended ({rank.detail})" if source.health.returncode else "its process has ended"
+            f"its process has ended ({rank.detail})" if process.health.returncode else "its process has ended"
         )
-    if why := _why_out_of_reach(source):
+    if why := _why_out_of_reach(process):
         return why
     by_state = {
         RankState.GIL: f"it holds the GIL{where}",
         RankState.STOPPED: "its process is suspended",
     }
     by_phase = {
-        "holding": "it did not finish rescuing its state",
-        "held": "aborting its groups did not return, as when a kernel on its GPU never ends",
-        "cut": f"its groups were aborted, but it is still blocked{where}",
+        RankPhase.HOLDING: "it did not finish rescuing its state",
+        RankPhase.HELD: "aborting its groups did not return, as when a kernel on its GPU never ends",
+        RankPhase.CUT: f"its groups were aborted, but it is still blocked{where}",
     }
-    return by_state.get(rank.state) or by_phase.get(_phase(source, epoch), "its watchdog does not answer")
+    return by_state.get(rank.state) or by_phase.get(_phase(process, epoch), "its watchdog does not answer")

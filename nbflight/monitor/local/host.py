@@ -11,14 +11,15 @@ from collections.abc import Container
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
 import psutil
 
 from nbflight.job.folder import ENDING, JobFolder
 from nbflight.monitor.local.liveness import Liveness
 from nbflight.monitor.local.pipes import Pipes
-from nbflight.monitor.local.probes import GpuUse, NativeStacks
+from nbflight.monitor.local.probes import GpuUse, NativeStack, NativeStacks
+from nbflight.protocol.messages import About, Orders, RankStatus, blank_about, blank_status
+from nbflight.protocol.states import RankState
 from nbflight.recording.collector.rank_process import Health, ring_order
 from nbflight.recording.ring import layout
 from nbflight.recording.ring.reader import RingReader, RingUpdate
@@ -33,14 +34,14 @@ class Batch:
     piped: list[int] = field(default_factory=list)  # Ranks whose named pipes were written to.
     warnings: list[str] = field(default_factory=list)
     sampled: int = 0  # The latest request for native stacks that it has answered.
-    native: list[Any] = field(default_factory=list)  # Rows of rank, frames, and why there are none.
+    native: list[NativeStack] = field(default_factory=list)
 
 
 @dataclass
 class HostOrders:
     """What the job's monitor wants of every host now. Like the orders, a state and not a queue."""
 
-    orders: dict[str, Any] = field(default_factory=dict)
+    orders: Orders = field(default_factory=Orders)
     hurry: bool = False  # An abort is under way, so poll fast.
     end: bool = False  # End every rank, and let no launcher restart them.
     end_rings: list[str] = field(default_factory=list)  # End only the processes of these rings.
@@ -52,41 +53,48 @@ class LocalRank:
     def __init__(self, path: Path, key: str, folder: JobFolder) -> None:
         self.key = key
         self.reader = RingReader(path)
-        self._slots: dict[int, tuple[int, dict[str, Any]]] = {}
-        self.rank: int = self.about()["rank"]
+        self._about = blank_about(-1, 0)
+        self._status = blank_status()
+        self._versions = {layout.ABOUT: 0, layout.STATUS: 0}
+        self.rank = self.about()["rank"]
+        if self.rank < 0:
+            raise ValueError("it does not say whose it is")
         self.order = ring_order(path.name, self.about())
         self.liveness = Liveness(
             self.about, self.status, path.with_suffix(layout.GIL_SUFFIX), folder.settings
         )
         self.health = Health()
-        self.told: Health | None = None
+        self.sent_health: Health | None = None
         self.exit_notice: int | None = None
         self.kill_at = math.inf
 
-    def _slot(self, slot: int) -> dict[str, Any]:
-        version, (known, value) = self.reader.slot_version(slot), self._slots.get(slot, (0, {}))
-        if version != known and (latest := self.reader.read_slot(slot)):
-            self._slots[slot], value = (version, latest), latest
-        return value
-
-    def about(self) -> dict[str, Any]:
+    def about(self) -> About:
         """It changes too: the rank adds its heartbeat thread and its GPU when it has them."""
-        return self._slot(layout.ABOUT)
+        version = self.reader.slot_version(layout.ABOUT)
+        if version != self._versions[layout.ABOUT] and (latest := self.reader.read_about()):
+            self._versions[layout.ABOUT] = version
+            self._about = latest
+        return self._about
 
-    def status(self) -> dict[str, Any]:
-        return self._slot(layout.STATUS)
+    def status(self) -> RankStatus:
+        version = self.reader.slot_version(layout.STATUS)
+        if version != self._versions[layout.STATUS] and (latest := self.reader.read_status()):
+            self._versions[layout.STATUS] = version
+            self._status = latest
+        return self._status
 
     def wake_for_abort(self) -> None:
         """Help it to read its order if it is suspended, or holds the GIL in code that looks for signals."""
-        order = (self.reader.read_slot(layout.ORDERS) or {}).get("abort") or {}
-        if order.get("epoch", 0) > (self.status().get("abort") or {}).get("epoch", 0):
-            numbers = {"stopped": signal.SIGCONT, "gil": self.about().get("abort_signal")}
+        order = (self.reader.read_orders() or {}).get("abort")
+        progress = self.status()["abort"]
+        if order and order["epoch"] > (progress["epoch"] if progress else 0):
+            numbers = {"stopped": signal.SIGCONT, "gil": self.about()["abort_signal"]}
             if number := numbers.get(self.health.condition):
                 self.liveness.signal(number, with_group=number == signal.SIGCONT)
 
     @property
     def over(self) -> bool:
-        return self.liveness.gone or self.status().get("state") == "exited"
+        return self.liveness.gone or self.status()["state"] == RankState.EXITED
 
 
 class Host:
@@ -102,8 +110,8 @@ class Host:
         self._kill_at = math.inf
         self.spans_hosts = False
         self._scan()
-        orders = [rank.reader.read_slot(layout.ORDERS) or {} for rank in self.ranks.values()]
-        self.orders = max(orders, key=lambda order: order.get("abort", {}).get("epoch", 0), default={})
+        orders = [order for rank in self.ranks.values() if (order := rank.reader.read_orders())]
+        self.orders = max(orders, key=lambda order: order["abort"]["epoch"], default=Orders())
 
     def _warn(self, text: str) -> None:
         self._pending.warnings.append(text)
@@ -122,28 +130,30 @@ class Host:
         for rank in self.ranks.values():
             beat_ns, traced = rank.reader.words[layout.AT_HEARTBEAT], self._native.is_sampling(rank.rank)
             rank.health = rank.liveness.check(beat_ns, now_ns, rank.rank in suspects, traced)
-            if use := self._gpus.of(rank.about().get("gpu", "")):
+            if use := self._gpus.of(rank.about()["gpu"]):
                 rank.health = replace(rank.health, gpu_use=use[0], gpu_memory_total=use[1])
             if time.monotonic() > min(self._kill_at, rank.kill_at):
                 rank.liveness.signal(signal.SIGKILL, self.folder.kind.signals_groups)
         self._pending.piped = sorted({*self._pending.piped, *self._pipes.written()})
 
     def read(self) -> Batch:
-        """All that is new. It comes after ``check``, so a rank seen gone has had its last word read."""
+        """All that is new. It comes after ``check``, so a rank seen gone has had its last records read."""
         batch, self._pending = self._pending, Batch()
         for rank in sorted(self.ranks.values(), key=lambda rank: rank.order):
             batch.updates.append((rank.key, rank.reader.poll()))
-            if rank.health != rank.told:
-                batch.health[rank.key] = rank.told = rank.health
+            if rank.health != rank.sent_health:
+                batch.health[rank.key] = rank.sent_health = rank.health
         batch.sampled, batch.native = self._native.take()
         self._drop_superseded()
         return batch
 
     def rewind(self) -> None:
-        """Tell everything again, for a monitor that has heard nothing yet."""
+        """Read everything again, for a monitor that has heard nothing yet."""
         for rank in self.ranks.values():
             with suppress(OSError, ValueError):
-                former, rank.reader, rank.told = rank.reader, RingReader(rank.reader.path), None
+                former = rank.reader
+                rank.reader = RingReader(former.path)
+                rank.sent_health = None
                 former.close()
 
     def _scan(self) -> None:
@@ -166,7 +176,7 @@ class Host:
         key = f"{self.folder.id}/{name[0]}/{name[1]}"
         rank = self.ranks[name] = LocalRank(self.folder.path / name[0], key, self.folder)
         self.spans_hosts = _spans_hosts(rank.liveness.pid, rank.about()["world_size"])
-        self._pipes.serve(rank.rank, rank.about().get("pipe", ""))
+        self._pipes.serve(rank.rank, rank.about()["pipe"])
         # Learning of an end at once tells a death from the teardown that follows it, and catches
         # the exit status before the parent collects it. Where pidfd is missing, polling finds the end.
         with suppress(OSError, AttributeError):
@@ -194,26 +204,28 @@ class Host:
                 rank.reader.path.unlink(missing_ok=True)
                 self._close(name)
 
-    def obey(self, wishes: HostOrders) -> None:
+    def obey(self, host_orders: HostOrders) -> None:
         # A ring made later gets no orders: its process has nothing to do with an abort before it.
-        if wishes.orders and wishes.orders != self.orders:
+        if host_orders.orders and host_orders.orders != self.orders:
             for rank in self.ranks.values():
-                rank.reader.write_slot(layout.ORDERS, wishes.orders)
-        self.orders = wishes.orders
-        for rank in self.ranks.values() if wishes.hurry else ():
+                rank.reader.write_slot(layout.ORDERS, host_orders.orders)
+        self.orders = host_orders.orders
+        for rank in self.ranks.values() if host_orders.hurry else ():
             rank.wake_for_abort()
-        if wishes.sample != self._native.request:
+        if host_orders.sample != self._native.request:
             wanted = [
-                rank for rank in self.ranks.values() if rank.rank in wishes.sample_ranks and not rank.over
+                rank
+                for rank in self.ranks.values()
+                if rank.rank in host_orders.sample_ranks and not rank.over
             ]
             pids = {rank.rank: rank.liveness.pid for rank in wanted}
-            self._native.start(wishes.sample, pids, self.folder.settings.dump_deadline)
-        doomed = set(wishes.end_rings)
+            self._native.start(host_orders.sample, pids, self.folder.settings.dump_deadline)
+        doomed = set(host_orders.end_rings)
         for rank in self.ranks.values():
             if rank.key in doomed and rank.kill_at == math.inf:
                 rank.kill_at = time.monotonic() + self.folder.settings.abort_wait
                 self._terminate(rank)
-        if wishes.end:
+        if host_orders.end:
             self.end_ranks(self.folder.settings.abort_wait)
         elif self.gone:
             self._kill_at = math.inf
@@ -241,7 +253,7 @@ class Host:
         if not all(rank.over for rank in self.ranks.values()):
             return False
         by_age = sorted(self.ranks.values(), key=lambda rank: rank.order)
-        exits = {rank.liveness.pid: rank.status().get("since_ns", 0) for rank in by_age}
+        exits = {rank.liveness.pid: rank.status()["since_ns"] for rank in by_age}
         return all(joined_ns < exits.get(pid, 0) for pid, joined_ns in self.folder.members().items())
 
     def close(self) -> None:

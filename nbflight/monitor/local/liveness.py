@@ -11,13 +11,13 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import psutil
 
 from nbflight.job import processes
 from nbflight.job.settings import Settings
 from nbflight.masking.source import masked_line
+from nbflight.protocol.messages import About, RankStatus, StackRows
 from nbflight.recording.collector.rank_process import GONE, Health
 
 # Reading frames while Python threads run can crash the rank, so the GIL must have been held this long.
@@ -26,7 +26,6 @@ _QUIET_S = 0.01
 _MAX_REPORT_BYTES = 1 << 20
 _THREAD = re.compile(r"^(?:Current t|T)hread 0x([0-9a-f]+).*\n((?:  .*\n)*)", re.MULTILINE)
 _FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
-ReadSlot = Callable[[], dict[str, Any]]
 
 
 @dataclass
@@ -45,16 +44,22 @@ class _Silence:
     process_cpu_s: float = 0.0
     first_switches: Counter[int] = field(default_factory=Counter)
     report: bytes = b""
-    stack: list[Any] = field(default_factory=list)
+    stack: StackRows = field(default_factory=list)
 
 
 class Liveness:
     def __init__(
-        self, read_about: ReadSlot, read_status: ReadSlot, gil_pipe: Path, settings: Settings
+        self,
+        read_about: Callable[[], About],
+        read_status: Callable[[], RankStatus],
+        gil_pipe: Path,
+        settings: Settings,
     ) -> None:
-        self._read_about, self._read_status = read_about, read_status
-        self._gil_pipe, self._settings = gil_pipe, settings
-        self.pid = int(read_about()["pid"])
+        self._read_about = read_about
+        self._read_status = read_status
+        self._gil_pipe = gil_pipe
+        self._settings = settings
+        self.pid = read_about()["pid"]
         self._started = processes.identity(self.pid)[1] if _same_process(read_about()) else -1
         self._silence: _Silence | None = None
         self._health = Health()
@@ -113,13 +118,13 @@ class Liveness:
         return self._health if self._health.condition == "stopped" else Health("stopped", since_ns)
 
     def _holds_gil(self, heartbeat_ns: int, now_ns: int) -> bool:
-        thread = self._read_about().get("heartbeat_thread")
-        beater = processes.stat(self.pid, thread) if thread and heartbeat_ns else None
-        if beater is None:  # The interpreter is shutting down, or the recorder is off.
+        thread = self._read_about()["heartbeat_thread"]
+        heartbeat_thread = processes.stat(self.pid, thread) if thread and heartbeat_ns else None
+        if heartbeat_thread is None:  # The interpreter is shutting down, or the recorder is off.
             return False
         if self._silence is None or self._silence.heartbeat_ns != heartbeat_ns:
             threads = {
-                int(ident): native for ident, native in (self._read_status().get("threads") or {}).items()
+                int(ident): native for ident, native in self._read_status()["threads"].items() if native
             }
             self._silence = _Silence(heartbeat_ns, now_ns, threads or {0: self.pid})
             self._silence.first_switches.update(self._switches(self._silence))
@@ -130,7 +135,7 @@ class Liveness:
         silence.watched_s += elapsed_s
         silence.held_s += self._time_not_starved(silence, elapsed_s)
         # An overdue heartbeat thread sleeps only to wait for the GIL. A starved one stays runnable.
-        silence.heartbeat_slept |= beater.state != "R" or self._woke_often(silence, int(thread or 0))
+        silence.heartbeat_slept |= heartbeat_thread.state != "R" or self._woke_often(silence, thread)
         limit = self._settings.gil_after
         return silence.heartbeat_slept and silence.held_s >= limit / 4 and now_ns - heartbeat_ns > limit * 1e9
 
@@ -153,7 +158,7 @@ class Liveness:
         """A thread that waits for the GIL wakes every 5 ms to ask for it."""
         return processes.sleeps(self.pid, native) - silence.first_switches[native] > 5
 
-    def _holder_stack(self, silence: _Silence) -> list[Any]:
+    def _holder_stack(self, silence: _Silence) -> StackRows:
         if silence.watched_s < DRAIN_AFTER_S or len(silence.report) > _MAX_REPORT_BYTES:
             return silence.stack
         if drained := _drain(self._gil_pipe):
@@ -178,11 +183,11 @@ class Liveness:
             is_main,
         )
 
-    def _with_sources(self, frames: list[tuple[str, int, str]]) -> list[Any]:
+    def _with_sources(self, frames: list[tuple[str, int, str]]) -> StackRows:
         linecache.clearcache()  # The user may have edited a file since the last stall.
         directory = Path(f"/proc/{self.pid}/cwd")
         return [
-            [file, line, function, masked_line(str(directory / file), line)]
+            (file, line, function, masked_line(str(directory / file), line))
             for file, line, function in frames
         ]
 
@@ -192,7 +197,7 @@ def _may_hold(frames: list[tuple[str, int, str]]) -> bool:
     return bool(frames) and not frames[0][0].endswith(("/threading.py", "/selectors.py"))
 
 
-def _same_process(about: dict[str, Any]) -> bool:
+def _same_process(about: About) -> bool:
     try:
         return bool(abs(psutil.Process(about["pid"]).create_time() - about["started"]) < 2)
     except psutil.Error:

@@ -11,7 +11,8 @@ from nbflight.job.folder import PIPES, JobFolder
 
 class Pipes:
     def __init__(self, folder: JobFolder, warn: Callable[[str], None]) -> None:
-        self._folder, self._warn = folder, warn
+        self._folder = folder
+        self._warn = warn
         self._open: dict[str, tuple[int, int]] = {}  # Each path's rank and descriptor.
 
     def serve(self, rank: int, name: str) -> None:

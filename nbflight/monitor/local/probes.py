@@ -13,9 +13,17 @@ import sysconfig
 import threading
 import time
 from contextlib import suppress
-from typing import Any
+from typing import NamedTuple
+
+from nbflight.protocol.messages import StackRows
 
 _GPU_INTERVAL_S = 2.0
+
+
+class NativeStack(NamedTuple):
+    rank: int
+    frames: StackRows
+    problem: str  # Why there are no frames.
 
 
 def find_py_spy() -> str | None:
@@ -27,7 +35,7 @@ class NativeStacks:
         self.request = 0
         self._running: dict[int, subprocess.Popen[bytes]] = {}
         self._answered = 0
-        self._rows: list[Any] = []
+        self._rows: list[NativeStack] = []
 
     def is_sampling(self, rank: int) -> bool:
         """py-spy suspends the process that it reads."""
@@ -40,7 +48,7 @@ class NativeStacks:
             arguments = pids, time.monotonic() + 0.85 * seconds
             threading.Thread(target=self._sample, args=arguments, daemon=True).start()
 
-    def take(self) -> tuple[int, list[Any]]:
+    def take(self) -> tuple[int, list[NativeStack]]:
         if self._answered != self.request:
             return self._answered, []
         rows, self._rows = self._rows, []
@@ -54,7 +62,9 @@ class NativeStacks:
                 self._running[rank] = subprocess.Popen(
                     command, stdout=subprocess.PIPE, stderr=subprocess.PIPE
                 )
-            self._rows = [[rank, *_result(spy, pids[rank], deadline)] for rank, spy in self._running.items()]
+            self._rows = [
+                NativeStack(rank, *_result(spy, pids[rank], deadline)) for rank, spy in self._running.items()
+            ]
         finally:
             self._running, self._answered = {}, self.request
 
@@ -63,7 +73,7 @@ class NativeStacks:
             spy.kill()
 
 
-def _result(spy: subprocess.Popen[bytes], pid: int, deadline: float) -> tuple[list[Any], str]:
+def _result(spy: subprocess.Popen[bytes], pid: int, deadline: float) -> tuple[StackRows, str]:
     """The main thread's frames, or why there are none."""
     try:
         output, errors = spy.communicate(timeout=max(deadline - time.monotonic(), 0.01))
@@ -73,7 +83,7 @@ def _result(spy: subprocess.Popen[bytes], pid: int, deadline: float) -> tuple[li
         return [], "py-spy did not finish before the dump's deadline"
     with suppress(ValueError, LookupError):
         frames = {thread["os_thread_id"]: thread["frames"] for thread in json.loads(output)}[pid]
-        return [[frame["filename"], frame["line"], frame["name"]] for frame in frames], ""
+        return [(frame["filename"], frame["line"], frame["name"], "") for frame in frames], ""
     complaint = errors.decode(errors="replace").strip().partition("\n")[0]
     return [], f"py-spy says: {complaint or 'nothing'}"
 

@@ -61,8 +61,8 @@ class FolderBackup:
                 self._copy(name)
 
     def _copy(self, name: str) -> None:
-        source, unfinished = self._open[name][1], self._path / f"{name}.restored"
-        unfinished.write_bytes(os.pread(source, os.fstat(source).st_size, 0))
+        process, unfinished = self._open[name][1], self._path / f"{name}.restored"
+        unfinished.write_bytes(os.pread(process, os.fstat(process).st_size, 0))
         if name == DESCRIPTION:  # Its lock says that a monitor runs.
             if self._lock is not None:
                 os.close(self._lock)

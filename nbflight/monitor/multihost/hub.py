@@ -1,4 +1,4 @@
-"""The monitor's end of the link: takes the relays' batches, and answers each with its wishes."""
+"""The monitor's end of the link: takes the relays' batches, and answers each with its orders."""
 
 from __future__ import annotations
 
@@ -8,17 +8,18 @@ import os
 import queue
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import zmq
 from zmq.utils import z85
 
 from nbflight.errors import FlightError
 from nbflight.job import link
+from nbflight.job.link import Link
 from nbflight.monitor.head import Head
 from nbflight.monitor.local.host import Batch
 from nbflight.monitor.multihost import wire
@@ -42,8 +43,9 @@ class _Arrival(NamedTuple):
 
 
 class Hub:
-    def __init__(self, wanted: dict[str, Any], head: Head) -> None:
-        self._head, self._watch = head, head.watch
+    def __init__(self, wanted: Link, head: Head) -> None:
+        self._head = head
+        self._tracker = head.tracker
         self._session = os.urandom(8).hex()  # A relay that sees a new one tells everything again.
         self._taken: dict[str, int] = {}  # The latest batch from each relay.
         self._arrived: list[_Arrival] = []
@@ -56,7 +58,7 @@ class Hub:
             "Warning: another host does not have this host's key. Its operations are diagnosed here, without "
             f"source lines, but its ranks cannot be aborted from here. {link.how_to_link_fully(wanted)}"
         )
-        self._context: zmq.Context[Any] = zmq.Context()
+        self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
         # The gate is there before the port: without it ZeroMQ would admit any key.
         self._gate = self._context.socket(zmq.REP)
         self._gate.bind("inproc://zeromq.zap.01")
@@ -66,8 +68,8 @@ class Hub:
         self._listen(wanted)
         threading.Thread(target=self._run, daemon=True).start()
 
-    def _listen(self, wanted: dict[str, Any]) -> None:
-        folder, name = self._watch.folder, wanted["hosts"][0]
+    def _listen(self, wanted: Link) -> None:
+        folder, name = self._tracker.folder, wanted["hosts"][0]
         # A restarted monitor takes the port that the relays know.
         port = wanted["port"] or folder.read(link.PORT).get("port", 0)
         local, anywhere = ("::1", "::") if ":" in name else ("127.0.0.1", "0.0.0.0")
@@ -109,12 +111,7 @@ class Hub:
             yield
         except Exception as error:
             why = "it cannot be read" if is_limited else error  # An error can quote the sender.
-            self._say_once(f"Warning: a message from another host was dropped: {why}")
-
-    def _say_once(self, text: str) -> None:
-        with self._watch.changed:
-            if all(message["text"] != text for message in self._watch.journal.messages):
-                self._watch.journal.say(text)
+            self._tracker.journal.say_once(f"Warning: a message from another host was dropped: {why}")
 
     def _admit(self, request: list[bytes]) -> None:
         """ZeroMQ attaches the answer's user id to each message of that connection."""
@@ -127,7 +124,9 @@ class Hub:
         with self._warning_on_error(is_limited):
             sender, version, kind, body, *rest = (frame.bytes for frame in frames)
             if version != wire.VERSION:
-                self._say_once("Warning: another host runs another version of nbflight, and is not watched.")
+                self._tracker.journal.say_once(
+                    "Warning: another host runs another version of nbflight, and is not watched."
+                )
             elif kind != wire.CALL:
                 self._receive_batch(_Arrival(sender, wire.header(body), None, received_ns, is_limited), rest)
             elif is_limited:
@@ -153,7 +152,7 @@ class Hub:
 
     def _session_for(self, is_limited: bool) -> str:
         """A limited host cannot begin an attempt. So it sends its rings again when another host has."""
-        collector = self._watch.collector
+        collector = self._tracker.collector
         return (
             f"{self._session}-{collector.job.attempt}-{collector.world_size}" if is_limited else self._session
         )
@@ -163,44 +162,51 @@ class Hub:
         if not self._arrived:
             return False
         waited_ns = time.time_ns() - self._arrived[0].received_ns
-        return len(self._arrived) >= len(self._watch.remotes) or not 0 <= waited_ns < _GATHER_NS
+        return len(self._arrived) >= len(self._tracker.remotes) or not 0 <= waited_ns < _GATHER_NS
 
     def _take(self) -> None:
-        watch, batches = self._watch, {}
+        tracker, batches = self._tracker, {}
         arrived, self._arrived = self._arrived, []
-        with watch.changed:
+        with tracker.changed:
             for _, header, batch, _, is_limited in arrived:
                 if batch and is_limited:
                     with self._warning_on_error(is_limited):
                         self._take_limited(header, batch)
                 elif batch:
-                    origin = watch.remotes.setdefault(header.folder, Origin(header.host))
+                    origin = tracker.remotes.setdefault(header.folder, Origin(header.host))
                     origin.offset_ns, batches[origin] = header.offset_ns, batch
-            watch.take(batches)
-            wishes, messages = asdict(watch.wishes), list(watch.journal.messages)
+            tracker.take(batches)
+            host_orders, messages = asdict(tracker.host_orders), list(tracker.journal.messages)
         for sender, header, _, received_ns, is_limited in arrived:
-            reply: dict[str, Any] = {"session": self._session_for(is_limited)}
+            reply = wire.BatchReply(
+                session=self._session_for(is_limited),
+                asked_ns=header.asked_ns,
+                received_ns=received_ns,
+                sent_ns=time.time_ns(),
+            )
             if not is_limited:
-                reply |= {"wishes": wishes, "messages": [it for it in messages if it["n"] > header.heard]}
-            reply |= {"asked_ns": header.asked_ns, "received_ns": received_ns, "sent_ns": time.time_ns()}
+                reply |= {
+                    "host_orders": host_orders,
+                    "messages": [it for it in messages if it["n"] > header.heard],
+                }
             self._socket.send_multipart([sender, json.dumps(reply).encode()])
 
     def _take_limited(self, header: wire.Header, batch: Batch) -> None:
-        watch, world_size = self._watch, self._watch.collector.world_size
+        tracker, world_size = self._tracker, self._tracker.collector.world_size
         check_ranges(batch, world_size)
-        if header.folder not in watch.remotes:
-            if sum(origin.is_limited for origin in watch.remotes.values()) >= world_size:
+        if header.folder not in tracker.remotes:
+            if sum(origin.is_limited for origin in tracker.remotes.values()) >= world_size:
                 return
-            watch.remotes[header.folder] = Origin(shorten(header.host, _MAX_NAME), is_limited=True)
-            self._say_once(self._limited_warning)
-        origin = watch.remotes[header.folder]
-        origin.offset_ns, batch.sampled = header.offset_ns, watch.wishes.sample
-        watch.take({origin: batch})
+            tracker.remotes[header.folder] = Origin(shorten(header.host, _MAX_NAME), is_limited=True)
+            self._tracker.journal.say_once(self._limited_warning)
+        origin = tracker.remotes[header.folder]
+        origin.offset_ns, batch.sampled = header.offset_ns, tracker.host_orders.sample
+        tracker.take({origin: batch})
 
     def _serve(self, sender: bytes, request: bytes) -> None:
         self._replies.put([sender, reply_to(request, self._answer)])
 
-    def _answer(self, call: str, arguments: dict[str, Any]) -> Any:
+    def _answer(self, call: str, arguments: Mapping[str, object]) -> object:
         if call == "dump":  # Another host never says where a file is written here. It gets a copy.
             path = Path(self._head.dump())
             return {"name": path.name, "content": base64.b64encode(path.read_bytes()).decode()}

@@ -10,32 +10,41 @@ import threading
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
 
 from nbflight.formats.redaction import redact_detail, redact_stack
 from nbflight.job import link
+from nbflight.job.link import Link
 from nbflight.monitor.journal import Journal
 from nbflight.monitor.local.host import Batch, Host, LocalRank
 from nbflight.monitor.multihost.uplink import Uplink
+from nbflight.monitor.multihost.wire import BatchReply
 from nbflight.protocol.codec import from_json, to_json
+from nbflight.protocol.messages import (
+    About,
+    ChangeEntry,
+    LogEntry,
+    MarkEntry,
+    ProgressRow,
+    RankStatus,
+    StackRows,
+    blank_about,
+    blank_status,
+)
 from nbflight.protocol.states import OpState, RankState
 from nbflight.recording.collector.rank_process import GONE, Health
 from nbflight.recording.model import LIMIT_ENDED, UNABORTABLE, UNRECORDED, Frame, Group, Signature
 from nbflight.recording.ring import layout
 from nbflight.recording.ring.reader import RingReader, RingUpdate
 
-_ABOUT = {"rank": int, "world_size": int, "host": str, "pid": int, "library": str, "device": str}
-_STATUS = {"since_ns": int, "cell": int, "gpu_memory": int, "progress": list[list[int]]}
 _MARKS = ("off", "graph", UNRECORDED, UNABORTABLE, LIMIT_ENDED)
+_MAX_NAME = 100
 _CONDITIONS = ("gil", "stopped", GONE)
 
 
 class LimitedRelay(Uplink):
     """It has readers of its own, since the host's are in use by the host's monitor."""
 
-    def __init__(
-        self, wanted: dict[str, Any], host: Host, journal: Journal, changed: threading.Condition
-    ) -> None:
+    def __init__(self, wanted: Link, host: Host, journal: Journal, changed: threading.Condition) -> None:
         self._readers: dict[LocalRank, RingReader] = {}
         self._sent: dict[str, Health] = {}
         super().__init__(wanted, host, journal, changed)
@@ -64,7 +73,7 @@ class LimitedRelay(Uplink):
             self._readers.pop(rank).close()
             self._sent.pop(rank.key, None)
 
-    def _obey(self, reply: dict[str, Any]) -> None:
+    def _obey(self, reply: BatchReply) -> None:
         """Nothing is taken from a hub that may be anyone."""
 
 
@@ -82,8 +91,9 @@ def only_operations(batch: Batch, prefix: str = "") -> Batch:
 def check_ranges(batch: Batch, world_size: int) -> None:
     """Raises ValueError for numbers with which the job's dumps could not be read."""
     for _, update in batch.updates:
-        members = [rank for _, entry in update.entries for rank in entry.get("ranks", ())]
-        counters = [issued for *_, issued in (update.status or {}).get("progress", ())]
+        groups = [entry["fields"] for _, entry in update.entries if entry["type"] == "group"]
+        members = [rank for fields in groups for rank in from_json(fields, Group).ranks]
+        counters = [issued for *_, issued in update.status["progress"]] if update.status else []
         counters += update.records[:, layout.SEQ].tolist()
         states = (update.records[:, layout.STATE] & 0xFF).tolist()
         for values, limit in ((members, world_size), (counters, 2**62), (states, len(OpState))):
@@ -95,43 +105,69 @@ def _update(update: RingUpdate) -> RingUpdate:
     entries = [(from_json(position, int), _entry(entry)) for position, entry in update.entries]
     return replace(
         update,
-        about=update.about and _pick(update.about, _ABOUT),
-        status=update.status and _pick(update.status, _STATUS) | _state(update.status),
+        about=_about(update.about) if update.about else None,
+        status=_status(update.status) if update.status else None,
         entries=[(position, entry) for position, entry in entries if entry],
         lost=from_json(update.lost, int),
     )
 
 
-def _pick(fields: dict[str, Any], hints: dict[str, Any]) -> dict[str, Any]:
-    return {name: from_json(fields[name], hint) for name, hint in hints.items()}
+def _about(about: About) -> About:
+    kept = blank_about(about["rank"], about["world_size"]) | {
+        "host": about["host"],
+        "pid": about["pid"],
+        "library": about["library"],
+        "device": about["device"],
+    }
+    return from_json(kept, About)
 
 
-def _state(fields: dict[str, Any]) -> dict[str, Any]:
-    state = RankState(fields["state"])
-    return {
+def _status(status: RankStatus) -> RankStatus:
+    state = RankState(status["state"])
+    return blank_status() | {
         "state": state,
-        "detail": redact_detail(state, fields["detail"]),
-        "stack": _stack(fields["stack"]),
+        "since_ns": from_json(status["since_ns"], int),
+        "detail": redact_detail(state, status["detail"]),
+        "error_type": _error_type(status["error_type"]),
+        "cell": from_json(status["cell"], int),
+        "stack": _stack(status["stack"]),
+        "progress": from_json(status["progress"], list[ProgressRow]),
+        "gpu_memory": from_json(status["gpu_memory"], int),
     }
 
 
-def _stack(frames: list[Any]) -> list[list[Any]]:
+def _error_type(name: str) -> str:
+    return name[:_MAX_NAME] if name.isidentifier() else ""
+
+
+def _stack(frames: StackRows) -> StackRows:
     located = (Frame(str(file), from_json(line, int), str(function)) for file, line, function, _ in frames)
-    return list(map(list, redact_stack(tuple(located))))
+    return [(frame.file, frame.line, frame.function, "") for frame in redact_stack(tuple(located))]
 
 
-def _entry(entry: dict[str, Any]) -> dict[str, Any] | None:
-    kind = entry["type"]
-    if kind in ("group", "signature"):
-        hint = Group if kind == "group" else Signature
-        fields: Any = to_json(from_json(entry, hint), hint)
-        return {"type": kind, **fields}
-    if kind == "stack":
-        return {"type": kind, "frames": _stack(entry["frames"])}
-    if kind == "change":
-        return _pick(entry, {"type": str, "time_ns": int, "cell": int}) | _state(entry)
-    if kind == "mark" and entry["kind"] in _MARKS:
-        return _pick(entry, {"type": str, "time_ns": int, "kind": str, "number": int})
+def _entry(entry: LogEntry) -> LogEntry | None:
+    if entry["type"] == "group":
+        return {"type": "group", "fields": to_json(from_json(entry["fields"], Group), Group)}
+    if entry["type"] == "signature":
+        return {"type": "signature", "fields": to_json(from_json(entry["fields"], Signature), Signature)}
+    if entry["type"] == "stack":
+        return {"type": "stack", "frames": _stack(entry["frames"])}
+    if entry["type"] == "change":
+        change = from_json(entry, ChangeEntry)
+        return ChangeEntry(
+            type="change",
+            time_ns=change["time_ns"],
+            state=change["state"],
+            detail=redact_detail(change["state"], change["detail"]),
+            error_type=_error_type(change["error_type"]),
+            cell=change["cell"],
+            stack=_stack(change["stack"]),
+        )
+    if entry["type"] == "mark" and entry["kind"] in _MARKS:
+        mark = from_json(entry, MarkEntry)
+        return MarkEntry(
+            type="mark", time_ns=mark["time_ns"], kind=mark["kind"], text="", number=mark["number"]
+        )
     return None
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import base64
 import json
 import time
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from nbflight.job.client import patience
 from nbflight.monitor.local.host import Batch, HostOrders
 from nbflight.monitor.multihost import wire
 from nbflight.monitor.multihost.uplink import Uplink
+from nbflight.protocol.states import RankState
 from nbflight.recording.collector.black_box import read_rings
 
 
@@ -25,23 +27,23 @@ class Relay(Uplink):
     def _rewind(self) -> None:
         self._host.rewind()
 
-    def _obey(self, reply: dict[str, Any]) -> None:
-        wishes = HostOrders(**reply["wishes"])
-        self.hurry = wishes.hurry
+    def _obey(self, reply: wire.BatchReply) -> None:
+        host_orders = HostOrders(**reply["host_orders"])
+        self.hurry = host_orders.hurry
         for message in reply["messages"]:
             self._journal.heard = message["n"]
             self._journal.say(message["text"], message["kind"])
-        self._host.obey(wishes)
+        self._host.obey(host_orders)
 
     def finish(self) -> str:
         """This host's ranks have ended. What the hub never got of a run or a crash is kept here."""
         self.settle()
         with self._changed:
-            crashed = any(rank.status().get("state") != "exited" for rank in self._host.ranks.values())
+            crashed = any(rank.status()["state"] != RankState.EXITED for rank in self._host.ranks.values())
         folder, path = self._host.folder, ""
-        if self._has_told_all and folder.kind.always_dumps:
+        if self._has_sent_all and folder.kind.always_dumps:
             self._journal.echo(f"The job's recording is on rank 0's host, {self._name}.")
-        elif not self._has_told_all and self._host.ranks and (crashed or folder.kind.always_dumps):
+        elif not self._has_sent_all and self._host.ranks and (crashed or folder.kind.always_dumps):
             recording, path = read_rings(folder.path), str(folder.dump_path(f"{folder.id}-host.nbflight"))
             recording.job.notes.append("Rank 0's host could not be reached, so this holds one host's ranks.")
             nbflight_file.write(recording, path)
@@ -49,13 +51,13 @@ class Relay(Uplink):
         self._journal.flush()
         return path
 
-    def answer(self, call: str, arguments: dict[str, Any]) -> Any:
+    def answer(self, call: str, arguments: Mapping[str, object]) -> object:
         if call == "finish":
             return self.finish()
         result = self._ask(call, arguments)
-        return self._keep(result, arguments.get("path")) if call == "dump" else result
+        return self._keep(result, str(arguments.get("path") or "")) if call == "dump" else result
 
-    def _ask(self, call: str, arguments: dict[str, Any]) -> Any:
+    def _ask(self, call: str, arguments: Mapping[str, object]) -> Any:
         deadline = time.monotonic() + patience(self._host.folder, call) - 1
         request = json.dumps({"call": call, "arguments": arguments}).encode()
         with self._connect() as asking:
@@ -68,7 +70,7 @@ class Relay(Uplink):
             raise FlightError(reply["error"])
         return reply["result"]
 
-    def _keep(self, dump: dict[str, str], wanted: str | None) -> str:
+    def _keep(self, dump: dict[str, str], wanted: str) -> str:
         name = Path(dump["name"]).name
         path = Path(wanted) if wanted else self._host.folder.dump_path(name)
         path = path / name if path.is_dir() else path

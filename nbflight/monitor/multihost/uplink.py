@@ -14,11 +14,11 @@ import threading
 import time
 from abc import ABC, abstractmethod
 from collections import deque
-from typing import Any
 
 import zmq
 
 from nbflight.errors import FlightError
+from nbflight.job.link import Link
 from nbflight.monitor.journal import Journal
 from nbflight.monitor.local.host import Batch, Host
 from nbflight.monitor.multihost import wire
@@ -26,17 +26,18 @@ from nbflight.monitor.multihost import wire
 _RECONNECT_S = 3.0  # TCP backs off for minutes on a cut link; a new connection does not.
 _LOST_S = 5.0
 _AFTER_ERROR_S = 0.5
-_SOUNDINGS = 5
+_CLOCK_SAMPLES = 5
 # A read costs by the ring more than by the record, here and in the hub, so more are read half as often.
 _MANY_RINGS = 32
 
 
 class Uplink(ABC):
-    def __init__(
-        self, wanted: dict[str, Any], host: Host, journal: Journal, changed: threading.Condition
-    ) -> None:
-        self._wanted, self._host, self._journal, self._changed = wanted, host, journal, changed
-        self._context: zmq.Context[Any] = zmq.Context()
+    def __init__(self, wanted: Link, host: Host, journal: Journal, changed: threading.Condition) -> None:
+        self._wanted = wanted
+        self._host = host
+        self._journal = journal
+        self._changed = changed
+        self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
         self._names = itertools.cycle(wanted["hosts"])
         self._name = next(self._names)
         self._socket = self._connect()
@@ -59,7 +60,7 @@ class Uplink(ABC):
         """Make the next batch hold everything, for a hub that has heard nothing yet."""
 
     @abstractmethod
-    def _obey(self, reply: dict[str, Any]) -> None:
+    def _obey(self, reply: wire.BatchReply) -> None:
         """Act on the hub's answer to a batch."""
 
     def _connect(self) -> zmq.Socket[bytes]:
@@ -89,13 +90,13 @@ class Uplink(ABC):
         return time.monotonic() - self._heard_at > _LOST_S
 
     @property
-    def _has_told_all(self) -> bool:
+    def _has_sent_all(self) -> bool:
         return 0 < self._over_at_poll <= self._delivered_polls
 
     @property
     def settled(self) -> bool:
-        """The ranks' last words have been delivered, or cannot be."""
-        return self._has_told_all or self._lost
+        """The ranks' last records have been delivered, or cannot be."""
+        return self._has_sent_all or self._lost
 
     def settle(self) -> None:
         with self._changed:
@@ -115,10 +116,9 @@ class Uplink(ABC):
         self._session = ""
         if type(error) not in self._errors:
             self._errors.add(type(error))
-            with self._changed:
-                self._journal.say(
-                    f"Warning: the link to the job's monitor met an error and starts again: {error!r:.200}"
-                )
+            self._journal.say(
+                f"Warning: the link to the job's monitor met an error and starts again: {error!r:.200}"
+            )
         time.sleep(_AFTER_ERROR_S)
 
     def _send_news(self) -> None:
@@ -130,7 +130,7 @@ class Uplink(ABC):
         if reply := self._deliver(wire.pack(batch)):
             self._follow(reply, polls)
 
-    def _deliver(self, frames: list[bytes]) -> dict[str, Any] | None:
+    def _deliver(self, frames: list[bytes]) -> wire.BatchReply | None:
         wait_s = _RECONNECT_S + sum(map(len, frames)) / 1e6
         while not self._closed:
             if self._socket.closed:
@@ -149,20 +149,20 @@ class Uplink(ABC):
             self._socket.close()
         return None
 
-    def _timed(self, reply: dict[str, Any]) -> dict[str, Any]:
+    def _timed(self, reply: wire.BatchReply) -> wire.BatchReply:
         """NTP's estimate. The shortest recent round trip gives the best one."""
         out_ns, back_ns = reply["received_ns"] - reply["asked_ns"], time.time_ns() - reply["sent_ns"]
         self._offsets.append((out_ns + back_ns, (out_ns - back_ns) // 2))
         self._heard_at = time.monotonic()
         return reply
 
-    def _follow(self, reply: dict[str, Any], polls: int) -> None:
+    def _follow(self, reply: wire.BatchReply, polls: int) -> None:
         with self._changed:
             if self._closed:
                 return
             if reply["session"] != self._session:
                 # The first round trip includes the handshake, so it tells the clocks badly.
-                if len(self._offsets) >= _SOUNDINGS:
+                if len(self._offsets) >= _CLOCK_SAMPLES:
                     self._session = reply["session"]
                     self._rewind()
                 return

@@ -5,14 +5,16 @@ from __future__ import annotations
 import hashlib
 import json
 from dataclasses import asdict
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
 import zmq
 from zmq.utils import z85
 
 from nbflight.errors import FlightError
+from nbflight.job.messages import Message
 from nbflight.monitor.local.host import Batch
+from nbflight.monitor.local.probes import NativeStack
 from nbflight.protocol.codec import from_json
 from nbflight.recording.collector.rank_process import Health
 from nbflight.recording.ring import layout
@@ -36,6 +38,20 @@ class Header(NamedTuple):
     asked_ns: int
 
 
+class Times(TypedDict):
+    session: str
+    asked_ns: int
+    received_ns: int
+    sent_ns: int
+
+
+class BatchReply(Times, total=False):
+    """The hub's answer to a batch. A limited link gets neither of these two."""
+
+    host_orders: dict[str, Any]  # The fields of HostOrders.
+    messages: list[Message]
+
+
 def header(frame: bytes) -> Header:
     return from_json(json.loads(frame), Header)
 
@@ -48,7 +64,9 @@ def key_pair(secret: str, role: str) -> tuple[bytes, bytes]:
     return zmq.curve_public(private), private
 
 
-def make_socket(context: zmq.Context[Any], kind: int, secret: str, role: str) -> zmq.Socket[bytes]:
+def make_socket(
+    context: zmq.Context[zmq.Socket[bytes]], kind: int, secret: str, role: str
+) -> zmq.Socket[bytes]:
     if not zmq.has("curve"):
         raise FlightError("this pyzmq was built without CURVE, so each host is watched on its own")
     made: zmq.Socket[bytes] = context.socket(kind)
@@ -65,14 +83,14 @@ def endpoint(made: zmq.Socket[bytes], host: str, port: int) -> str:
 def pack(batch: Batch) -> list[bytes]:
     """The frames of a batch. Rings with nothing new but their heartbeats cost three integers and a key."""
     updates = [update for _, update in batch.updates]
-    words = {
+    texts = {
         index: [update.about, update.status, update.entries, update.lost]
         for index, update in enumerate(updates)
         if update.about or update.status or update.entries
     }
     described = vars(batch) | {
         "updates": [key for key, _ in batch.updates],
-        "words": words,
+        "texts": texts,
         "health": {key: asdict(health) for key, health in batch.health.items()},
     }
     counts = np.array(
@@ -89,12 +107,13 @@ def unpack(frames: list[bytes]) -> Batch:
     described = json.loads(frames[0])
     counts = np.frombuffer(frames[1], "<i8").reshape(-1, 3).tolist()
     records = np.frombuffer(frames[2], "<i8").reshape(-1, layout.RECORD_WORDS)
-    words, updates, start = described.pop("words"), [], 0
+    texts, updates, start = described.pop("texts"), [], 0
     for index, (key, (count, *beats)) in enumerate(zip(described["updates"], counts, strict=True)):
-        about, status, entries, lost = words.get(str(index), (None, None, [], 0))
+        about, status, entries, lost = texts.get(str(index), (None, None, [], 0))
         updates.append(
             (key, RingUpdate(about, status, entries, records[start : start + count], lost, *beats))
         )
         start += count
     health = {key: Health(**fields) for key, fields in described["health"].items()}
-    return Batch(**described | {"updates": updates, "health": health})
+    native = [NativeStack(*row) for row in described["native"]]
+    return Batch(**described | {"updates": updates, "health": health, "native": native})

@@ -12,11 +12,12 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from types import FrameType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import psutil
 
 from nbflight.errors import Aborted
+from nbflight.protocol.abort import AbortOrder, AbortProgress, AbortStep, RankPhase
 from nbflight.protocol.states import RankState
 from nbflight.rank import stacks
 from nbflight.rank.cuda.driver import Event, Gpu, drop_fired
@@ -40,7 +41,7 @@ class Abort:
     cut_ordered: threading.Event = field(default_factory=threading.Event)
     was_cut: threading.Event = field(default_factory=threading.Event)
     written: list[int] = field(default_factory=list)  # Addresses that aborted operations wrote to.
-    phase: str = ""
+    phase: RankPhase = RankPhase.NONE
     backlog: list[tuple[Gpu, Event]] = field(default_factory=list)  # Marks in the work queued at the cut.
     moved_at: float = -math.inf
     seen_at: float = field(default_factory=time.monotonic)
@@ -66,9 +67,9 @@ class Aborter:
         """In the heartbeat's thread."""
         file = self._session.recorder.ring
         version = file.slot_version(layout.ORDERS)
-        if version != self._orders_version and (orders := file.read_slot(layout.ORDERS)) is not None:
-            if orders.get("abort"):
-                self._obey(orders["abort"])
+        if version != self._orders_version and (orders := file.read_orders()) is not None:
+            if order := orders.get("abort"):
+                self._obey(order)
             self._orders_version = version
 
     def _let_orders_be_taken(self) -> None:
@@ -77,7 +78,7 @@ class Aborter:
         while file.slot_version(layout.ORDERS) != self._orders_version and time.monotonic() < deadline:
             time.sleep(0.01)
 
-    def _obey(self, order: dict[str, Any]) -> None:
+    def _obey(self, order: AbortOrder) -> None:
         if order["epoch"] > (self._latest.epoch if self._latest else self._session.epoch):
             before = self._latest
             self._latest = self.refusing = Abort(order["epoch"], order["reason"])
@@ -86,7 +87,7 @@ class Aborter:
             name, arguments = f"{THREAD_PREFIX}abort", (self._latest, self._thread)
             self._thread = threading.Thread(target=self._carry_out, args=arguments, name=name, daemon=True)
             self._thread.start()
-        if self._latest is not None and order["phase"] == "cut":
+        if self._latest is not None and order["phase"] == AbortStep.CUT:
             self._latest.cut_ordered.set()
 
     def missed_hold(self) -> bool:
@@ -115,33 +116,33 @@ class Aborter:
             earlier.join()
         settings = self._session.settings
         try:
-            self._report(abort, "holding")
+            self._report(abort, RankPhase.HOLDING)
             self._let_traffic_stop()
             self._session.tracker.is_cautious = True
             self._signal_main()
             for library in self._session.libraries:
                 self._step(library.rescue)
             held = list(self._session.recorder.open.values())  # A peer that cuts first makes them fail.
-            self._report(abort, "held")
+            self._report(abort, RankPhase.HELD)
             abort.cut_ordered.wait(settings.rescue_wait + 2 * settings.abort_wait)
             self._cut(abort, held)
         finally:
             self._session.tracker.is_cautious = False
             abort.was_cut.set()
-        self._report(abort, "cut")
+        self._report(abort, RankPhase.CUT)
         if self._free_main(abort):
-            self._report(abort, "freed")
+            self._report(abort, RankPhase.FREED)
 
-    def _report(self, abort: Abort, phase: str = "") -> None:
+    def _report(self, abort: Abort, phase: RankPhase | None = None) -> None:
         with self._session.recorder.ring.lock:
-            abort.phase = phase or abort.phase
+            abort.phase = abort.phase.to(phase) if phase else abort.phase
             moving = time.monotonic() - abort.moved_at < self._session.settings.abort_wait
-            self._session.status.publish(abort={"epoch": abort.epoch, "phase": abort.phase, "moving": moving})
+            self._session.status.set_abort(AbortProgress(epoch=abort.epoch, phase=abort.phase, moving=moving))
 
     def report_progress(self) -> None:
         """A long queue to work off, or much state to put back, must not get the rank named as stuck."""
         abort = self._latest
-        if abort is not None and abort.phase in ("held", "cut"):
+        if abort is not None and abort.phase in (RankPhase.HELD, RankPhase.CUT):
             if drop_fired(abort.backlog) or (abort.is_restoring and not abort.restored):
                 abort.moved_at = time.monotonic()
             self._report(abort)
@@ -166,7 +167,7 @@ class Aborter:
         session.begin_epoch(abort.epoch)
         together(partial(self._step, library.cut) for library in session.libraries)
 
-    def _step(self, step: Callable[..., None], *arguments: Any) -> None:
+    def _step(self, step: Callable[..., None], *arguments: object) -> None:
         try:
             step(*arguments)
         except Exception as error:

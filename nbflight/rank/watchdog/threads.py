@@ -30,11 +30,11 @@ class Periodic(threading.Thread):
 
     def run(self) -> None:
         while not self.session.closed.wait(self._interval):
-            for duty in self.duties():
-                self.session.guarded(duty)
+            for task in self.tasks():
+                self.session.guarded(task)
             self._stamp()
 
-    def duties(self) -> tuple[Callable[[], None], ...]:
+    def tasks(self) -> tuple[Callable[[], None], ...]:
         raise NotImplementedError
 
 
@@ -43,7 +43,7 @@ class Heartbeat(Periodic):
 
     counter = layout.AT_HEARTBEAT
 
-    def duties(self) -> tuple[Callable[[], None], ...]:
+    def tasks(self) -> tuple[Callable[[], None], ...]:
         checker = self.session.gil_checker
         return self.session.aborter.take_orders, self._pause_gc, *([checker.rearm] if checker else [])
 
@@ -61,7 +61,7 @@ class Watchdog(Periodic):
     _sampled_at = _checked_at = 0.0
     _was_issuing = False
 
-    def duties(self) -> tuple[Callable[[], None], ...]:
+    def tasks(self) -> tuple[Callable[[], None], ...]:
         session = self.session
         own = self._sample, self._check_monitor
         return session.notice_ending, session.aborter.report_progress, session.poll, *own

@@ -5,9 +5,11 @@ from __future__ import annotations
 import json
 from contextlib import closing, suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from nbflight.errors import FlightError
+from nbflight.protocol.abort import AbortOrder
+from nbflight.protocol.messages import About
 from nbflight.protocol.states import RankState
 from nbflight.recording.collector.collector import Collector
 from nbflight.recording.collector.rank_process import GONE, Health, ring_order
@@ -23,9 +25,9 @@ _DAMAGE = (ValueError, TypeError, LookupError, AttributeError, OverflowError, Re
 
 class _Ring(NamedTuple):
     name: str
-    about: dict[str, Any]
+    about: About
     update: RingUpdate
-    abort: dict[str, Any] | None
+    abort: AbortOrder | None
 
 
 def read_rings(folder: Path) -> Recording:
@@ -53,39 +55,37 @@ def _read(path: Path) -> _Ring:
         about = update.about
         if about is None or not 0 <= about["rank"] < about["world_size"] <= MAX_WORLD_SIZE:
             raise ValueError("it does not say whose it is")
-        return _Ring(path.name, about, update, (reader.read_slot(layout.ORDERS) or {}).get("abort"))
+        return _Ring(path.name, about, update, (reader.read_orders() or {}).get("abort"))
 
 
 def _collect(job: Job, rings: list[_Ring]) -> Recording:
     rings.sort(key=lambda read: ring_order(read.name, read.about))
-    job.attempt, world_size = rings[-1].about.get("attempt", 0), rings[-1].about["world_size"]
-    rings = [read for read in rings if read.about.get("attempt", 0) == job.attempt]
+    job.attempt, world_size = rings[-1].about["attempt"], rings[-1].about["world_size"]
+    rings = [read for read in rings if read.about["attempt"] == job.attempt]
     longest = max(len(read.update.records) for read in rings)
     collector = Collector(job, world_size, max(min(longest + 1, _MAX_PLACES // world_size), 1), launched=True)
     for read in rings:
         collector.add_ring(read.name, read.about)
         collector.add([(read.name, read.update)])
         if read.abort:
-            collector.mark(
-                Mark(read.abort.get("time_ns", 0), "abort", read.abort["reason"], read.abort["epoch"])
-            )
-    issued = collector.window.tail(1)["issued_ns"].tolist()
-    last_ns = max([source.heartbeat_ns for source in collector.by_rank.values()] + issued)
+            collector.mark(Mark(read.abort["time_ns"], "abort", read.abort["reason"], read.abort["epoch"]))
+    issued = collector.recent.tail(1)["issued_ns"].tolist()
+    last_ns = max([process.heartbeat_ns for process in collector.by_rank.values()] + issued)
     _name_the_dead(collector, last_ns)
     return collector.recording(last_ns)
 
 
 def _name_the_dead(collector: Collector, last_ns: int) -> None:
     """Ranks that were ended together keep their states: calling them all dead would hide the hang."""
-    sources = list(collector.by_rank.values())
-    raised = [source.status["since_ns"] for source in sources if source.own_state is RankState.RAISED]
+    processes = list(collector.by_rank.values())
+    raised = [process.status["since_ns"] for process in processes if process.own_state is RankState.RAISED]
     # A peer's death makes a rank raise, so one that fell silent before that is not part of a teardown.
     silent_before = max(last_ns - _TOGETHER_NS, min(raised, default=0) - _TOGETHER_NS // 5)
-    for source in sources:
-        if 0 < source.heartbeat_ns < silent_before and not source.over:
+    for process in processes:
+        if 0 < process.heartbeat_ns < silent_before and not process.over:
             detail = (
-                f"its heartbeat stopped {(last_ns - source.heartbeat_ns) / 1e9:.1f} s before the job's end"
+                f"its heartbeat stopped {(last_ns - process.heartbeat_ns) / 1e9:.1f} s before the job's end"
             )
-            collector.set_health(source, Health(GONE, last_ns, detail), last_ns)
-    if any(not source.over for source in sources):
+            collector.set_health(process, Health(GONE, last_ns, detail), last_ns)
+    if any(not process.over for process in processes):
         collector.job.notes.append("This is the job as it stood at the last heartbeat in its rings.")

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from nbflight.protocol.messages import About
 from nbflight.protocol.states import RankState
 from nbflight.recording.collector.events import EventLog
 from nbflight.recording.collector.rank_process import GONE, Health, RankProcess, compare_strings
@@ -29,11 +30,13 @@ class Collector:
 
     def __init__(self, job: Job, world_size: int, window: int, launched: bool = False) -> None:
         """``launched``: a launcher ends the other ranks when one fails."""
-        self.job, self.world_size, self.launched = job, world_size, launched
-        self.sources: dict[str, RankProcess] = {}
+        self.job = job
+        self.world_size = world_size
+        self.launched = launched
+        self.processes: dict[str, RankProcess] = {}
         self.by_rank: dict[int, RankProcess] = {}
-        self.story = EventLog()
-        self.window = RecentOperations(world_size, window)
+        self.events = EventLog()
+        self.recent = RecentOperations(world_size, window)
         self.version = 0  # Rises with every change but a heartbeat.
         self.spans_hosts = False
         self.groups = Groups()
@@ -44,138 +47,153 @@ class Collector:
         }
         self._progress = Progress(self.groups)
 
-    def add_ring(self, key: str, about: dict[str, Any], epoch: int = 0) -> None:
+    def add_ring(self, key: str, about: About, epoch: int = 0) -> None:
         """A ring of a rank that has one already replaces it."""
-        rank = int(about["rank"])
-        source = RankProcess(about, int(self.window.next_id[rank]), epoch)
+        rank = about["rank"]
+        process = RankProcess(about, int(self.recent.next_id[rank]), epoch)
         if former := self.by_rank.get(rank):
-            self.sources = {name: known for name, known in self.sources.items() if known is not former}
-            self.window.abandon(rank, before=source.first_id)
-            source.shown = former.shown
+            self.processes = {name: known for name, known in self.processes.items() if known is not former}
+            self.recent.abandon(rank, before=process.first_id)
+            process.shown = former.shown
             if former.about["pid"] != about["pid"]:
-                self.story.forget_process(rank)
-        self.sources[key] = self.by_rank[rank] = source
+                self.events.forget_process(rank)
+        self.processes[key] = self.by_rank[rank] = process
         self.version += 1
 
     def add(self, updates: Sequence[tuple[str, RingUpdate]]) -> None:
         """Take one poll of each of some rings. Their records are handled together, which is what scales."""
-        known = [(self.sources[key], update) for key, update in updates if key in self.sources]
-        for source, update in known:
-            source.heartbeat_ns = source.local_time(update.heartbeat_ns)
-            source.watchdog_ns = source.local_time(update.watchdog_ns)
+        known = [(self.processes[key], update) for key, update in updates if key in self.processes]
+        for process, update in known:
+            process.heartbeat_ns = process.local_time(update.heartbeat_ns)
+            process.watchdog_ns = process.local_time(update.watchdog_ns)
             if update.entries or update.status or update.about:
-                self._add_words(source, update)
-        if busy := [(source, update.records) for source, update in known if len(update.records)]:
-            self._add_records([source for source, _ in busy], [records for _, records in busy])
-        for source, update in known:
+                self._add_json(process, update)
+        if busy := [(process, update.records) for process, update in known if len(update.records)]:
+            self._add_records([process for process, _ in busy], [records for _, records in busy])
+        for process, update in known:
             if update.about and update.lost and len(update.records):
                 # A new reader of a known ring cannot report the open operations that it has overrun.
-                self.window.abandon(source.rank, before=source.first_id + update.records[0, layout.ID])
+                self.recent.abandon(process.rank, before=process.first_id + update.records[0, layout.ID])
             if update.entries:
-                source.forget_old_definitions()
+                process.forget_old_definitions()
         if self._progress.crowded or any(table.crowded for table in self.tables.values()):
             self._compact()
 
-    def _add_words(self, source: RankProcess, update: RingUpdate) -> None:
+    def _add_json(self, process: RankProcess, update: RingUpdate) -> None:
         self.version += 1
-        source.about = update.about or source.about
+        process.about = update.about or process.about
         for position, entry in update.entries:
-            if position <= source.log_position:
+            if position <= process.log_position:
                 continue
-            source.log_position, kind = position, entry["type"]
-            if kind in _DEFINED:
-                source.defined[kind][position] = self.tables[kind].number(to_value(entry))
+            process.log_position = position
+            if entry["type"] == "mark" or entry["type"] == "change" or entry["type"] == "cell":
+                process.switched_off |= entry["type"] == "mark" and entry["kind"] == "off"
+                self.events.add_entry(process, entry)
             else:
-                source.switched_off |= entry.get("kind") == "off"
-                self.story.add_entry(source, entry)
+                process.defined[entry["type"]][position] = self.tables[entry["type"]].number(to_value(entry))
         if update.status:
-            source.set_status(update.status)
-            for position, sender, receiver, tag, issued in update.status.get("progress") or ():
-                if (group := source.defined["group"].get(position)) is not None:
-                    self._progress.advance(source.rank, (group, sender, receiver, tag), issued)
+            process.set_status(update.status)
+            for position, sender, receiver, tag, issued in update.status["progress"]:
+                if (group := process.defined["group"].get(position)) is not None:
+                    self._progress.advance(process.rank, (group, sender, receiver, tag), issued)
 
-    def _add_records(self, sources: list[RankProcess], tables: list[Table]) -> None:
+    def _add_records(self, processes: list[RankProcess], tables: list[Table]) -> None:
         self.version += 1
         records = np.concatenate(tables)
-        owners = np.repeat(np.arange(len(sources)), [len(table) for table in tables])
-        rows = _to_rows(records, owners, sources)
-        is_new = rows["id"] >= self.window.next_id[rows["rank"]]
+        owners = np.repeat(np.arange(len(processes)), [len(table) for table in tables])
+        rows = _to_rows(records, owners, processes)
+        is_new = rows["id"] >= self.recent.next_id[rows["rank"]]
         signatures = self.tables["signature"].values
         if not is_new.all():
-            self._progress.add(self.window.update(rows[~is_new]), signatures)
+            self._progress.add(self.recent.update(rows[~is_new]), signatures)
             rows, records, owners = rows[is_new], records[is_new], owners[is_new]
         for name, word in _DEFINED.items():
-            rows[name] = _look_up(records[:, word], owners, [source.defined[name] for source in sources])
+            rows[name] = _look_up(records[:, word], owners, [process.defined[name] for process in processes])
         # The log can overrun too. An operation whose definitions went with it is part of a gap.
-        if not (whole := (rows["group"] != NONE) & (rows["signature"] != NONE)).all():
-            rows = rows[whole]
+        if not (defined := (rows["group"] != NONE) & (rows["signature"] != NONE)).all():
+            rows = rows[defined]
         self._mark_gaps(rows)
-        self.window.append(rows)
+        self.recent.append(rows)
         self._progress.add(rows, signatures)
 
     def _mark_gaps(self, rows: Table) -> None:
-        expected = self.window.next_id[rows["rank"]]
+        expected = self.recent.next_id[rows["rank"]]
         follows = np.flatnonzero(rows["rank"][1:] == rows["rank"][:-1])
         expected[follows + 1] = rows["id"][follows] + 1
         for at in np.flatnonzero(rows["id"] > expected).tolist():
             rank, lost = int(rows["rank"][at]), int(rows["id"][at] - expected[at])
             self.by_rank[rank].lost += lost
-            self.story.mark(Mark(int(rows["issued_ns"][at]), "gap", "", lost, rank))
+            self.events.mark(Mark(int(rows["issued_ns"][at]), "gap", "", lost, rank))
 
     def _compact(self) -> None:
-        rows = self.window.tail()
+        rows = self.recent.tail()
         self._progress.keep(rows, self.tables["signature"].values)
         for name, table in self.tables.items():
             if not table.crowded:
                 continue
-            defined = [source.defined[name] for source in self.sources.values()]
+            defined = [process.defined[name] for process in self.processes.values()]
             used = [rows[name], *(np.fromiter(numbers.values(), np.int32) for numbers in defined)]
             new_numbers = table.keep(
                 np.concatenate(used + [self._progress.table()["group"]] * (name == "group"))
             )
-            self.window.renumber(name, new_numbers)
+            self.recent.renumber(name, new_numbers)
             listed = new_numbers.tolist()
             for numbers in defined:
                 numbers.update({position: listed[number] for position, number in numbers.items()})
             if name == "group":
                 self._progress.renumber(new_numbers)
 
-    def set_health(self, source: RankProcess, health: Health, now_ns: int) -> None:
-        if health.condition == GONE and not source.ended_ns:
-            source.ended_ns = source.local_time(health.since_ns) or now_ns
-            source.torn_down |= self.launched and self._follows_failure(source, health.returncode)
+    def set_health(self, process: RankProcess, health: Health, now_ns: int) -> None:
+        if health.condition == GONE and not process.ended_ns:
+            process.ended_ns = process.local_time(health.since_ns) or now_ns
+            process.torn_down |= self.launched and self._follows_failure(process, health.returncode)
         if health.condition == GONE:
             # Keep how it was stuck, and an exit status that its parent has told.
-            told = health if health.returncode is not None else source.health
-            health = replace(source.health, returncode=told.returncode, detail=told.detail or health.detail)
-        source.health = health
-        source.holder_stack = self.story.with_cells(to_stack(health.stack))
-        self.note_state(source, now_ns)
+            end = health if health.returncode is not None else process.health
+            health = replace(process.health, returncode=end.returncode, detail=end.detail or health.detail)
+        process.health = health
+        process.holder_stack = self.events.with_cells(to_stack(health.stack))
+        self.note_state(process, now_ns)
 
-    def _follows_failure(self, source: RankProcess, returncode: int | None) -> bool:
-        failures = [other.ended_ns for other in self.by_rank.values() if other.failed and other is not source]
+    def _follows_failure(self, process: RankProcess, returncode: int | None) -> bool:
+        failures = [
+            other.ended_ns for other in self.by_rank.values() if other.failed and other is not process
+        ]
         if not failures:
             return False
-        delay = source.ended_ns - min(failures)
+        delay = process.ended_ns - min(failures)
         return returncode == -signal.SIGTERM or delay > (0 if returncode is None else _TEARDOWN_GRACE_NS)
 
-    def note_state(self, source: RankProcess, now_ns: int) -> None:
+    def note_state(self, process: RankProcess, now_ns: int) -> None:
         """Put a state that was seen from outside, or its end, among the changes."""
         self.version += 1
-        rank = source.to_rank()
-        shown = (rank.state, rank.detail, rank.stack) if source.outside_state else None
-        if shown != source.shown:
+        rank = process.to_rank()
+        shown = (rank.state, rank.detail, rank.stack) if process.outside_state else None
+        if shown != process.shown:
             time_ns = rank.since_ns if shown else now_ns
-            self.story.change(Change(time_ns, rank.rank, rank.state, rank.detail, rank.cell, rank.stack))
-            source.shown, source.resumed_ns = shown, source.resumed_ns if shown else now_ns
+            self.events.change(
+                Change(
+                    time_ns,
+                    rank.rank,
+                    rank.state,
+                    rank.detail,
+                    rank.cell,
+                    rank.stack,
+                    rank.error_type,
+                    rank.returncode,
+                )
+            )
+            process.shown = shown
+            if not shown:
+                process.resumed_ns = now_ns
 
     def mark(self, mark: Mark) -> None:
-        self.story.mark(mark)
+        self.events.mark(mark)
         self.version += 1
 
     def recording(self, now_ns: int, tail: int | None = None) -> Recording:
         """A copy of all that is held, or of about the last ``tail`` operations of each rank."""
-        rows, progress = self.window.tail(tail), self._progress.table()
+        rows, progress = self.recent.tail(tail), self._progress.table()
         groups, new_numbers = self.groups.merged(rows)
         for table in (rows, progress):
             table["group"] = new_numbers[table["group"]]
@@ -191,8 +209,8 @@ class Collector:
             values["stack"],
             rows,
             progress,
-            self.story.changes(),
-            self.story.marks(),
+            self.events.changes(),
+            self.events.marks(),
         )
 
     def ranks(self) -> list[Rank]:
@@ -210,10 +228,10 @@ class Collector:
         return ranks
 
 
-def _to_rows(records: Table, owners: Table, sources: list[RankProcess]) -> Table:
+def _to_rows(records: Table, owners: Table, processes: list[RankProcess]) -> Table:
     rows = np.zeros(len(records), OPERATION)
-    first_ids = np.array([source.first_id for source in sources])[owners]
-    rows["rank"] = np.array([source.rank for source in sources])[owners]
+    first_ids = np.array([process.first_id for process in processes])[owners]
+    rows["rank"] = np.array([process.rank for process in processes])[owners]
     rows["id"] = records[:, layout.ID] + first_ids
     rows["batch"] = np.where(records[:, layout.BATCH] < 0, NONE, records[:, layout.BATCH] + first_ids)
     rows["seq"], rows["gpu_ns"] = records[:, layout.SEQ], records[:, layout.GPU]
@@ -221,7 +239,7 @@ def _to_rows(records: Table, owners: Table, sources: list[RankProcess]) -> Table
         records[:, layout.STATE] & 0xFF,
         records[:, layout.STATE] >> layout.FLAGS_SHIFT,
     )
-    offset_ns = np.array([source.offset_ns for source in sources])[owners]
+    offset_ns = np.array([process.offset_ns for process in processes])[owners]
     for name, word in _TIMES.items():
         rows[name] = np.where(records[:, word], records[:, word] + offset_ns, 0)
     return rows

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections import deque
-from typing import Any
+from typing import TypeVar
 
+from nbflight.protocol.messages import CellEntry, ChangeEntry, MarkEntry
 from nbflight.protocol.states import RankState
 from nbflight.recording.collector.rank_process import RankProcess
 from nbflight.recording.collector.tables import to_stack
@@ -15,9 +16,11 @@ MAX_CHANGES = 20_000
 MAX_CELLS = 2000
 _ABOUT_A_LIMIT = (UNRECORDED, UNABORTABLE, LIMIT_ENDED)  # Kinds of mark.
 _ABOUT_A_PROCESS = ("off", "graph", *_ABOUT_A_LIMIT)
+_Key = TypeVar("_Key")
+_Value = TypeVar("_Value")
 
 
-def _put(table: dict[Any, Any], key: Any, value: Any, limit: int) -> None:
+def _put(table: dict[_Key, _Value], key: _Key, value: _Value, limit: int) -> None:
     table[key] = value
     if len(table) > limit:
         del table[next(iter(table))]
@@ -60,19 +63,25 @@ class EventLog:
     def change(self, change: Change) -> None:
         self._changes.append(change)
 
-    def add_entry(self, source: RankProcess, entry: dict[str, Any]) -> None:
-        time_ns = source.local_time(entry.get("time_ns", 0))
-        if entry["type"] == "mark":
-            self.mark(
-                Mark(time_ns, entry["kind"], entry.get("text", ""), entry.get("number", 0), source.rank)
-            )
-        elif entry["type"] == "change":
-            state, stack = RankState(entry["state"]), to_stack(entry.get("stack"))
-            self.change(
-                Change(time_ns, source.rank, state, entry.get("detail", ""), entry.get("cell", 0), stack)
-            )
-        elif entry["type"] == "source":
+    def add_entry(self, process: RankProcess, entry: MarkEntry | ChangeEntry | CellEntry) -> None:
+        if entry["type"] == "cell":
             _put(self._cells, entry["file"], (entry["name"], entry["lines"]), MAX_CELLS)
+            return
+        time_ns = process.local_time(entry["time_ns"])
+        if entry["type"] == "mark":
+            self.mark(Mark(time_ns, entry["kind"], entry["text"], entry["number"], process.rank))
+        else:
+            self.change(
+                Change(
+                    time_ns,
+                    process.rank,
+                    RankState(entry["state"]),
+                    entry["detail"],
+                    entry["cell"],
+                    to_stack(entry["stack"]),
+                    entry["error_type"],
+                )
+            )
 
     def with_cells(self, stack: Stack) -> Stack:
         """Give frames that were seen from outside their cells' names and lines, and drop the kernel's."""

@@ -5,41 +5,43 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Final, Literal
 
+from nbflight.protocol.messages import About, RankStatus, StackRows, blank_status
 from nbflight.protocol.states import RankState
 from nbflight.recording.collector.tables import to_stack
 from nbflight.recording.model import NONE, Rank, Stack
 from nbflight.recording.ring import layout
 
-GONE = "gone"
+GONE: Final = "gone"
+Condition = Literal["", "gil", "stopped", "gone"]  # Empty while the process runs.
 
 
-def ring_order(name: str, about: dict[str, Any]) -> tuple[int, float, int, str]:
+def ring_order(name: str, about: About) -> tuple[int, float, int, str]:
     """Sorts rings by attempt and then age. A process that joins again adds a number to the name."""
-    return about.get("attempt", 0), about.get("started", 0), len(name), name
+    return about["attempt"], about["started"], len(name), name
 
 
 @dataclass
 class Health:
     """What its host sees of a rank's process from outside."""
 
-    condition: str = ""  # "gil", "stopped", GONE, or empty while it runs.
+    condition: Condition = ""
     since_ns: int = 0
     detail: str = ""
     returncode: int | None = None
-    stack: list[Any] = field(default_factory=list)  # The frames of the thread that holds the GIL.
+    stack: StackRows = field(default_factory=list)  # The frames of the thread that holds the GIL.
     gpu_use: int = NONE
     gpu_memory_total: int = 0
 
 
 @dataclass
 class RankProcess:
-    about: dict[str, Any]
+    about: About
     first_id: int  # A restarted rank's operations are numbered on from those of its former ring.
     first_epoch: int = 0  # How many aborts came before its process.
     rank: int = field(init=False)
-    status: dict[str, Any] = field(default_factory=dict)
+    status: RankStatus = field(default_factory=blank_status)
     own_state: RankState = RankState.RUNNING
     own_stack: Stack = ()
     health: Health = field(default_factory=Health)
@@ -54,7 +56,7 @@ class RankProcess:
     holder_stack: Stack = ()
     unreachable_ns: int = 0  # Since when its host has been silent.
     is_limited: bool = False  # It comes over a limited link: it may be forged, and it takes no orders.
-    switched_off: bool = False  # Its recorder is, so the ring tells nothing more.
+    switched_off: bool = False  # Its recorder is off, so the ring tells nothing more.
     resumed_ns: int = 0  # When it last left a state that was seen from outside.
     ended_ns: int = 0
     # It was ended because of something else, by its launcher or by nbflight, so its end is no fault
@@ -64,15 +66,15 @@ class RankProcess:
     shown: tuple[RankState, str, Stack] | None = None
 
     def __post_init__(self) -> None:
-        self.rank = int(self.about["rank"])
+        self.rank = self.about["rank"]
 
     def local_time(self, time_ns: int) -> int:
         return time_ns + self.offset_ns if time_ns else 0
 
-    def set_status(self, status: dict[str, Any]) -> None:
+    def set_status(self, status: RankStatus) -> None:
         self.status = status
-        self.own_state = RankState(status.get("state") or "running")
-        self.own_stack = to_stack(status.get("stack"))
+        self.own_state = RankState(status["state"])
+        self.own_stack = to_stack(status["stack"])
 
     @property
     def outside_state(self) -> RankState | None:
@@ -82,7 +84,7 @@ class RankProcess:
             return None
         if self.ended_ns and not self.torn_down:
             # A script that raised is meant to end. A notebook's rank is meant to go on.
-            return None if own is RankState.RAISED and not self.status.get("cell") else RankState.DEAD
+            return None if own is RankState.RAISED and not self.status["cell"] else RankState.DEAD
         if self.unreachable_ns and not self.ended_ns:
             return RankState.UNREACHABLE
         return RankState(self.health.condition) if self.health.condition in ("gil", "stopped") else None
@@ -114,51 +116,55 @@ class RankProcess:
     def _since_and_detail(self) -> tuple[int, str]:
         outside, health = self.outside_state, self.health
         # A rank can change its state between its last heartbeat and its silence.
-        after_ns = max(self.local_time(self.status.get("since_ns", 0)), self.resumed_ns) + 1
+        after_ns = max(self.local_time(self.status["since_ns"]), self.resumed_ns) + 1
         if outside is RankState.DEAD:
             # Its last sign of life: its peers can see its sockets close before we see it gone.
             lived_ns = self.ended_ns if health.condition else self.heartbeat_ns or self.ended_ns
             return max(lived_ns, after_ns), health.detail
         if outside is RankState.UNREACHABLE:
-            return self.unreachable_ns, f"no word from {self.about.get('host', 'its host')}"
+            return self.unreachable_ns, f"no word from {self.about['host'] or 'its host'}"
         if outside:
             return max(self.local_time(health.since_ns), after_ns), ""
-        detail = self.status.get("detail") or (health.detail if self.failed else "")
-        return self.local_time(self.status.get("since_ns", 0)), detail
+        detail = self.status["detail"] or (health.detail if self.failed else "")
+        return self.local_time(self.status["since_ns"]), detail
 
     def to_rank(self) -> Rank:
-        about, status, state = self.about, self.status, self.state
+        about = self.about
+        status = self.status
+        state = self.state
         since_ns, detail = self._since_and_detail()
         return Rank(
             self.rank,
-            host=about.get("host", ""),
-            pid=about.get("pid", 0),
-            library=about.get("library", ""),
-            device=about.get("device", ""),
+            host=about["host"],
+            pid=about["pid"],
+            library=about["library"],
+            device=about["device"],
             state=state,
             since_ns=since_ns,
             detail=detail,
             ended=bool(self.ended_ns),
-            cell=status.get("cell", 0),
+            cell=status["cell"],
             # The rank's own stack is from before the GIL was taken, and would blame the wrong line.
             stack=self.holder_stack if state is RankState.GIL else self.own_stack,
-            locals=dict(status.get("locals") or {}),
+            locals=dict(status["locals"]),
             heartbeat_ns=self.heartbeat_ns,
             lost=self.lost,
-            gpu_memory=status.get("gpu_memory", 0),
+            gpu_memory=status["gpu_memory"],
             gpu_memory_total=self.health.gpu_memory_total,
             gpu_use=self.health.gpu_use,
+            error_type=status["error_type"] if state is RankState.RAISED else "",
+            returncode=self.health.returncode,
         )
 
 
-def compare_strings(sources: Iterable[RankProcess], ranks: list[Rank]) -> None:
+def compare_strings(processes: Iterable[RankProcess], ranks: list[Rank]) -> None:
     """Add to each hidden string whether other ranks hold the same. The digests stay out of the recording."""
     holders: dict[tuple[str, str], dict[int, str]] = defaultdict(dict)
-    for source in sources:
-        for name, text in (source.status.get("digests") or {}).items():
+    for process in processes:
+        for name, text in process.status["digests"].items():
             key_id, _, digest = text.partition(":")
-            if name in ranks[source.rank].locals:
-                holders[name, key_id][source.rank] = digest
+            if name in ranks[process.rank].locals:
+                holders[name, key_id][process.rank] = digest
     for (name, _), digests in holders.items():
         outcome = "the same on" if len(set(digests.values())) == 1 else "differs among"
         for rank in digests if len(digests) > 1 else ():

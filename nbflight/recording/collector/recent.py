@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
 from nbflight.protocol.states import OpState
@@ -90,7 +88,7 @@ class RecentOperations:
             rows[column] = new_numbers[rows[column]]
 
 
-def _select(rows: Table, which: Any) -> Table:
+def _select(rows: Table, which: Table) -> Table:
     selected: Table = rows.view(_BYTES)[which].view(OPERATION)
     return selected
 

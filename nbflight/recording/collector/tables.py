@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable
 from typing import Any, Generic, TypeVar
 
 import numpy as np
 
+from nbflight.protocol.messages import Definition, FrameRow
 from nbflight.protocol.states import OpFlag, OpState
 from nbflight.recording.model import NONE, PROGRESS, Frame, Group, Signature, Stack, Table
 
@@ -93,20 +94,20 @@ def only_used(values: list[Value], used: Table) -> tuple[list[Value], Table]:
     return [values[number] for number in kept.tolist()], new_numbers
 
 
-def _frozen(value: Any) -> Any:
+def _frozen(value: object) -> Any:
     return tuple(map(_frozen, value)) if isinstance(value, list) else value
 
 
-def to_stack(frames: Iterable[Sequence[Any]] | None) -> Stack:
-    return tuple(Frame(*frame) for frame in frames or ())
+def to_stack(frames: Iterable[FrameRow]) -> Stack:
+    return tuple(Frame(*frame) for frame in frames)
 
 
-def to_value(entry: dict[str, Any]) -> Any:
+def to_value(entry: Definition) -> Group | Signature | Stack:
     """The group, signature or stack that a log entry defines."""
     if entry["type"] == "stack":
         return to_stack(entry["frames"])
     kind = Group if entry["type"] == "group" else Signature
-    return kind(**{name: _frozen(value) for name, value in entry.items() if name in kind._fields})
+    return kind(**{name: _frozen(value) for name, value in entry["fields"].items() if name in kind._fields})
 
 
 class Progress:

@@ -19,10 +19,13 @@ import json
 import mmap
 import struct
 import zlib
-from typing import Any
+from collections.abc import Mapping
+from typing import cast
 
 import numpy as np
 from numpy.typing import NDArray
+
+from nbflight.protocol.messages import About, Orders, RankStatus, blank_about, blank_status
 
 MAGIC = int.from_bytes(b"nbfring2", "little")
 SUFFIX = ".ring"
@@ -57,7 +60,7 @@ def file_size(capacity: int) -> int:
     return RECORDS_OFFSET + capacity * RECORD.size + LOG_BYTES
 
 
-def encode(value: Any) -> bytes:
+def encode(value: object) -> bytes:
     return json.dumps(value, separators=(",", ":")).encode()
 
 
@@ -87,8 +90,8 @@ class RingFile:
     def slot_version(self, slot: int) -> int:
         return self.words[_AT_SLOT_VERSIONS + slot]
 
-    def write_slot(self, slot: int, value: Any) -> None:
-        """Fill the half that is not in use and then switch, so a kill at any point leaves one whole."""
+    def write_slot(self, slot: int, value: Mapping[str, object]) -> None:
+        """Fill the half that is not in use and then switch, so a kill at any point leaves one intact."""
         version = self.slot_version(slot) + 1
         piece = to_piece(encode(value), version)
         if len(piece) > SLOT_BYTES:
@@ -97,13 +100,24 @@ class RingFile:
         self.memory[start : start + len(piece)] = piece
         self.words[_AT_SLOT_VERSIONS + slot] = version
 
-    def read_slot(self, slot: int) -> dict[str, Any] | None:
+    def read_slot(self, slot: int) -> dict[str, object] | None:
         """None when it is empty, or no read of it passed its checksum."""
         for _ in range(READS if self.slot_version(slot) else 0):
             version = self.slot_version(slot)
             if body := self.read_piece(_slot_offset(slot, version), SLOT_BYTES, version):
                 return dict(json.loads(body))
         return None
+
+    def read_about(self) -> About | None:
+        fields = self.read_slot(ABOUT)
+        return None if fields is None else cast(About, {**blank_about(-1, 0), **fields})
+
+    def read_status(self) -> RankStatus | None:
+        fields = self.read_slot(STATUS)
+        return None if fields is None else cast(RankStatus, {**blank_status(), **fields})
+
+    def read_orders(self) -> Orders | None:
+        return cast("Orders | None", self.read_slot(ORDERS))
 
     def read_piece(self, start: int, room: int, place: int) -> bytes:
         """The JSON at that offset, or nothing if it fails its checksum."""

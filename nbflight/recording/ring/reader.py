@@ -4,24 +4,28 @@ from __future__ import annotations
 
 import json
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 
+from nbflight.protocol.messages import About, LogEntry, RankStatus
 from nbflight.protocol.states import OpState
 from nbflight.recording.model import Table
 from nbflight.recording.ring import layout
 
+_Slot = TypeVar("_Slot")
+
 
 @dataclass
 class RingUpdate:
-    """What changed in a ring since it was last read. docs/architecture.md describes the dictionaries."""
+    """What changed in a ring since it was last read."""
 
-    about: dict[str, Any] | None  # None when unchanged, as for status.
-    status: dict[str, Any] | None
-    entries: list[tuple[int, dict[str, Any]]]  # New in the log, with their positions.
+    about: About | None  # None when unchanged, as for status.
+    status: RankStatus | None
+    entries: list[tuple[int, LogEntry]]  # New in the log, with their positions.
     records: Table  # New or changed, by id: one row of ring.RECORD_WORDS integers each, with no sum in STATE.
     lost: int  # Operations overwritten before they were read.
     heartbeat_ns: int
@@ -38,7 +42,7 @@ class RingReader(layout.RingFile):
                 or capacity < 2
                 or os.fstat(file.fileno()).st_size != layout.file_size(capacity)
             ):
-                raise ValueError(f"{path.name} is not a whole ring file of this version of nbflight")
+                raise ValueError(f"{path.name} is not a complete ring file of this version of nbflight")
             super().__init__(file.fileno(), capacity)
         self.path = path
         self._versions = {layout.ABOUT: 0, layout.STATUS: 0}
@@ -52,16 +56,18 @@ class RingReader(layout.RingFile):
     def poll(self) -> RingUpdate:
         # In this order: a rank that reads as idle has had all its operations read, and each
         # operation read has had its definitions written.
-        about, status = self._changed_slot(layout.ABOUT), self._changed_slot(layout.STATUS)
+        about = self._if_changed(layout.ABOUT, self.read_about)
+        status = self._if_changed(layout.STATUS, self.read_status)
         records, lost = self._read_records()
         if self._doubted_id == self._next_id:
-            status, self._versions[layout.STATUS] = None, 0
+            status = None
+            self._versions[layout.STATUS] = 0
         beats = self.words[layout.AT_HEARTBEAT], self.words[layout.AT_WATCHDOG]
         return RingUpdate(about, status, self._read_log(), records, lost, *beats)
 
-    def _changed_slot(self, slot: int) -> dict[str, Any] | None:
+    def _if_changed(self, slot: int, read: Callable[[], _Slot | None]) -> _Slot | None:
         version = self.slot_version(slot)
-        value = self.read_slot(slot) if version != self._versions[slot] else None
+        value = read() if version != self._versions[slot] else None
         if value is not None:
             self._versions[slot] = version
         return value
@@ -113,7 +119,7 @@ class RingReader(layout.RingFile):
         current = (ids + rows[:, layout.STARTED :].sum(axis=1)) & layout.SUM_MASK == sums
         return rows, issued & (rows[:, layout.ID] == ids), current
 
-    def _read_log(self) -> list[tuple[int, dict[str, Any]]]:
+    def _read_log(self) -> list[tuple[int, LogEntry]]:
         head, quarter = self.words[layout.AT_LOG_HEAD], layout.LOG_BYTES // 4
         position, entries = self._log_position, []
         while position < head:

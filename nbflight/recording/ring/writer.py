@@ -5,12 +5,14 @@ from __future__ import annotations
 import os
 import struct
 import threading
+from collections.abc import Hashable
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from nbflight.protocol.messages import About, LogEntry
 from nbflight.protocol.states import OpState
 from nbflight.recording.ring import layout
 from nbflight.recording.ring.layout import AT_HEAD, FLAGS_SHIFT, RECORD, RECORDS_OFFSET, STATE_BITS, SUM_MASK
@@ -24,7 +26,7 @@ _SCHEDULED = [(flags << STATE_BITS | flags) << FLAGS_SHIFT for flags in range(25
 class RingWriter(layout.RingFile):
     """Callers hold ``lock`` around ``define``, ``append`` and ``update``; the others take it themselves."""
 
-    def __init__(self, path: Path, capacity: int, about: dict[str, Any]) -> None:
+    def __init__(self, path: Path, capacity: int, about: About) -> None:
         unfinished = path.with_suffix(".new")
         descriptor = os.open(unfinished, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
         try:
@@ -43,14 +45,14 @@ class RingWriter(layout.RingFile):
         self.head = 0
         # Positions of definitions, under keys of the caller's choice. It is emptied whenever the log
         # has moved on by a quarter, so it is bounded and never names what is about to be overwritten.
-        self.defined: dict[Any, Any] = {}
+        self.defined: dict[Hashable, Any] = {}
         self._log_head = 0
 
-    def define(self, key: Any, entry: dict[str, Any]) -> int:
+    def define(self, key: Hashable, entry: LogEntry) -> int:
         position = self.defined[key] = self.log(entry)
         return position
 
-    def log(self, entry: dict[str, Any]) -> int:
+    def log(self, entry: LogEntry) -> int:
         body = layout.encode(entry)
         size = layout.PIECE.size + len(body)
         if size > layout.MAX_ENTRY_BYTES:

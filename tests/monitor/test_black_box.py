@@ -103,4 +103,4 @@ def test_on_hang_abort_ends_a_job_whose_folder_was_deleted(start_job):
     shutil.rmtree(job.folder.path, ignore_errors=True)
     job.ranks[0].start("hang()")
     assert [rank.process.wait() for rank in job.ranks] == [-signal.SIGTERM] * 2
-    assert nbflight.load(job.client.call("finish")).diagnose().findings[0].culprits == [1]
+    assert nbflight.load(job.client.finish()).diagnose().findings[0].culprits == [1]

@@ -129,7 +129,7 @@ def test_a_proven_hang_ends_the_waiting_ranks_and_spares_the_one_that_raised(sta
     assert job.ranks[0].process.wait() == -signal.SIGTERM
     job.ranks[1].start("sys.exit(3)")
     assert job.ranks[1].process.wait() == 3
-    assert nbflight.load(job.client.call("finish")).diagnose().findings[0].kind == "raised"
+    assert nbflight.load(job.client.finish()).diagnose().findings[0].kind == "raised"
 
 
 def test_ranks_that_the_launcher_restarts_are_watched_and_judged_anew(start_job, puppets):

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -33,11 +34,15 @@ def test_abort_dumps_frees_and_tells_the_finding(start_job):
 
 def test_a_rescue_outlasts_abort_wait_and_a_second_abort_joins(start_job):
     job = start_job(abort_wait=2)
-    job.ranks[1].do("go = block('rescue'); threading.Timer(3, go.set).start()")
+    job.ranks[1].do("go = block('rescue'); in_thread(set_when_file_exists, go, 'go')")
     with ThreadPoolExecutor() as pool:
         first = pool.submit(job.client.abort)
-        wait_for(lambda: phase(job) == "hold" or first.done(), "the hold, and an answer during it")
-        second = pool.submit(job.client.abort) if not first.done() else first
+        wait_for(lambda: phase(job) == "hold", "the hold, and an answer during it")
+        held_at = time.monotonic()
+        second = pool.submit(job.client.abort)
+        wait_for(lambda: time.monotonic() - held_at > 3, "abort_wait to pass")
+        assert (phase(job), first.done(), second.done()) == ("hold", False, False)
+        (job.folder.directory / "go").touch()
     assert first.result() == second.result()
     assert (first.result()["epoch"], first.result()["stuck"]) == (1, [])
 
@@ -61,10 +66,7 @@ def test_a_suspended_rank_is_continued_and_those_that_cannot_be_freed_are_named(
 
 def test_a_new_monitor_finishes_the_abort_and_keeps_the_epoch(start_job):
     job = start_job()
-    job.ranks[1].do("import os; go = block('rescue')")
-    job.ranks[1].do(
-        "in_thread(lambda: [time.sleep(0.05) for _ in iter(lambda: os.path.exists('go'), True)] + [go.set()])"
-    )
+    job.ranks[1].do("go = block('rescue'); in_thread(set_when_file_exists, go, 'go')")
     with ThreadPoolExecutor() as pool:
         aborting = pool.submit(job.client.abort)
         wait_for(lambda: phase(job) == "hold", "the hold")
@@ -93,7 +95,7 @@ def test_abort_ends_the_ranks_of_a_run_with_term_and_then_kill(start_job):
 
 def test_an_abort_that_meets_an_error_is_reported_as_failed_and_can_be_tried_again(start_job):
     job = start_job()
-    job.ranks[1].do("session.status.publish(abort={'epoch': 1})")  # No rank leaves out the phase.
+    job.ranks[1].do("session.status.set_abort({'epoch': 1})")  # No rank leaves out the phase.
 
     with pytest.raises(nbflight.FlightError, match="the abort failed: the monitor met KeyError"):
         job.client.abort()

@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nbflight.errors import FlightError
+from nbflight.protocol.messages import blank_about
 from nbflight.protocol.states import OpFlag, OpState
 from nbflight.recording.collector import tables
 from nbflight.recording.collector.black_box import read_rings
@@ -29,24 +30,28 @@ class Writer:
     """
 
     def __init__(self, folder, rank, world_size=2, capacity=64, pid=1, attempt=0):
-        self.about = {"rank": rank, "world_size": world_size, "pid": pid, "started": pid, "attempt": attempt}
+        self.about = blank_about(rank, world_size) | {"pid": pid, "started": pid, "attempt": attempt}
         self.ring = RingWriter(folder / f"rank-{rank}-{pid}.ring", capacity, self.about)
         self.key, self.reader, self.seq = self.ring.path.name, RingReader(self.ring.path), 0
 
     def issue(self, op="all_reduce", state=OpState.COMPLETED, **fields):
         self.seq += 1
         variant = {"timeout_s": 1000 + self.seq // 3, "description": f"of rank {self.about['rank']}"}
-        group = self.ring.log({"type": "group", "name": "0", "ranks": [0, 1], "backend": "gloo", **variant})
-        call = self.ring.log({"type": "signature", "op": op, "input_shapes": [[self.seq]], **fields})
+        group = self.ring.log(
+            {"type": "group", "fields": {"name": "0", "ranks": [0, 1], "backend": "gloo", **variant}}
+        )
+        call = self.ring.log(
+            {"type": "signature", "fields": {"op": op, "input_shapes": [[self.seq]], **fields}}
+        )
         stack = self.ring.log({"type": "stack", "frames": [["a.py", self.seq, "f", ""]]})
         id_ = self.ring.append(group, call, stack, self.seq, NONE, SECOND + self.seq, 0)
         self.ring.update(id_, state, 0, 0)
         return id_
 
     def feed(self, collector, offset_ns=0):
-        if self.key not in collector.sources:
+        if self.key not in collector.processes:
             collector.add_ring(self.key, self.about)
-        collector.sources[self.key].offset_ns = offset_ns
+        collector.processes[self.key].offset_ns = offset_ns
         collector.add([(self.key, self.reader.poll())])
 
 

@@ -62,14 +62,14 @@ def test_on_hang_abort_ends_a_proven_fault_at_once(start_job):
     job.ranks[0].do("all_reduce(4)")
     job.ranks[1].start("all_reduce(5)")
     assert [rank.process.wait() for rank in job.ranks] == [-signal.SIGTERM] * 2
-    assert nbflight.load(job.client.call("finish")).diagnose().findings[0].kind == "mismatch"
+    assert nbflight.load(job.client.finish()).diagnose().findings[0].kind == "mismatch"
 
 
 def test_on_hang_abort_waits_for_the_groups_timeout_by_default(start_job):
     job = start_job(kind=kinds.LAUNCHED, abort_after=0, stall_after=0.2, timeout_s=1.5, dump_deadline=0.2)
     job.ranks[0].start("hang()")
     assert job.ranks[1].process.wait() == -signal.SIGTERM
-    recording = nbflight.load(job.client.call("finish"))
+    recording = nbflight.load(job.client.finish())
     assert recording.job.taken_ns - recording.operations["issued_ns"][0] >= 1.5e9
 
 

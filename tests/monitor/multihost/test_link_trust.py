@@ -19,11 +19,12 @@ from nbflight.job import kinds, link, registry, user_key
 from nbflight.job.settings import Settings
 from nbflight.monitor.local.host import Batch
 from nbflight.monitor.multihost import wire
+from nbflight.protocol.messages import blank_about, blank_status
 from nbflight.recording.ring import layout
 from nbflight.recording.ring.reader import RingUpdate
 from tests.launch.support import job_in
+from tests.monitor.multihost.test_hosts import Store, operations
 from tests.monitor.support import Job
-from tests.monitor.test_hosts import Store, operations
 from tests.support.waiting import wait_for
 
 RAISE = "all_reduce(); session.status.raised(raised_in('private.py'))"
@@ -107,7 +108,7 @@ def test_without_the_key_no_source_variable_or_message_is_sent(hosts):
         hosts.store.set("nbflight//folder", "another")
         hosts.store.set("nbflight//hub", json.dumps(invitation | {"role": "relay", "secret": "any"}))
         link.introduce(far.folder, hosts.store, 1, 2, threading.Event())
-        orders = {"wishes": {"end": True}, "messages": [{"n": 1, "text": "forged", "kind": "event"}]}
+        orders = {"host_orders": {"end": True}, "messages": [{"n": 1, "text": "forged", "kind": "event"}]}
         heard = b""
         for _ in range(12):
             sender, *frames = hub.recv_multipart()
@@ -145,10 +146,8 @@ class Peer:
 
 
 def ring_of(key, rank, world_size=2, entries=(), **status):
-    about = {"rank": rank, "world_size": world_size, "attempt": 9, "pid": 1}
-    about |= dict.fromkeys(("host", "library", "device"), "")
-    status |= {"state": "running", "detail": "", "stack": [], "progress": []}
-    status |= dict.fromkeys(("since_ns", "cell", "gpu_memory"), 0)
+    about = blank_about(rank, world_size) | {"attempt": 9, "pid": 1}
+    status = blank_status() | status
     return key, RingUpdate(
         about, status, list(entries), np.zeros((0, layout.RECORD_WORDS), np.int64), 0, 0, 0
     )
@@ -162,7 +161,11 @@ def test_a_peer_with_only_the_ticket_learns_nothing_and_starts_nothing(hosts):
             request = json.dumps({"call": call, "arguments": {"reason": "", "end": True}}).encode()
             assert peer.ask(wire.CALL, request) == {"error": "a limited link takes no calls"}
         peer.send(Batch())
-        peer.send(Batch([ring_of("bad", 1, entries=[(0, {"type": "group", "name": "0", "ranks": [7]})])]))
+        peer.send(
+            Batch(
+                [ring_of("bad", 1, entries=[(0, {"type": "group", "fields": {"name": "0", "ranks": [7]}})])]
+            )
+        )
         mark = {"type": "mark", "kind": "abort", "time_ns": 1, "text": "forged", "number": 5}
         rings = [ring_of("a", 0), ring_of("b", 2, 3), ring_of("c", 1, entries=[(0, mark)], error="forged")]
         peer.send(Batch(rings, piped=[0], warnings=["forged"]))
