@@ -87,7 +87,7 @@ def test_ranks_that_can_go_on_after_an_abort_are_not_ended(puppets, tmp_path, wh
     assert [len(rank.ask("caught")) for rank in job.ranks] == [1, 1]
 
 
-@pytest.mark.parametrize("kind", ["run", "notebook"])
+@pytest.mark.parametrize("kind", [kinds.LAUNCHED, kinds.NOTEBOOK], ids=lambda kind: kind.name)
 def test_the_setting_restores_watching_only(start_job, kind):
     job = start_job(kind=kind, on_fault="report")
     disagree(job)

@@ -213,7 +213,7 @@ def test_a_limited_host_that_restarts_first_joins_the_next_attempt(hosts, puppet
 
 
 def test_processes_that_make_the_key_at_once_get_the_same(tmp_path):
-    code = "from nbflight.monitor import user_key; input(); print(user_key.derive('link', 'ticket'))"
+    code = "from nbflight.job import user_key; input(); print(user_key.derive('link', 'ticket'))"
     options = {
         "env": os.environ | {"HOME": str(tmp_path)},
         "stdin": subprocess.PIPE,

@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from nbflight.protocol.messages import blank_status
 from nbflight.protocol.states import OpState
 from nbflight.recording.ring import layout
 from nbflight.recording.ring.reader import RingReader
@@ -121,7 +122,7 @@ def test_a_damaged_record_holds_up_those_after_it_and_the_status_for_one_poll(pa
         (each.records[:, layout.ID].tolist(), each.lost, each.status)
         for each in (reader.poll(), reader.poll())
     ]
-    assert polls == [([0], 0, None), ([2], 1, {"state": "idle"})]
+    assert polls == [([0], 0, None), ([2], 1, blank_status() | {"state": "idle"})]
 
 
 def test_a_log_entry_that_arrives_late_is_read_by_the_next_poll(pair):
@@ -138,14 +139,14 @@ def test_a_slot_whose_version_arrives_first_does_not_give_an_old_value(pair):
     writer, reader = pair
     for number in range(2):
         writer.write_slot(layout.STATUS, {"n": number})
-    assert reader.poll().status == {"n": 1}
+    assert reader.poll().status == blank_status() | {"n": 1}
     slots = slice(layout.COUNTERS_BYTES, layout.RECORDS_OFFSET)
     before = writer.memory[slots]
     writer.write_slot(layout.STATUS, {"n": 2})
     after, writer.memory[slots] = writer.memory[slots], before
     assert reader.poll().status is None
     writer.memory[slots] = after
-    assert reader.poll().status == {"n": 2}
+    assert reader.poll().status == blank_status() | {"n": 2}
 
 
 def write_for_ever(path):
@@ -177,5 +178,5 @@ def test_a_ring_is_whole_while_it_is_written_and_after_its_writer_is_killed(tmp_
 
 def test_a_file_that_is_no_ring_is_refused(tmp_path):
     (tmp_path / "a.ring").write_bytes(layout.MAGIC.to_bytes(8, "little") + bytes(100))
-    with pytest.raises(ValueError, match="not a whole ring file"):
+    with pytest.raises(ValueError, match="not a complete ring file"):
         RingReader(tmp_path / "a.ring")
