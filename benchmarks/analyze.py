@@ -56,7 +56,9 @@ def cpu_of_children():
 
 def measure(*arguments):
     """Seconds, seconds of CPU, peak megabytes and output."""
-    began, cpu, peak = time.perf_counter(), cpu_of_children(), 0
+    began = time.perf_counter()
+    cpu = cpu_of_children()
+    peak = 0
     with tempfile.TemporaryFile("w+") as output:
         process = subprocess.Popen(
             [sys.executable, *map(str, arguments)], stdout=output, stderr=subprocess.DEVNULL

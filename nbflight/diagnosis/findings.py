@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import asdict, dataclass, field
-from typing import TypedDict, cast
+from typing import Literal, TypedDict, cast
+
+Kind = Literal["missing", "mismatch", "deadlock", "stalled", "dead", "raised", "stopped", "gil", "straggler"]
+Status = Literal["healthy", "fault", "inconclusive"]
+_WARNINGS: frozenset[Kind] = frozenset({"straggler"})
 
 
-@dataclass
+@dataclass(frozen=True)
 class Location:
     ranks: list[int]
     file: str
@@ -15,11 +19,11 @@ class Location:
     source: str = ""
 
 
-@dataclass
+@dataclass(frozen=True)
 class Finding:
     """One root cause. docs/findings.md describes the kinds."""
 
-    kind: str
+    kind: Kind
     proven: bool
     culprits: list[int]
     waiting: list[int]
@@ -33,6 +37,11 @@ class Finding:
     evidence: list[tuple[int, int]] = field(default_factory=list)  # Rank and id of operations.
     since_ns: int = 0
 
+    @property
+    def is_fault(self) -> bool:
+        """False for a warning, which leaves the job's status as it is."""
+        return self.kind not in _WARNINGS
+
     def to_dict(self) -> FindingJson:
         return cast(FindingJson, asdict(self))
 
@@ -43,7 +52,7 @@ class Finding:
         return from_json(fields, cls)
 
 
-@dataclass
+@dataclass(frozen=True)
 class Wait:
     """Ranks that are in one open operation, and the ranks that it needs. It need not be a fault."""
 
@@ -58,7 +67,7 @@ class Wait:
 
 @dataclass
 class Diagnosis:
-    status: str  # "healthy", "fault" or "inconclusive"
+    status: Status
     world_size: int
     findings: list[Finding] = field(default_factory=list)
     waits: list[Wait] = field(default_factory=list)
@@ -78,7 +87,7 @@ class LocationJson(TypedDict):
 
 
 class FindingJson(TypedDict):
-    kind: str
+    kind: Kind
     proven: bool
     culprits: list[int]
     waiting: list[int]
@@ -104,7 +113,7 @@ class WaitJson(TypedDict):
 
 
 class DiagnosisJson(TypedDict):
-    status: str
+    status: Status
     world_size: int
     findings: list[FindingJson]
     waits: list[WaitJson]
@@ -112,9 +121,9 @@ class DiagnosisJson(TypedDict):
 
 
 def faults(diagnosis: Diagnosis) -> list[Finding]:
-    return [finding for finding in diagnosis.findings if finding.kind != "straggler"]
+    return [finding for finding in diagnosis.findings if finding.is_fault]
 
 
 def finding_key(finding: Finding) -> str:
-    """The same for as long as it is the same fault, while its wording and its ranks may change."""
+    """Identifies a fault from one diagnosis to the next, even if its wording or its ranks change."""
     return f"{finding.kind} {finding.group} {finding.op} {finding.seq} {finding.proven}"

@@ -15,8 +15,9 @@ _MAX_LIMITS = 10
 
 
 def blind_spots(graph: WaitGraph) -> list[str]:
-    conditions, ranks = graph.conditions, graph.recording.ranks
-    unheard = set() if conditions.is_timeless else conditions.unrecorded
+    conditions = graph.conditions
+    ranks = graph.recording.ranks
+    unheard = conditions.unrecorded if graph.evidence.follows_ranks else set()
     unreachable = conditions.in_state[RankState.UNREACHABLE]
     spots = {
         "the host of {} cannot be reached, so what happens there is unknown": unreachable,
@@ -52,6 +53,6 @@ def failed_exits(graph: WaitGraph) -> list[str]:
     """``sys.exit(1)`` is an orderly end, but a bare "healthy" would hide that the job failed."""
     alike = defaultdict(list)
     for rank in graph.recording.ranks:
-        if rank.state == RankState.EXITED and rank.detail.startswith("exited with status"):
-            alike[rank.detail].append(rank.rank)
-    return [sentence(f"{rank_list(ranks)} {detail}") for detail, ranks in alike.items()]
+        if rank.state == RankState.EXITED and (rank.returncode or 0) > 0:
+            alike[rank.returncode].append(rank.rank)
+    return [sentence(f"{rank_list(ranks)} exited with status {code}") for code, ranks in alike.items()]

@@ -37,6 +37,6 @@ def _no_fault(diagnosis: Diagnosis) -> list[str]:
 
 
 def _finding(finding: Finding) -> list[str]:
-    label = finding.kind if finding.proven or finding.kind == "straggler" else f"{finding.kind}, suspected"
+    label = finding.kind if finding.proven or not finding.is_fault else f"{finding.kind}, suspected"
     advice = [f"Fix: {finding.advice}"] if finding.advice else []
     return [f"[{label}] {finding.summary}", *(f"  {line}" for line in finding.details + advice)]

@@ -15,7 +15,7 @@ from nbflight.job.settings import DUMP_FOLDER
 
 @contextmanager
 def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
-    """Only the owner can read the file, since recordings hold source lines and variables."""
+    """Opens a file that replaces ``path`` once it is closed. It is private, as it may hold source lines."""
     target = Path(path)
     unfinished = target.parent / f".nbflight-{uuid.uuid4().hex}.tmp"
     try:

@@ -20,7 +20,8 @@ except ImportError:
 
 
 def to_dataframe(recording: Recording) -> Any:
-    operations, measures = recording.operations, measure(recording)
+    operations = recording.operations
+    measures = measure(recording)
     return pd.DataFrame(
         {
             "rank": operations["rank"],
@@ -41,7 +42,8 @@ def to_dataframe(recording: Recording) -> Any:
 
 
 def _group_columns(recording: Recording) -> dict[str, Any]:
-    groups, index = recording.groups, recording.operations["group"]
+    groups = recording.groups
+    index = recording.operations["group"]
     return {
         "group": _text([group.name for group in groups], index),
         # A name is used again after an abort and after re-initialising, and its seq starts over.
@@ -52,7 +54,8 @@ def _group_columns(recording: Recording) -> dict[str, Any]:
 
 
 def _call_columns(recording: Recording) -> dict[str, Any]:
-    calls, index = recording.signatures, recording.operations["signature"]
+    calls = recording.signatures
+    index = recording.operations["signature"]
     return {
         "op": _text([call.op for call in calls], index),
         "input_shapes": np.fromiter((call.input_shapes for call in calls), object)[index],
@@ -69,7 +72,8 @@ def _call_columns(recording: Recording) -> dict[str, Any]:
 def _place_columns(recording: Recording) -> dict[str, Any]:
     # The extra None at the end is what an index of NONE picks.
     found = [*map(user_frame, recording.stacks), None]
-    frames, index = [frame or Frame("", 0, "") for frame in found], recording.operations["stack"]
+    frames = [frame or Frame("", 0, "") for frame in found]
+    index = recording.operations["stack"]
     return {
         "file": _text([frame.file for frame in frames], index),
         "line": _optional(np.array([frame.line for frame in frames], np.int64)[index], 0),
@@ -79,7 +83,7 @@ def _place_columns(recording: Recording) -> dict[str, Any]:
 
 
 def _text(values: Sequence[str], index: Table) -> Any:
-    """Categories hold each text once, however many operations share it."""
+    """A categorical column, which stores each text once however many operations share it."""
     return pd.Categorical([value or None for value in values])[index].remove_unused_categories()
 
 

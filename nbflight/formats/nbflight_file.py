@@ -12,7 +12,7 @@ from typing import IO, Any
 import numpy as np
 
 from nbflight.errors import FlightError
-from nbflight.formats import limits
+from nbflight.formats import limits, version_1
 from nbflight.formats.atomic import replacing
 from nbflight.protocol.codec import from_json, to_json
 from nbflight.protocol.states import OpState
@@ -32,7 +32,7 @@ from nbflight.recording.model import (
 )
 
 SUFFIX = ".nbflight"
-VERSION = 1
+VERSION = 2
 DOCUMENT = "recording.json"
 # zipfile raises RuntimeError for encryption and NotImplementedError, its subclass, for unknown methods.
 ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError)
@@ -47,6 +47,13 @@ _PARTS: dict[str, Any] = {
     "marks": list[Mark],
 }
 _TABLES = {"operations": OPERATION, "progress": PROGRESS}
+# A file may lack any other part or column. A part is then empty, and a column holds its default, or 0.
+_REQUIRED_PARTS = ("job", "ranks")
+_REQUIRED_COLUMNS = {
+    "operations": ("rank", "id", "group", "seq", "signature", "state"),
+    "progress": ("rank", "group", "sender", "receiver", "tag", "issued"),
+}
+_DEFAULTS = {"operations/stack": NONE, "operations/batch": NONE, "progress/completed": NONE}
 
 
 def write(recording: Recording, path: str | os.PathLike[str]) -> None:
@@ -87,19 +94,26 @@ def read_stream(file: IO[bytes], name: str) -> Recording:
 def _unpack(archive: zipfile.ZipFile, name: str) -> Recording:
     limits.check_size(name, archive.getinfo(DOCUMENT).file_size)
     document = json.loads(_member(archive, DOCUMENT))
-    if from_json(document["version"], int) > VERSION:
-        raise FlightError(f"{name} has format version {document['version']}: upgrade nbflight to read it")
+    version = from_json(document["version"], int)
+    if version > VERSION:
+        raise FlightError(f"{name} has format version {version}: upgrade nbflight to read it")
     limits.check_count(name, len(document["ranks"]), limits.MAX_RANKS, "ranks")
-    parts = {part: from_json(document[part], hint) for part, hint in _PARTS.items()}
+    parts = {
+        part: from_json(document[part], hint)
+        for part, hint in _PARTS.items()
+        if part in document or part in _REQUIRED_PARTS
+    }
+    row_counts = from_json(document["rows"], dict[str, int])
     for table, dtype in _TABLES.items():
-        rows = from_json(document["rows"][table], int)
+        rows = row_counts.get(table, 0)
         limits.check_count(name, rows, limits.MAX_OPERATIONS, "operations")
         parts[table] = _read_table(archive, table, dtype, rows)
-    return Recording(**parts)
+    recording = Recording(**parts)
+    return version_1.migrate(recording) if version < 2 else recording
 
 
 def _member(archive: zipfile.ZipFile, name: str) -> bytes:
-    """With no size given, zipfile would inflate all there is before it compared that with the header."""
+    """Reads a member up to its stated size. Without a size, zipfile would inflate any amount first."""
     member = archive.getinfo(name)
     if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
         raise ValueError(f"{name} is neither stored nor deflated")
@@ -107,23 +121,31 @@ def _member(archive: zipfile.ZipFile, name: str) -> bytes:
         return stream.read(member.file_size + 1)
 
 
-def _read_table(archive: zipfile.ZipFile, name: str, dtype: np.dtype[Any], rows: int) -> Table:
-    columns = dtype.names or ()
+def _read_table(archive: zipfile.ZipFile, name: str, dtype: np.dtype[np.void], rows: int) -> Table:
+    members = set(archive.namelist())
+    required = _REQUIRED_COLUMNS[name] if rows else ()
+    columns = [column for column in dtype.names or () if f"{name}/{column}" in members or column in required]
     for column in columns:
         if archive.getinfo(f"{name}/{column}").file_size != rows * dtype[column].itemsize:
             raise ValueError(f"{name}/{column} does not have {rows} rows")
     table = np.empty(rows, dtype)
-    for column in columns:
-        table[column] = np.frombuffer(_member(archive, f"{name}/{column}"), dtype[column])
+    for column in dtype.names or ():
+        member = f"{name}/{column}"
+        if column in columns:
+            table[column] = np.frombuffer(_member(archive, member), dtype[column])
+        else:
+            table[column] = _DEFAULTS.get(member, 0)
     return table
 
 
 def _check(recording: Recording) -> None:
-    """Every reference must hold, since all other code follows them without looking."""
-    operations, progress, world = recording.operations, recording.progress, recording.world_size
+    """Checks that every index is in range, since all other code relies on that."""
+    operations = recording.operations
+    progress = recording.progress
+    world = recording.world_size
     if [rank.rank for rank in recording.ranks] != list(range(world)):
         raise ValueError("its ranks are not numbered from 0")
-    references: dict[str, tuple[Any, int, int]] = {
+    references: dict[str, tuple[Table | list[int], int, int]] = {
         "an operation's rank": (operations["rank"], 0, world),
         "an operation's group": (operations["group"], 0, len(recording.groups)),
         "an operation's signature": (operations["signature"], 0, len(recording.signatures)),
@@ -140,6 +162,7 @@ def _check(recording: Recording) -> None:
     for what, (values, low, high) in references.items():
         if len(values) and not (low <= np.min(values) and np.max(values) < high):
             raise ValueError(f"{what} is out of range")
-    ranks, ids = operations["rank"], operations["id"]
+    ranks = operations["rank"]
+    ids = operations["id"]
     if np.any((ranks[1:] < ranks[:-1]) | ((ranks[1:] == ranks[:-1]) & (ids[1:] <= ids[:-1]))):
         raise ValueError("its operations are out of order")

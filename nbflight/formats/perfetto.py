@@ -20,7 +20,8 @@ from nbflight.recording.user_code import user_frame
 
 Event = dict[str, Any]
 # Each rank is a process. Perfetto shows its number beside its name, where it must not read as a rank.
-_JOB, _FIRST_RANK = 999_999, 1_000_000
+_JOB = 999_999
+_FIRST_RANK = 1_000_000
 
 
 def write(recording: Recording, path: str | os.PathLike[str]) -> None:
@@ -74,21 +75,22 @@ class _Trace:
                 yield self._slice(rank, "state", change.state.value, change.time_ns, end, args)
 
     def _operations(self) -> Iterator[Event]:
-        recording, operations = self.recording, self.recording.operations
+        recording = self.recording
+        operations = self.recording.operations
         begin, end = extents(recording, self.last_ns)
         groups = [group_label(group) for group in recording.groups]
         calls = [_call(signature) for signature in recording.signatures]
         places = [*map(_place, recording.stacks), {}]  # The last is what an index of NONE picks.
         rows = operations[["rank", "group", "seq", "signature", "stack", "state"]]
         columns = (rows, lanes(operations["rank"], begin, end), begin, end, measure(recording).wait_s)
-        for row, lane, start, stop, wait_s in zip(*(column.tolist() for column in columns), strict=True):
+        for row, track, start, stop, wait_s in zip(*(column.tolist() for column in columns), strict=True):
             rank, group, seq, call, stack, state = row
             args = {"group": groups[group], "seq": seq, "state": OpState(state).name.lower()}
             args |= calls[call] | places[stack]
             if math.isfinite(wait_s):
                 args["waited_for_peers_ms"] = round(wait_s * 1000, 3)
             yield self._slice(
-                rank, f"operations {lane + 1}", recording.signatures[call].op, start, stop, args
+                rank, f"operations {track + 1}", recording.signatures[call].op, start, stop, args
             )
 
     def _names(self) -> Iterator[Event]:

@@ -9,14 +9,15 @@ from dataclasses import replace
 from functools import lru_cache
 from itertools import pairwise
 
+from nbflight.formats import version_1
+from nbflight.job.processes import describe_end
 from nbflight.protocol.states import RankState
 from nbflight.recording.backends import PEER_GONE, TIMED_OUT
 from nbflight.recording.model import Frame, Job, Recording, Stack
 from nbflight.recording.user_code import NBFLIGHT_FOLDERS, TORCH_FOLDERS, is_user_frame, user_frame
 
 NOTE = "Source lines, locals, host names, folders and the text of errors were left out for sharing."
-_EXCEPTION = re.compile(r"[A-Za-z_][\w.]*(?=:|$)")
-_ENDING = re.compile(r"killed by SIG[A-Z0-9]+|exit(ed)? (with )?(code|status) -?\d+")
+_CLASS_NAME = re.compile(r"[A-Za-z_][\w.<>]*")
 _MAX_FOLDERS = 16
 _SPECIAL_FILE = re.compile(r"<[\w. -]*>")
 _PYTHON = re.compile(r"python3[.\dt]*")
@@ -46,7 +47,8 @@ def redact(recording: Recording) -> Recording:
             replace(
                 rank,
                 host=stand_ins.get(rank.host, ""),
-                detail=redact_detail(rank.state, rank.detail),
+                detail=shareable_detail(rank.state, rank.detail, rank.error_type, rank.returncode),
+                error_type=_class_name(rank.error_type),
                 stack=redact_stack(rank.stack),
                 native_stack=redact_stack(rank.native_stack),
                 locals={},
@@ -56,7 +58,9 @@ def redact(recording: Recording) -> Recording:
         stacks=[redact_stack(stack) for stack in recording.stacks],
         changes=[
             change._replace(
-                detail=redact_detail(change.state, change.detail), stack=redact_stack(change.stack)
+                detail=shareable_detail(change.state, change.detail, change.error_type, change.returncode),
+                error_type=_class_name(change.error_type),
+                stack=redact_stack(change.stack),
             )
             for change in recording.changes
         ],
@@ -71,14 +75,22 @@ def _job(job: Job) -> Job:
     return replace(job, id="", name="", reason="", notes=notes)
 
 
-def redact_detail(state: RankState, text: str) -> str:
-    """How a process ended, or an exception's type with the stock phrases that mark its rank as a victim."""
+def shareable_detail(state: RankState, detail: str, error_type: str, returncode: int | None) -> str:
+    """How a process ended, or an exception's class with the backend's phrases that mark it as a victim."""
     if state is not RankState.RAISED:
-        return ending[0] if (ending := _ENDING.search(text)) else ""
-    kind = _EXCEPTION.match(text)
-    message = text[kind.end() :] if kind else text
+        return describe_end(returncode) if returncode is not None and detail else ""
+    message = detail.removeprefix(error_type)
     phrases = [found[0] for phrase in (PEER_GONE, TIMED_OUT) if (found := phrase.search(message))]
-    return ": ".join(filter(None, [kind[0] if kind else "", ", ".join(phrases)]))
+    return ": ".join(filter(None, [_class_name(error_type), ", ".join(phrases)]))
+
+
+def redact_detail(state: RankState, text: str) -> str:
+    """``shareable_detail`` for a caller that has only the sentence."""
+    return shareable_detail(state, text, version_1.error_type(state, text), version_1.returncode(state, text))
+
+
+def _class_name(text: str) -> str:
+    return text if _CLASS_NAME.fullmatch(text) else ""
 
 
 def redact_stack(stack: Stack) -> Stack:

@@ -28,7 +28,7 @@ _TAR_MAGIC = slice(257, 262)
 
 
 class InputFile(NamedTuple):
-    """One from a tar archive can be opened only until the next is asked for."""
+    """A file on disk or in an archive. A tar's member can be opened only until the next one is yielded."""
 
     name: str
     size: int  # 0 when unknown.

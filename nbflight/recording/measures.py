@@ -34,11 +34,11 @@ def measure(recording: Recording) -> Measures:
     match = match_numbers(recording, exact_only=True)
     ranks = _rank_counts(recording, match)
     # Until every rank is there, the first and the fastest may be among those not seen.
-    whole = np.bincount(match)[match] == ranks
+    has_all_ranks = np.bincount(match)[match] == ranks
     size = np.array([_size(call) for call in recording.signatures], float)[operations["signature"]]
     duration, arrival = _durations(recording), _arrivals(recording)
-    transfer = np.where(whole, _least(duration, match), np.nan)
-    late = np.where(whole, arrival - _least(arrival, match), np.nan)
+    transfer = np.where(has_all_ranks, _least(duration, match), np.nan)
+    late = np.where(has_all_ranks, arrival - _least(arrival, match), np.nan)
     moved = -_least(-size, match) * _bus_factors(recording, ranks)
     return Measures(size, duration, late, transfer, np.where(moved > 0, moved, np.nan) / transfer)
 
@@ -50,9 +50,9 @@ def is_call(recording: Recording, *prefixes: str) -> Table:
 
 
 def start_times(recording: Recording) -> Table:
-    """0 where none is known. PyTorch notes a start only at the end or in the dump, so its issue stands in."""
+    """When each operation started, or 0. If the source notes starts late, the time of issue is used."""
     operations = recording.operations
-    column = "issued_ns" if recording.job.source == "pytorch" else "started_ns"
+    column = "started_ns" if recording.evidence.has_exact_times else "issued_ns"
     return np.where(operations["started_ns"] > 0, operations[column], 0)
 
 
@@ -103,7 +103,7 @@ def _durations(recording: Recording) -> Table:
     operations = recording.operations
     begin, end = extents(recording, 0)
     # PyTorch notes an end only when its watchdog next looks, which says little about a short operation.
-    watched = end - begin if recording.job.source != "pytorch" else 0
+    watched = end - begin if recording.evidence.has_exact_times else 0
     nanoseconds = np.where(operations["gpu_ns"] > 0, operations["gpu_ns"], watched)
     return np.where((operations["state"] == OpState.COMPLETED) & (nanoseconds > 0), nanoseconds / 1e9, np.nan)
 
@@ -111,7 +111,7 @@ def _durations(recording: Recording) -> Table:
 def _arrivals(recording: Recording) -> Table:
     """On a GPU the CPU runs ahead, so a rank has arrived when its stream reaches the operation."""
     operations = recording.operations
-    timed = (operations["flags"] & OpFlag.TIMED > 0) & (recording.job.source != "pytorch")
+    timed = (operations["flags"] & OpFlag.TIMED > 0) & (recording.evidence.has_exact_times)
     time_ns = np.where(timed, operations["started_ns"], operations["issued_ns"])
     setup = np.array([group.backend == SETUP for group in recording.groups], bool)[operations["group"]]
     # Relative to the latest, since a float cannot hold the nanoseconds of a date.

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from nbflight.protocol.states import RankState
 from nbflight.recording.backends import Traits, traits
+from nbflight.recording.evidence import Evidence, evidence_of
 
 Table = NDArray[Any]
 Shape = tuple[int, ...]
@@ -172,7 +173,7 @@ class Job:
     id: str = ""
     name: str = ""
     attempt: int = 0  # Elastic restarts before this one.
-    source: str = "nbflight"  # Or "pytorch".
+    source: str = "nbflight"  # Or "pytorch". Recording.evidence says what follows from it.
     taken_ns: int = 0  # 0 for PyTorch's dumps, which do not say.
     stall_after_s: float = 5.0
     reason: str = ""  # Why it was dumped.
@@ -198,8 +199,13 @@ class Recording:
         return len(self.ranks)
 
     @property
+    def evidence(self) -> Evidence:
+        """What the source of this recording can tell."""
+        return evidence_of(self.job.source, self.job.taken_ns)
+
+    @property
     def epoch(self) -> int:
-        """Groups of earlier epochs were aborted, and what went wrong in them is over."""
+        """The number of aborts so far. Faults in the groups of earlier epochs are over."""
         return max((mark.number for mark in self.marks if mark.kind == "abort"), default=0)
 
     # These two look their functions up by name because the model imports nothing above itself.

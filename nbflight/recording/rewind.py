@@ -111,6 +111,8 @@ def _rank_at(rank: Rank, change: Change | None, lost_later: int, time_ns: int) -
         state=change.state,
         since_ns=change.time_ns,
         detail=change.detail,
+        error_type=change.error_type,
+        returncode=change.returncode,
         cell=change.cell,
         stack=() if change.state is RankState.RUNNING else change.stack,
         ended=change.state is RankState.DEAD,

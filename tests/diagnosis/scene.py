@@ -1,5 +1,6 @@
 """Hand-made recordings. Times are in seconds, and a scene is looked at after ``NOW`` of them."""
 
+import signal
 from collections import Counter
 
 import numpy as np
@@ -30,6 +31,15 @@ def stack_at(line, *inner, cell=0):
     file = f"<cell {cell}>" if cell else "/home/ada/train.py"
     torch = [Frame(f"/env/site-packages/torch/{path}", 1, function) for path, function in inner]
     return (*torch, Frame(file, line, "step", f"source of line {line}"))
+
+
+def raising(detail):
+    """The fields of a rank that raised."""
+    return {"detail": detail, "error_type": detail.partition(":")[0].rpartition(".")[2]}
+
+
+def killed_by(name):
+    return {"detail": f"killed by {name}", "returncode": -signal.Signals[name]}
 
 
 def tensor(*shape, dtype="float32"):
@@ -106,7 +116,9 @@ class Scene:
             is_recent = operations["id"] >= limits[operations["rank"]]
             operations = operations[is_recent | (operations["state"] <= OpState.STARTED)]
         progress = np.array([(*channel, count, NONE) for channel, count in self._counters.items()], PROGRESS)
-        job = Job(taken_ns=ns(now) if now else 0, stall_after_s=stall)
+        job = Job(
+            source="nbflight" if now else "pytorch", taken_ns=ns(now) if now else 0, stall_after_s=stall
+        )
         tables = self.groups, list(self._signatures), list(self._stacks)
         return Recording(job, self.ranks, *tables, operations, progress, [], self.marks)
 

@@ -87,9 +87,7 @@ def test_hints_and_stragglers_are_of_the_latest_cell_that_issued_anything():
 
 
 def test_an_exit_with_a_failing_status_is_noted():
-    diagnosis = (
-        Scene(3).state([0], "exited").state([1, 2], "exited", detail="exited with status 2").diagnose()
-    )
+    diagnosis = Scene(3).state([0], "exited").state([1, 2], "exited", returncode=2).diagnose()
     assert (diagnosis.status, diagnosis.notes) == ("healthy", ["Ranks 1, 2 exited with status 2."])
 
 

@@ -1,7 +1,7 @@
 import pytest
 
 from nbflight.protocol.states import OpFlag
-from tests.diagnosis.scene import NOW, Scene, stack_at, tensor
+from tests.diagnosis.scene import NOW, Scene, killed_by, raising, stack_at, tensor
 
 
 def shapes(inputs, outputs):
@@ -104,15 +104,17 @@ def test_votes_are_not_counted_where_the_rings_have_lost_calls():
 
 def test_a_refusal_is_a_mismatch_and_waits_a_moment_for_a_majority():
     scene = Scene(cell=1).open([1], at=NOW - 0.3, **tensor(9)).failed([0], at=NOW - 0.3, flags=OpFlag.REFUSED)
-    scene.state([0], "raised", detail="RuntimeError: sizes differ")
+    scene.state([0], "raised", **raising("RuntimeError: sizes differ"))
     assert scene.verdict() == []
     assert scene.verdict(NOW + 0.5) == [("mismatch", [0, 1])]
-    scene.failed([2, 3], at=NOW - 0.1, flags=OpFlag.REFUSED).state([2, 3], "raised", detail="RuntimeError")
+    scene.failed([2, 3], at=NOW - 0.1, flags=OpFlag.REFUSED).state(
+        [2, 3], "raised", **raising("RuntimeError")
+    )
     assert scene.verdict() == [("mismatch", [1])]
 
 
 def test_a_rank_that_gloo_killed_over_a_mismatch_is_not_the_cause():
-    scene = Scene().open([0, 1, 2]).open([3], **tensor(9)).state([0], "dead", detail="killed by SIGABRT")
+    scene = Scene().open([0, 1, 2]).open([3], **tensor(9)).state([0], "dead", **killed_by("SIGABRT"))
     assert scene.verdict() == [("mismatch", [3])]
 
 

@@ -45,7 +45,10 @@ def complete_recording():
         ),
         *(3, stack, (Frame("a.cpp", 1, "wait"),), {"größe": "int"}, ns(99), 6, 2**33, 2**36, 97),
     )
-    recording.changes = [Change(ns(80), 1, RankState.RAISED, "ZeroDivisionError: x", 3, stack)]
+    recording.ranks[1].error_type = "ZeroDivisionError"
+    recording.changes = [
+        Change(ns(80), 1, RankState.RAISED, "ZeroDivisionError: x", 3, stack, "ZeroDivisionError")
+    ]
     return recording
 
 
@@ -99,10 +102,22 @@ def test_what_a_later_release_adds_is_passed_over(tmp_path):
     assert_equal(nbflight.load(rewritten(tmp_path / "a.nbflight", grow)), complete_recording())
 
 
+def test_what_a_file_lacks_gets_its_default(tmp_path):
+    def shrink(document, members):
+        del document["marks"], document["rows"]["progress"], document["changes"][0]["cell"]
+        for name in [name for name in members if name.startswith("progress/")]:
+            del members[name]
+        del members["operations/gpu_ns"], members["operations/stack"]
+
+    recording = nbflight.load(rewritten(tmp_path / "a.nbflight", shrink))
+    assert (recording.marks, len(recording.progress), recording.changes[0].cell) == ([], 0, 0)
+    assert recording.operations[["gpu_ns", "stack"]].tolist() == [(0, -1)] * 3
+
+
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        (lambda document, _: document.update(version=2), "upgrade nbflight"),
+        (lambda document, _: document.update(version=nbflight_file.VERSION + 1), "upgrade nbflight"),
         (lambda document, _: document.update(signatures=[]), "signature is out of range"),
         (lambda document, _: document["rows"].update(operations=10**12), "over the limit"),
         (lambda document, _: document["job"].update(name=3), "expected str"),

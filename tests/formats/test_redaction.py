@@ -5,7 +5,7 @@ import pytest
 
 from nbflight.cli import main
 from nbflight.formats import nbflight_file
-from nbflight.formats.redaction import redact, redact_detail, without_folders
+from nbflight.formats.redaction import redact, shareable_detail, without_folders
 from nbflight.protocol.states import RankState
 from nbflight.recording.model import Change, Frame, Mark
 from nbflight.recording.user_code import is_user_frame, user_frame
@@ -28,8 +28,8 @@ def recording():
     recording.marks.append(Mark(now, "dump", "Rank 2 is at `secret()`"))
     recording.changes += [
         Change(now, 0, RankState.UNREACHABLE, "secret is silent", stack=STACK),
-        Change(now, 1, RankState.DEAD, "killed by SIGKILL on secret"),
-        Change(now, 2, RankState.RAISED, "secret words first: KeyError"),
+        Change(now, 1, RankState.DEAD, "killed by SIGKILL on secret", returncode=-9),
+        Change(now, 2, RankState.RAISED, "secret words first: KeyError", error_type="a secret"),
     ]
     for rank in recording.ranks:
         rank.host, rank.stack, rank.native_stack = f"secret-{rank.rank // 2}", STACK, STACK
@@ -39,6 +39,7 @@ def recording():
         "KeyError: 'secret'",
         {"secret": "secret"},
     )
+    culprit.error_type = "KeyError"
     return recording
 
 
@@ -103,4 +104,4 @@ def test_no_path_keeps_a_folder_of_the_users_or_changes_hands():
 
 def test_a_victim_is_still_known_as_one():
     detail = "RuntimeError: [gloo/transport/tcp/pair.cc:547] Connection closed by peer [10.0.0.7]:1234"
-    assert redact_detail(RankState.RAISED, detail) == "RuntimeError: gloo/transport"
+    assert shareable_detail(RankState.RAISED, detail, "RuntimeError", None) == "RuntimeError: gloo/transport"

@@ -1,4 +1,4 @@
-"""What the calls of one meeting must agree on, and what may rightly differ."""
+"""What the calls of one match must agree on, and what may rightly differ."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ _SYNCHRONISING = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "b
 
 
 class Terms(NamedTuple):
-    """The parts of a signature that must be equal on all ranks, most telling first."""
+    """The parts of a signature that must be equal on all ranks, most important first."""
 
     operation: str
     size: tuple[int, ...] = ()
@@ -61,13 +61,13 @@ def _shared_shapes(signature: Signature) -> tuple[Shape, ...]:
     name = family(signature.op)
     if name in _GATHERS:
         return signature.output_shapes
-    if name == "gather":  # Only the root has a list, but all give a tensor of one size.
+    if name == "gather":  # Only the root has a list, but all pass a tensor of one size.
         return signature.input_shapes[:1]
     return () if name in _UNEVEN else signature.input_shapes or signature.output_shapes
 
 
 def _dtypes(signature: Signature) -> tuple[str, ...]:
-    """Where a rank has no tensor to give, a dump may hold an empty stand-in of any dtype."""
+    """Where a rank has no tensor to pass, a dump may hold an empty stand-in of any dtype."""
     has_input = any(map(prod, signature.input_shapes)) or not any(map(prod, signature.output_shapes))
     return tuple(sorted(set(signature.input_dtypes * has_input or signature.output_dtypes)))
 
@@ -77,7 +77,7 @@ def first_difference(sides: Sequence[Terms]) -> str:
 
 
 def describe_term(signature: Signature, name: str) -> str:
-    """How a call stands on the term that differs."""
+    """The call's value of the field ``name`` of Terms, in words: ``shape [8]``, ``root 0``."""
     if name == "size":
         is_even_gather = family(signature.op) in _GATHERS and len(terms(signature).size) == 1
         shapes = (signature.input_shapes if is_even_gather else ()) or _shared_shapes(signature)
@@ -120,8 +120,10 @@ def is_balanced(members: Sequence[int], signatures: Mapping[int, Signature]) -> 
         sent = list(zip(*(call.input_splits for call in calls), strict=False))
         return sent == [call.output_splits for call in calls] or not bad_splits(members, signatures)
     # The oldest dumps, which have no dtypes, hold only the first tensor of a list.
-    is_whole = len(calls) == len(members) and all(call.input_dtypes and call.output_dtypes for call in calls)
-    return not is_whole or not sum(map(surplus, calls))
+    is_complete = len(calls) == len(members) and all(
+        call.input_dtypes and call.output_dtypes for call in calls
+    )
+    return not is_complete or not sum(map(surplus, calls))
 
 
 def surplus(signature: Signature) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import signal
 from functools import cached_property
 
 import numpy as np
@@ -14,14 +15,14 @@ from nbflight.recording.model import LIMIT_ENDED, UNABORTABLE, UNRECORDED, Mark,
 
 # Rings are read one after another, and the end of a GPU operation is noticed late.
 SKEW_NS = 250_000_000
+_INTERRUPTIONS = ("Aborted", "KeyboardInterrupt")
 
 
 class Conditions:
-    def __init__(self, meetings: Matching) -> None:
-        recording = self._recording = meetings.recording
-        self._meetings = meetings
+    def __init__(self, matching: Matching) -> None:
+        recording = self._recording = matching.recording
+        self._matching = matching
         self.now = recording.job.taken_ns
-        self.is_timeless = not self.now  # PyTorch's dumps: whatever is open counts as stuck.
         self.stall_ns = recording.job.stall_after_s * 1e9
         self._last_abort = max((mark.time_ns for mark in recording.marks if mark.kind == "abort"), default=0)
         self.in_state: dict[RankState, set[int]] = {state: set() for state in RankState}
@@ -39,10 +40,10 @@ class Conditions:
         # An exception that only reports another rank's fault.
         self.victims = {rank.rank for rank in self._ranks(RankState.RAISED) if self._is_victim(rank)}
         self.raised = {
-            rank.rank for rank in self._ranks(RankState.RAISED) if self.is_news(rank)
+            rank.rank for rank in self._ranks(RankState.RAISED) if self.raised_own_error(rank)
         } - self.victims
         self.frozen = {
-            rank.rank for rank in self._ranks(RankState.GIL, RankState.STOPPED) if self._lasts(rank)
+            rank.rank for rank in self._ranks(RankState.GIL, RankState.STOPPED) if self._is_frozen(rank)
         }
 
     def _ranks(self, *states: RankState) -> list[Rank]:
@@ -66,19 +67,19 @@ class Conditions:
 
     def _failures(self) -> dict[int, Call]:
         """Each rank's first failed operation, unless its group has worked since."""
-        meetings, failures = self._meetings, {}
-        for call in meetings.calls(np.flatnonzero(meetings.states == OpState.FAILED)):
+        matching = self._matching
+        failures = {}
+        for call in matching.calls(np.flatnonzero(matching.states == OpState.FAILED)):
             if call.rank not in failures:
-                own = meetings.of_rank(call.rank)
+                own = matching.of_rank(call.rank)
                 later = own[(own["id"] > call.id) & (own["issued_ns"] >= call.ended_ns)]
                 if not np.any((later["group"] == call.group) & (later["state"] == OpState.COMPLETED)):
                     failures[call.rank] = call
         return failures
 
-    def is_news(self, rank: Rank) -> bool:
-        """Whether its exception is the program's own, and came after the last abort."""
-        interrupted = rank.detail.startswith(("Aborted", "nbflight.errors.Aborted", "KeyboardInterrupt"))
-        return rank.since_ns >= self._last_abort and not interrupted
+    def raised_own_error(self, rank: Rank) -> bool:
+        """True if the rank's exception is the program's own, and came after the last abort."""
+        return rank.since_ns >= self._last_abort and rank.error_type not in _INTERRUPTIONS
 
     def _is_victim(self, rank: Rank) -> bool:
         failure = self.failures.get(rank.rank)
@@ -88,12 +89,12 @@ class Conditions:
         waited = failure.ended_ns - failure.issued_ns >= SKEW_NS
         return waited or failure.has(OpFlag.REFUSED) or bool(PEER_GONE.search(rank.detail))
 
-    def _lasts(self, rank: Rank) -> bool:
-        """Any long call into C holds the GIL for a moment."""
+    def _is_frozen(self, rank: Rank) -> bool:
+        """True if the rank is suspended, or has held the GIL for longer than ordinary calls into C do."""
         return rank.state == RankState.STOPPED or self.now - rank.since_ns >= min(1e9, self.stall_ns / 2)
 
     def until(self, call: Call) -> int:
-        """The last moment at which it is known to have been open."""
+        """The last moment at which ``call`` is known to have been open."""
         rank = self._recording.ranks[call.rank]
         if call.state == OpState.FAILED:
             return call.ended_ns or call.issued_ns
@@ -113,20 +114,20 @@ class Conditions:
         """Whether the rank is past the point at which it could have joined the waiter."""
         other = self._recording.ranks[rank]
         if rank in self.gone or other.state == RankState.EXITED:
-            return other.state != RankState.RAISED or self.is_news(other)
+            return other.state != RankState.RAISED or self.raised_own_error(other)
         if other.state != RankState.IDLE and rank not in self.raised:
             return False
         # The waiter's status is read before its operations, so its stack may be a cell ahead.
-        cells = [frame.cell or 0 for frame in self._meetings.stack(waiter)]
+        cells = [frame.cell or 0 for frame in self._matching.stack(waiter)]
         cell = max([self._recording.ranks[waiter.rank].cell, *cells])
         return other.cell >= cell > 0 or (rank in self.raised and not other.cell)
 
     @cached_property
     def _last_waits(self) -> dict[int, Call]:
         """Where each rank that failed or died was waiting."""
-        meetings = self._meetings
-        rows = np.flatnonzero(meetings.states <= OpState.STARTED)
-        oldest = meetings.calls(rows[run_starts(meetings.ranks[rows])])
+        matching = self._matching
+        rows = np.flatnonzero(matching.states <= OpState.STARTED)
+        oldest = matching.calls(rows[run_starts(matching.ranks[rows])])
         return {call.rank: call for call in oldest if call.rank in self.gone} | self.failures
 
     @cached_property
@@ -142,16 +143,16 @@ class Conditions:
         failures = [*timeouts.values(), *(self._recording.ranks[rank].since_ns for rank in self.raised)]
         if not failures and self._ended_while_hung(dead):
             return set()
-        unasked = [rank for rank in dead if "SIGTERM" not in rank.detail]
-        first = min([*failures, *(rank.since_ns for rank in unasked or dead)])
+        not_terminated = [rank for rank in dead if rank.returncode != -signal.SIGTERM]
+        first = min([*failures, *(rank.since_ns for rank in not_terminated or dead)])
         return {
             rank.rank
-            for rank in (unasked if failures else unasked or dead)
+            for rank in (not_terminated if failures else not_terminated or dead)
             if rank.since_ns <= first + SKEW_NS
         }
 
     def _ended_while_hung(self, dead: list[Rank]) -> bool:
-        """Whether all ranks were killed at once, in a job that already hung. Then the hang is the story."""
+        """True if all ranks were killed at once in a job that already hung. Then the hang is the cause."""
         times = [rank.since_ns for rank in dead]
         if len(dead) < max(self._recording.world_size, 2) or max(times) - min(times) > 2 * SKEW_NS:
             return False

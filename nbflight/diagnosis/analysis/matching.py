@@ -47,6 +47,8 @@ class Call(NamedTuple):
 
 @dataclass(eq=False)
 class MatchedOperation:
+    """One collective, or one send with its recv: the call of each rank that issued it."""
+
     channel: Channel
     group: Group
     seq: int
@@ -61,7 +63,11 @@ class MatchedOperation:
 
 
 class Matching:
-    """The operations of the current epoch. ``order`` sorts them by meeting; ``starts`` cuts that up."""
+    """The operations of the current epoch, grouped into matches.
+
+    ``order`` lists their rows so that each match is contiguous, and ``starts`` gives the place in ``order``
+    at which each match begins. A match's *number* is its index in ``starts``.
+    """
 
     def __init__(self, recording: Recording) -> None:
         self.recording = recording
@@ -87,7 +93,7 @@ class Matching:
         channel_of = self._sorted_keys[self.starts] >> POSITION_BITS
         self.is_exact = ~self._rule.is_inexact[channel_of]
         self.is_collective = channel_of < len(recording.groups)
-        self._meetings: dict[int, MatchedOperation] = {}
+        self._assembled: dict[int, MatchedOperation] = {}
         self._reached: dict[int, dict[int, int]] = {}
 
     def calls(self, rows: Table) -> list[Call]:
@@ -103,11 +109,11 @@ class Matching:
         return self.recording.stacks[call.stack] if call.stack != NONE else ()
 
     def column(self, name: str) -> Table:
-        """In the order of meetings."""
+        """A column of the operations, sorted by ``order``."""
         return np.ascontiguousarray(self.operations[name])[self.order]
 
     def differ_in(self, indices: Table, meaning: Callable[[int], Hashable]) -> Table:
-        """For each meeting, whether its indices into a table mean different things. None means nothing."""
+        """For each match, whether ``meaning(index)`` differs among its calls. None is not compared."""
         differ: Table = np.minimum.reduceat(indices, self.starts) != np.maximum.reduceat(indices, self.starts)
         if not differ.any():
             return differ
@@ -124,7 +130,7 @@ class Matching:
 
     @cached_property
     def first_rows(self) -> Table:
-        """One operation of each meeting."""
+        """One operation of each match."""
         return self.order[self.starts]
 
     @cached_property
@@ -140,7 +146,7 @@ class Matching:
         return recent
 
     def number_of(self, rank: int, id_: int) -> int:
-        """The meeting of a rank's operation, as a place in ``starts``."""
+        """The number of the match that holds a rank's operation."""
         key = self.keys[self.row_of(rank, id_)]
         return int(self.starts.searchsorted(self._sorted_keys.searchsorted(key)))
 
@@ -148,12 +154,12 @@ class Matching:
         return self.rank_starts[rank] + int(self.of_rank(rank)["id"].searchsorted(id_))
 
     def numbered(self, number: int) -> MatchedOperation:
-        return self.meeting(int(self._sorted_keys[self.starts[number]]))
+        return self.match(int(self._sorted_keys[self.starts[number]]))
 
-    def meeting(self, key: int) -> MatchedOperation:
-        if key not in self._meetings:
-            self._meetings[key] = self._assemble(key)
-        return self._meetings[key]
+    def match(self, key: int) -> MatchedOperation:
+        if key not in self._assembled:
+            self._assembled[key] = self._assemble(key)
+        return self._assembled[key]
 
     def _assemble(self, key: int) -> MatchedOperation:
         number = channel_number(key)
@@ -175,7 +181,7 @@ class Matching:
         )
 
     def members(self, group: int) -> tuple[int, ...]:
-        """Where they are unknown, the ranks that are seen to use the group."""
+        """The ranks of a group. If the recording does not list them, the ranks that are seen to use it."""
         return self.recording.groups[group].ranks or tuple(sorted(self._reach(group, Channel(group))))
 
     def _reach(self, number: int, channel: Channel) -> dict[int, int]:

@@ -46,7 +46,7 @@ def purpose(op: str, stack: Stack) -> Purpose:
         return _STATE_DICT
     if "/fsdp/" in files:
         return Purpose(_fsdp_phrase(op, in_backward), _SAME_MODULES)
-    if is_shadow(stack):
+    if is_join_stand_in(stack):
         return Purpose("Join standing in for a rank that has run out of data")
     if in_backward and op.startswith("all_reduce") and "torch/distributed/tensor" not in files:
         return Purpose("gradient all_reduce in backward", _SAME_STEPS)
@@ -68,12 +68,12 @@ def _fsdp_phrase(op: str, in_backward: bool) -> str:
     return "FSDP's gradient reduction in backward" if "reduce" in op else "inside FSDP"
 
 
-def is_shadow(stack: Stack) -> bool:
+def is_join_stand_in(stack: Stack) -> bool:
     return any(frame.function == "__exit__" and frame.file.endswith("algorithms/join.py") for frame in stack)
 
 
 def is_loading(stack: Stack) -> bool:
-    """Whether it waits for a batch from a DataLoader's workers."""
+    """True if the stack shows a wait for a batch from a DataLoader's workers."""
     return any(
         frame.function == "_get_data" and frame.file.endswith("data/dataloader.py")
         for frame in _inside_call(stack)

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
-
-import numpy as np
+from typing import NamedTuple
 
 from nbflight.diagnosis.analysis import agreement
+from nbflight.diagnosis.analysis.disagreements import Disagreement
 from nbflight.diagnosis.analysis.matching import Call, MatchedOperation, Matching
 from nbflight.diagnosis.analysis.wait_graph import WaitGraph
 from nbflight.diagnosis.findings import Finding
+from nbflight.diagnosis.rule import Candidate, Context
+from nbflight.diagnosis.rules.lines import earlier_divergence
 from nbflight.diagnosis.rules.phrases import (
     MAX_LINES,
     at,
@@ -22,13 +22,10 @@ from nbflight.diagnosis.rules.phrases import (
     purpose_of,
 )
 from nbflight.protocol.states import OpFlag, OpState
-from nbflight.recording.model import SETUP, Recording, Table
 from nbflight.text.phrases import rank_list, ranks_do, sentence
 
 # How long to wait for ranks whose calls could still change the majority.
 _PATIENCE_NS = 500_000_000
-# After the first divergence all may differ, so only this many calls are looked at one by one.
-_MAX_CALLS = 50_000
 _ADVICE = {
     "operation": "Every rank must issue the same operations in the same order. Look just before this line "
     "for a branch, a loop or an exception that made some ranks skip one or add one.",
@@ -45,154 +42,132 @@ _ADVICE = {
 _ONE_TOO_MANY = "If that call is under a branch such as `if rank == 0:`, make it on all ranks."
 
 
-@dataclass
-class Mismatch:
-    meeting: MatchedOperation
-    finding: Finding
-    is_settled: bool = True  # False for the moment in which more ranks may come and change the majority.
-    is_past: bool = False  # It ended in an earlier cell, so it explains nothing of the latest one.
+class _Wording(NamedTuple):
+    summary: str
+    details: list[str]
+    advice: str
 
 
-def find_mismatches(graph: WaitGraph) -> list[Mismatch]:
-    """The first divergence of each set of culprits. What the same ranks get wrong later follows from it."""
-    meetings, found = graph.meetings, []
-    if not len(meetings.order):
-        return []
-    blamed_in: dict[bool, set[int]] = {True: set(), False: set()}
-    for meeting in _suspects(meetings):
-        is_past = _is_past(meetings, meeting)
-        blamed = blamed_in[is_past]
-        if not _can_be_compared(graph, meeting) or blamed.issuperset(meeting.calls):
-            continue
-        if is_past and _was_run_again(graph.recording, meeting):
-            continue
-        sides = _sides(meetings, meeting)
-        if len(sides) > 1 and not blamed.isdisjoint(_minority(sides)):
-            continue
-        mismatch = _of_terms(graph, meeting, sides) if len(sides) > 1 else _of_splits(meetings, meeting)
-        if mismatch and blamed.isdisjoint(mismatch.finding.culprits or meeting.members):
-            blamed.update(mismatch.finding.culprits or meeting.members)
-            mismatch.is_past = is_past
-            _add_outcome(graph, mismatch)
-            found.append(mismatch)
-    return found
+def find_mismatches(context: Context) -> Iterator[Candidate]:
+    """Ranks that are out of step go on to hang. The mismatch replaces the findings about such hangs."""
+    graph = context.graph
+    hangs = [each for each in context.earlier if each.finding.kind in ("deadlock", "missing", "stalled")]
+    for disagreement in context.disagreements:
+        consequences = [hang for hang in hangs if _follows_from(graph, disagreement, hang)]
+        hangs = [hang for hang in hangs if hang not in consequences]
+        finding = _finding(graph, disagreement, [hang.finding for hang in consequences])
+        yield Candidate(finding, replaces=consequences, is_ready=_is_settled(graph, disagreement))
 
 
-def _is_past(meetings: Matching, meeting: MatchedOperation) -> bool:
-    calls = meeting.calls.values()
-    return all(call.state == OpState.COMPLETED and call.issued_ns < meetings.latest_cell_ns for call in calls)
+def _follows_from(graph: WaitGraph, disagreement: Disagreement, hang: Candidate) -> bool:
+    match = disagreement.match
+    finding = hang.finding
+    blamed = set(disagreement.culprits or match.members)
+    if disagreement.is_past:
+        return False
+    if finding.kind == "deadlock":
+        return not blamed.isdisjoint(finding.culprits)
+    block = hang.blocks[0]
+    if finding.kind == "stalled":
+        return block.match.channel == match.channel or not blamed.isdisjoint(finding.culprits)
+    return (blamed | _ended_in(graph, match)).issuperset(finding.culprits) or blamed.issuperset(block.ranks)
 
 
-def _was_run_again(recording: Recording, meeting: MatchedOperation) -> bool:
-    """Running its cell again replaces the wrong results."""
-    issued = max(call.issued_ns for call in meeting.calls.values())
-    cells = [mark for mark in recording.marks if mark.kind == "cell"]
-    own = [mark for mark in cells if mark.time_ns <= issued][-1:]
-    return any(mark.time_ns > issued and mark.text == cell.text != "" for cell in own for mark in cells)
+def _ended_in(graph: WaitGraph, match: MatchedOperation) -> set[int]:
+    """Ranks whose Gloo dumps end with this operation. It reads as completed there even if it failed."""
+    if graph.evidence.has_exact_states or not match.group.traits.dumps_hide_failures:
+        return set()
+    return {rank for rank, call in match.calls.items() if call.id == graph.matching.of_rank(rank)["id"][-1]}
 
 
-def _suspects(meetings: Matching) -> Iterator[MatchedOperation]:
-    """Earliest first, but last those whose calls have partly left the rings: their votes mislead."""
-    signatures, table = meetings.column("signature"), meetings.recording.signatures
-    suspect = meetings.differ_in(signatures, lambda index: agreement.terms(table[index]))
-    numbers = np.flatnonzero((suspect | _unbalanced(meetings, signatures)) & meetings.is_exact)
-    if not len(numbers):
-        return
-    times = np.minimum.reduceat(meetings.column("issued_ns"), meetings.starts)[numbers]
-    numbers = numbers[np.argsort(times, kind="stable")]
-    numbers = numbers[np.cumsum(meetings.sizes[numbers]) - meetings.sizes[numbers] < _MAX_CALLS]
-    suspects = [meetings.numbered(number) for number in numbers]
-    yield from sorted(
-        suspects, key=lambda meeting: len(meeting.calls) + len(meeting.absent) < len(meeting.members)
+def _majority_may_change(disagreement: Disagreement) -> bool:
+    sides = disagreement.sides
+    absent = disagreement.match.absent
+    return len(sides) > 1 and bool(absent) and len(sides[0]) <= len(sides[1]) + len(absent)
+
+
+def _is_settled(graph: WaitGraph, disagreement: Disagreement) -> bool:
+    """False for the moment in which more ranks may arrive and change the majority."""
+    if not (graph.evidence.shows_ages and _majority_may_change(disagreement)):
+        return True
+    arrivals = sorted(min(call.issued_ns for call in side) for side in disagreement.sides)
+    return graph.conditions.now - arrivals[1] >= _PATIENCE_NS
+
+
+def _finding(graph: WaitGraph, disagreement: Disagreement, consequences: list[Finding]) -> Finding:
+    matching = graph.matching
+    match = disagreement.match
+    culprits = set(disagreement.culprits)
+    if len(disagreement.sides) > 1:
+        calls = [call for side in disagreement.sides for call in side]
+        wording = _describe_sides(matching, disagreement)
+    else:
+        calls = list(match.calls.values())
+        wording = _describe_splits(matching, match)
+    blocks = [block for block in graph.blocks if block.match is match]
+    held = {rank for block in blocks for rank in block.ranks}
+    waiting = held.union(graph.waiting_for(held | culprits)) - culprits
+    details = [
+        *wording.details,
+        *_outcome(match),
+        *other_waits(graph, culprits, waiting, blocks),
+        *earlier_divergence(graph, calls[0]),
+    ]
+    for hang in consequences:
+        waiting.update(hang.waiting)
+        if hang.kind == "missing":
+            waiting.update(_ended_in(graph, match).intersection(hang.culprits))
+    return finding_about(
+        matching,
+        match,
+        calls,
+        kind="mismatch",
+        proven=True,
+        culprits=culprits,
+        waiting=waiting - culprits,
+        summary=wording.summary,
+        details=details,
+        advice=wording.advice,
     )
 
 
-def _unbalanced(meetings: Matching, signatures: Table) -> Table:
-    """For each meeting, whether it is an all_to_all in which what is sent may not be what is expected."""
-    table, unbalanced = meetings.recording.signatures, np.zeros(len(meetings.starts), bool)
-    is_exchange = np.array([signature.op.startswith("all_to_all") for signature in table])
-    verdicts: dict[tuple[int, bytes], bool] = {}
-    for number in np.flatnonzero(is_exchange[signatures[meetings.starts]] & (meetings.sizes > 1)).tolist():
-        span = slice(meetings.starts[number], meetings.starts[number] + meetings.sizes[number])
-        rows = meetings.order[span]
-        key = (
-            int(meetings.operations["group"][rows[0]]),
-            signatures[span].tobytes() + meetings.ranks[rows].tobytes(),
-        )
-        if key not in verdicts:
-            by_rank = dict(
-                zip(meetings.ranks[rows].tolist(), (table[i] for i in signatures[span].tolist()), strict=True)
-            )
-            verdicts[key] = not agreement.is_balanced(meetings.members(key[0]), by_rank)
-        unbalanced[number] = verdicts[key]
-    return unbalanced
+def _describe_sides(matching: Matching, disagreement: Disagreement) -> _Wording:
+    sides = disagreement.sides
+    term = agreement.first_difference([agreement.terms(matching.signature(side[0])) for side in sides])
+    is_tie = sides[0][0].rank in disagreement.culprits
+    culprits_first = sides if is_tie else [*sides[1:], sides[0]]
+    shown = culprits_first if len(sides) <= 3 else [*culprits_first[:2], culprits_first[-1]]
+    details = callers(matching, (call for side in shown for call in side))
+    if len(sides) > len(shown):
+        details.append(f"In all, they call it in {len(sides)} different ways.")
+    if is_tie:
+        details.append("No side has a majority, so any of them may be the wrong one.")
+    if _majority_may_change(disagreement):
+        absent = ranks_do(disagreement.match.absent, "is", "are")
+        details.append(sentence(f"{absent} not seen in it, and not counted"))
+    return _Wording(_contrast(matching, shown, term), details, _advice(matching, culprits_first, term))
 
 
-def _can_be_compared(graph: WaitGraph, meeting: MatchedOperation) -> bool:
-    if meeting.group.backend == SETUP:  # Ranks may make different groups, as long as nobody gets stuck.
-        return any(block.meeting is meeting and block.is_ripe for block in graph.blocks)
-    captured = graph.conditions.captured
-    return captured.isdisjoint(meeting.members) or captured.issuperset(meeting.members)
-
-
-def _sides(meetings: Matching, meeting: MatchedOperation) -> list[list[Call]]:
-    """Largest first."""
-    by_signature = defaultdict(list)
-    for call in meeting.calls.values():
-        by_signature[call.signature].append(call)
-    sides: dict[agreement.Terms, list[Call]] = defaultdict(list)
-    for calls in by_signature.values():
-        sides[agreement.terms(meetings.signature(calls[0]))] += calls
-    return sorted(map(sorted, sides.values()), key=lambda side: -len(side))
-
-
-def _minority(sides: list[list[Call]]) -> list[int]:
-    is_tie = len(sides[0]) == len(sides[1])
-    return [call.rank for side in (sides if is_tie else sides[1:]) for call in side]
-
-
-def _of_terms(graph: WaitGraph, meeting: MatchedOperation, sides: list[list[Call]]) -> Mismatch:
-    meetings, culprits = graph.meetings, _minority(sides)
-    term = agreement.first_difference([agreement.terms(meetings.signature(side[0])) for side in sides])
-    told = sides if sides[0][0].rank in culprits else [*sides[1:], sides[0]]
-    shown = told if len(told) <= 3 else [*told[:2], told[-1]]
-    summary = _contrast(meetings, shown, term)
-    finding = finding_about(
-        meetings, meeting, [call for side in sides for call in side], "mismatch", culprits, summary
-    )
-    finding.details = callers(meetings, (call for side in shown for call in side))
-    if len(told) > len(shown):
-        finding.details.append(f"In all, they call it in {len(told)} different ways.")
-    if sides[0][0].rank in culprits:
-        finding.details.append("No side has a majority, so any of them may be the wrong one.")
-    finding.advice = _advice(meetings, told, term)
-    is_open = len(sides[0]) <= len(sides[1]) + len(meeting.absent) and bool(meeting.absent)
-    if is_open:
-        finding.details.append(
-            sentence(f"{ranks_do(meeting.absent, 'is', 'are')} not seen in it, and not counted")
-        )
-    age = graph.conditions.now - sorted(min(call.issued_ns for call in side) for side in sides)[1]
-    return Mismatch(meeting, finding, not is_open or graph.conditions.is_timeless or age >= _PATIENCE_NS)
-
-
-def _advice(meetings: Matching, sides: list[list[Call]], term: str) -> str:
-    """The culprits come first among the sides."""
+def _advice(matching: Matching, sides: list[list[Call]], term: str) -> str:
+    """How to fix a difference in ``term``. The culprits' side must be the first of ``sides``."""
     if term not in ("operation", "size"):
         return _ADVICE[term]
-    own, *others = (purpose_of(meetings, side[0]).advice for side in sides)
+    own, *others = (purpose_of(matching, side[0]).advice for side in sides)
     theirs = next(filter(None, others), "")
     return own or (f"{_ONE_TOO_MANY} {theirs}" if theirs else _ADVICE[term])
 
 
-def _contrast(meetings: Matching, sides: list[list[Call]], term: str) -> str:
+def _contrast(matching: Matching, sides: list[list[Call]], term: str) -> str:
     """``rank 1 called X with A at P, but ranks 0, 2 with B``: what does not differ is said once."""
-    clauses, said = [], ("", "")
+    clauses = []
+    said = ("", "")
     for side in sides:
-        what, there = operation(meetings, side[0]), at(meetings, side)
+        what = operation(matching, side[0])
+        there = at(matching, side)
         how = (
             ""
             if term == "operation"
-            else f" with {agreement.describe_term(meetings.signature(side[0]), term)}"
+            else f" with {agreement.describe_term(matching.signature(side[0]), term)}"
         )
         verb = f"called {what}" if what != said[0] else "called it"
         clauses.append(f"{rank_list(call.rank for call in side)} {verb}{how}{there * (there != said[1])}")
@@ -200,41 +175,25 @@ def _contrast(meetings: Matching, sides: list[list[Call]], term: str) -> str:
     return f"{clauses[0]}, but {' and '.join(clauses[1:])}"
 
 
-def _of_splits(meetings: Matching, meeting: MatchedOperation) -> Mismatch | None:
-    calls = list(meeting.calls.values())
-    signatures = {call.rank: meetings.signature(call) for call in calls}
-    if agreement.is_balanced(meeting.members, signatures):
-        return None
-    pairs = agreement.bad_splits(meeting.members, signatures)
+def _describe_splits(matching: Matching, match: MatchedOperation) -> _Wording:
+    calls = list(match.calls.values())
+    signatures = {call.rank: matching.signature(call) for call in calls}
     text = "rank {0.sender} sends {0.sent} elements to rank {0.receiver}, which expects {0.expected}"
-    lines = [text.format(pair) for pair in pairs[:MAX_LINES]]
-    involved = Counter(rank for pair in pairs for rank in {pair.sender, pair.receiver})
-    culprits = [rank for rank, count in involved.items() if count == len(pairs)] or list(involved)
-    if not pairs:
+    lines = [text.format(pair) for pair in agreement.bad_splits(match.members, signatures)[:MAX_LINES]]
+    if not lines:
         surplus = sum(map(agreement.surplus, signatures.values()))
         excess = "more" if surplus > 0 else "fewer"
         lines = [f"the ranks send {abs(surplus)} elements {excess} than they expect"]
-        usual, count = Counter(signatures.values()).most_common(1)[0]
-        culprits = [rank for rank in signatures if signatures[rank] != usual and 2 * count > len(calls)]
-    summary = f"in {operation(meetings, calls[0])}{at(meetings, calls)}, {lines[0]}"
-    finding = finding_about(meetings, meeting, calls, "mismatch", culprits, summary)
-    finding.details, finding.advice = list(map(sentence, lines[1:])), _ADVICE["splits"]
-    return Mismatch(meeting, finding)
+    summary = f"in {operation(matching, calls[0])}{at(matching, calls)}, {lines[0]}"
+    return _Wording(summary, list(map(sentence, lines[1:])), _ADVICE["splits"])
 
 
-def _add_outcome(graph: WaitGraph, mismatch: Mismatch) -> None:
-    meeting, finding = mismatch.meeting, mismatch.finding
-    finding.proven = True
-    blocks = [block for block in graph.blocks if block.meeting is meeting]
-    held = {rank for block in blocks for rank in block.ranks}
-    finding.waiting = sorted(
-        held.union(graph.waiting_for(held.union(finding.culprits))) - set(finding.culprits)
-    )
-    refused = [call.rank for call in meeting.calls.values() if call.has(OpFlag.REFUSED)]
+def _outcome(match: MatchedOperation) -> list[str]:
+    refused = [call.rank for call in match.calls.values() if call.has(OpFlag.REFUSED)]
     if refused:
-        finding.details.append(
+        return [
             f"nbflight raised an exception on {rank_list(refused)}, where Gloo would have killed the process."
-        )
-    elif all(call.state == OpState.COMPLETED for call in meeting.calls.values()):
-        finding.details.append("It ended without an error, so its results are wrong and nothing said so.")
-    finding.details += other_waits(graph, finding, blocks)
+        ]
+    if all(call.state == OpState.COMPLETED for call in match.calls.values()):
+        return ["It ended without an error, so its results are wrong and nothing said so."]
+    return []

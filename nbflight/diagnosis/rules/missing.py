@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -12,18 +12,20 @@ from nbflight.diagnosis.analysis.matching import Call, Matching
 from nbflight.diagnosis.analysis.purpose import is_loading
 from nbflight.diagnosis.analysis.wait_graph import Block, WaitGraph
 from nbflight.diagnosis.findings import Finding
+from nbflight.diagnosis.rule import Candidate, Context
+from nbflight.diagnosis.rules.lines import earlier_divergence
 from nbflight.diagnosis.rules.phrases import (
     at,
     by_place,
     callers,
+    current_places,
     finding_about,
-    locations,
     on_group,
     operation,
     other_waits,
+    places_of,
     purpose_of,
     wait_verb,
-    whereabouts,
 )
 from nbflight.protocol.states import OpState, RankState
 from nbflight.recording.labels import operation_label, place
@@ -48,49 +50,54 @@ _LOADING = (
 )
 
 
-def find_missing(graph: WaitGraph, explained: Collection[int]) -> list[tuple[Block, Finding]]:
+def find_missing(context: Context) -> list[Candidate]:
     """One finding for each operation that is the first that some ranks left out."""
+    graph = context.graph
+    explained = context.explained
     culprits = defaultdict(list)
     for rank, blocks in graph.needing.items():
         if rank in graph.blocked or rank in explained or rank in graph.conditions.victims:
             continue
         due = [block for block in blocks if _is_absent(rank, block) and is_overdue(graph, block, rank)]
         if due:
-            block = first_left_out(graph.meetings, rank, due)
+            block = first_left_out(graph.matching, rank, due)
             culprits[block, is_proven(graph, block, rank)].append(rank)
-    return [(block, _finding(graph, block, ranks, proven)) for (block, proven), ranks in culprits.items()]
+    return [
+        Candidate(_finding(graph, block, ranks, proven), [block])
+        for (block, proven), ranks in culprits.items()
+    ]
 
 
 def _is_absent(rank: int, block: Block) -> bool:
-    return bool(block.absent) and rank not in block.meeting.calls
+    return bool(block.absent) and rank not in block.match.calls
 
 
 def is_proven(graph: WaitGraph, block: Block, rank: int) -> bool:
-    binding = block.binding
-    if not binding or graph.conditions.is_timeless:
+    blocking_calls = block.blocking_calls
+    if not blocking_calls or not graph.evidence.follows_ranks:
         return False
-    return block.timed_out or graph.conditions.has_finished(rank, binding[0])
+    return block.timed_out or graph.conditions.has_finished(rank, blocking_calls[0])
 
 
 def is_overdue(graph: WaitGraph, block: Block, rank: int) -> bool:
     conditions = graph.conditions
-    if conditions.is_timeless or block.timed_out:
+    if not graph.evidence.shows_ages or block.timed_out:
         return True
     # A rank that the launcher tore down is late only if it was late before that.
     is_torn_down = rank in conditions.gone and rank not in conditions.in_state[RankState.EXITED]
     if is_proven(graph, block, rank) and not is_torn_down:
         return block.age_ns >= SKEW_NS or any(call.state == OpState.FAILED for call in block.calls)
-    if not block.is_ripe:
+    if not block.is_suspect:
         return False
-    own = graph.meetings.of_rank(rank)
+    own = graph.matching.of_rank(rank)
     # A rank that has just come out of a long wait of its own needs time to catch up.
     released = own["ended_ns"][own["ended_ns"] - own["issued_ns"] >= graph.settled_ns].max(initial=0)
     return bool(block.since_ns + block.age_ns - released >= conditions.stall_ns)
 
 
-def first_left_out(meetings: Matching, rank: int, blocks: list[Block]) -> Block:
-    """Programs loop, so it is on the group that came next the last time that the rank was here."""
-    own = meetings.of_rank(rank)
+def first_left_out(matching: Matching, rank: int, blocks: list[Block]) -> Block:
+    """The block that ``rank`` should have joined first, going by what it did in its previous iteration."""
+    own = matching.of_rank(rank)
     expected = NONE
     if len(blocks) > 1 and len(own):
         same = np.flatnonzero((own["group"] == own["group"][-1]) & (own["stack"] == own["stack"][-1]))
@@ -98,8 +105,8 @@ def first_left_out(meetings: Matching, rank: int, blocks: list[Block]) -> Block:
     return min(
         blocks,
         key=lambda block: (
-            block.meeting.channel.group != expected,
-            not block.meeting.is_exact,
+            block.match.channel.group != expected,
+            not block.match.is_exact,
             block.since_ns,
         ),
     )
@@ -107,42 +114,50 @@ def first_left_out(meetings: Matching, rank: int, blocks: list[Block]) -> Block:
 
 def left_out(graph: WaitGraph, block: Block) -> str:
     """The call that the absent ranks should have made."""
-    meetings, call = graph.meetings, block.calls[0]
-    signature = meetings.signature(call)
-    if not block.meeting.is_p2p:
-        return operation(meetings, call)
+    matching = graph.matching
+    call = block.calls[0]
+    signature = matching.signature(call)
+    if not block.match.is_p2p:
+        return operation(matching, call)
     reply = signature._replace(op="send" if signature.op == "recv" else "recv", peer=call.rank)
-    return operation_label(reply, call.seq if block.meeting.is_exact else 0) + on_group(meetings, call.group)
+    return operation_label(reply, call.seq if block.match.is_exact else 0) + on_group(matching, call.group)
 
 
 def _finding(graph: WaitGraph, block: Block, culprits: list[int], proven: bool) -> Finding:
     ranks = [graph.recording.ranks[rank] for rank in sorted(culprits)]
-    is_final = proven or graph.conditions.is_timeless
+    is_final = proven or not graph.evidence.shows_ages
     ago = duration(block.age_ns)
-    who, there, doing = rank_list(culprits), at(graph.meetings, block.calls), _doing(ranks)
-    if len(block.meeting.calls) < len(culprits) and not block.meeting.is_p2p:
+    who = rank_list(culprits)
+    there = at(graph.matching, block.calls)
+    doing = _doing(ranks)
+    if len(block.match.calls) < len(culprits) and not block.match.is_p2p:
         rest = f"{who} never did" if is_final else f"{who} have not for {ago}"
-        summary = (
-            f"only {rank_list(block.meeting.calls)} called {left_out(graph, block)}{there}; {rest}{doing}"
-        )
+        summary = f"only {rank_list(block.match.calls)} called {left_out(graph, block)}{there}; {rest}{doing}"
     else:
         verb = f"{who} never called" if is_final else f"{ranks_do(culprits, 'has', 'have')} not called"
         summary = (
             f"{verb} {left_out(graph, block)}{'' if is_final else f' for {ago}'}{doing}; "
             f"{wait_verb(block.calls)} for {'it' if len(culprits) == 1 else 'them'}{there}"
         )
-    finding = missing_from(graph, block, culprits, summary)
-    finding.proven = proven
     busy = [rank for rank in ranks if rank.state not in (RankState.IDLE, RankState.EXITED)]
-    finding.locations += locations(by_place((rank.rank, rank.stack) for rank in busy))
-    finding.details[:0] = whereabouts(busy) or _last_seen(graph.meetings, culprits)
-    if busy and all(is_loading(rank.stack) for rank in busy):
-        finding.advice = _LOADING
+    is_all_loading = busy and all(is_loading(rank.stack) for rank in busy)
+    advice = _LOADING if is_all_loading else advice_for(graph.matching, block.calls[0])
     if not is_final:
-        finding.advice = (
-            f"If it is only slow (saving, loading, compiling), this clears by itself. {finding.advice}"
-        )
-    return finding
+        advice = f"If it is only slow (saving, loading, compiling), this clears by itself. {advice}"
+    return missing_from(
+        graph,
+        block,
+        culprits,
+        summary,
+        advice=advice,
+        proven=proven,
+        busy=busy,
+        details=current_places(busy) or _last_seen(graph.matching, culprits),
+    )
+
+
+def advice_for(matching: Matching, call: Call) -> str:
+    return purpose_of(matching, call).advice or _ADVICE_BY_OP.get(matching.signature(call).op, _ADVICE)
 
 
 def _doing(ranks: list[Rank]) -> str:
@@ -159,27 +174,46 @@ def _doing(ranks: list[Rank]) -> str:
     return f" and {('was' if len(ranks) == 1 else 'were') if is_past else is_} at {place(places[0][0])}"
 
 
-def _last_seen(meetings: Matching, culprits: list[int]) -> list[str]:
-    rows = [meetings.rank_starts[rank + 1] - 1 for rank in culprits if len(meetings.of_rank(rank))]
+def _last_seen(matching: Matching, culprits: list[int]) -> list[str]:
+    rows = [matching.rank_starts[rank + 1] - 1 for rank in culprits if len(matching.of_rank(rank))]
     alike: dict[tuple[int, ...], list[Call]] = defaultdict(list)
-    for call in meetings.calls(np.array(rows, np.int64)):
+    for call in matching.calls(np.array(rows, np.int64)):
         alike[call.group, call.seq, call.signature].append(call)
     return [
         f"The last operation of {rank_list(call.rank for call in calls)} was "
-        f"{operation(meetings, calls[0])}{at(meetings, calls)}."
+        f"{operation(matching, calls[0])}{at(matching, calls)}."
         for calls in list(alike.values())[:3]
     ]
 
 
-def missing_from(graph: WaitGraph, block: Block, culprits: list[int], summary: str) -> Finding:
-    finding = finding_about(graph.meetings, block.meeting, block.calls, "missing", culprits, summary)
-    finding.since_ns = block.since_ns
-    finding.waiting = sorted({*graph.waiting_for([*culprits, *block.ranks]), *block.ranks} - set(culprits))
-    finding.details = callers(graph.meetings, block.calls) + other_waits(graph, finding, [block])
+def missing_from(
+    graph: WaitGraph,
+    block: Block,
+    culprits: list[int],
+    summary: str,
+    *,
+    advice: str,
+    details: Sequence[str],
+    proven: bool = False,
+    busy: Sequence[Rank] = (),
+) -> Finding:
+    """A ``missing`` finding about ``block``. ``busy`` are the culprits whose current lines it should list."""
+    matching = graph.matching
+    waiting = {*graph.waiting_for([*culprits, *block.ranks]), *block.ranks} - set(culprits)
+    lines = [*details, *callers(matching, block.calls), *other_waits(graph, culprits, waiting, [block])]
     if block.is_guess and culprits:
-        finding.details.append(
-            f"Nothing says which of {rank_list(culprits)} should take part: it may be just one."
-        )
-    purpose = purpose_of(graph.meetings, block.calls[0])
-    finding.advice = purpose.advice or _ADVICE_BY_OP.get(finding.op or "", _ADVICE)
-    return finding
+        lines.append(f"Nothing says which of {rank_list(culprits)} should take part: it may be just one.")
+    return finding_about(
+        matching,
+        block.match,
+        block.calls,
+        kind="missing",
+        proven=proven,
+        culprits=culprits,
+        waiting=waiting,
+        summary=summary,
+        details=lines + earlier_divergence(graph, block.calls[0]),
+        advice=advice,
+        since_ns=block.since_ns,
+        places=places_of(matching, block.calls) + by_place((rank.rank, rank.stack) for rank in busy),
+    )

@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection
 
 from nbflight.diagnosis.analysis.conditions import SKEW_NS
 from nbflight.diagnosis.analysis.wait_graph import Block, WaitGraph
-from nbflight.diagnosis.findings import Finding
+from nbflight.diagnosis.findings import Finding, Kind
+from nbflight.diagnosis.rule import Candidate, Context
 from nbflight.diagnosis.rules.missing import first_left_out
 from nbflight.diagnosis.rules.phrases import (
     at,
     by_place,
-    finding_about,
     locations,
     operation,
     other_waits,
+    places_of,
     stack_line,
     wait_verb,
 )
@@ -26,6 +26,13 @@ from nbflight.recording.user_code import user_frame
 from nbflight.text.phrases import duration, rank_list, ranks_do, sentence, shorten
 
 _MAX_LOCALS = 12
+_UNEXPLAINED_NS = 1_000_000_000  # How long a failure may wait for its cause to show.
+_KINDS: dict[RankState, Kind] = {
+    RankState.DEAD: "dead",
+    RankState.RAISED: "raised",
+    RankState.STOPPED: "stopped",
+    RankState.GIL: "gil",
+}
 _ADVICE = {
     RankState.DEAD: "Read that rank's own output. SIGKILL is usually the out-of-memory killer (see dmesg), "
     "and SIGSEGV or SIGABRT a crash in native code.",
@@ -36,22 +43,44 @@ _ADVICE = {
 }
 
 
-def find_own_states(graph: WaitGraph, excused: Collection[int]) -> list[Finding]:
-    conditions, ranks = graph.conditions, graph.recording.ranks
+def find_own_states(context: Context) -> list[Candidate]:
+    graph = context.graph
+    excused = context.explained
+    conditions = graph.conditions
+    ranks = graph.recording.ranks
     causes = [ranks[rank] for rank in conditions.dead]
     causes += [ranks[rank] for rank in conditions.raised if ranks[rank].ended or _is_awaited(graph, rank)]
     causes += [ranks[rank] for rank in conditions.frozen if _holds_others_up(graph, ranks[rank])]
-    return report_states(graph, [rank for rank in causes if rank.rank not in excused])
+    return _candidates(graph, [rank for rank in causes if rank.rank not in excused])
+
+
+def find_unexplained_failure(context: Context) -> list[Candidate]:
+    """Reports the first rank that failed, if every failure looks like a consequence and nothing is found."""
+    conditions = context.graph.conditions
+    ranks = context.graph.recording.ranks
+    if context.earlier or conditions.unseen:
+        return []
+    failed = [ranks[rank] for rank in conditions.in_state[RankState.DEAD]]
+    failed += [
+        ranks[rank]
+        for rank in conditions.victims
+        if ranks[rank].ended and conditions.raised_own_error(ranks[rank])
+    ]
+    if not failed:
+        return []
+    first = min(failed, key=lambda rank: (rank.since_ns, rank.rank))
+    is_due = len(conditions.gone) == len(ranks) or conditions.now - first.since_ns >= _UNEXPLAINED_NS
+    return _candidates(context.graph, [first]) if is_due else []
 
 
 def _is_awaited(graph: WaitGraph, rank: int) -> bool:
-    """When all ranks hit the same mistake, one that gets there later may pass through an operation first."""
+    """True if others really wait for ``rank``, and are not just on their way to the same exception."""
     return any(
-        block.is_ripe
+        block.is_suspect
         or (
-            block.binding
-            and graph.conditions.has_finished(rank, block.binding[0])
-            and (block.age_ns >= SKEW_NS or block.binding[0].state == OpState.FAILED)
+            block.blocking_calls
+            and graph.conditions.has_finished(rank, block.blocking_calls[0])
+            and (block.age_ns >= SKEW_NS or block.blocking_calls[0].state == OpState.FAILED)
         )
         for block in graph.needing.get(rank, ())
     )
@@ -59,61 +88,73 @@ def _is_awaited(graph: WaitGraph, rank: int) -> bool:
 
 def _holds_others_up(graph: WaitGraph, rank: Rank) -> bool:
     # Some calls keep the GIL while they wait for the GPU, and so for a peer.
-    waits = (block for block in graph.blocks if block.absent and rank.rank in block.meeting.calls)
+    waits = (block for block in graph.blocks if block.absent and rank.rank in block.match.calls)
     if (
         rank.state == RankState.GIL
         and rank.rank in graph.blocked
         and any(rank.rank in block.ranks for block in waits)
     ):
         return False
-    return any(block.is_ripe for block in graph.needing.get(rank.rank, ()))
+    return any(block.is_suspect for block in graph.needing.get(rank.rank, ()))
 
 
-def report_states(graph: WaitGraph, causes: list[Rank]) -> list[Finding]:
+def _candidates(graph: WaitGraph, causes: list[Rank]) -> list[Candidate]:
     """Ranks that are in the same state for the same reason share a finding."""
     alike = defaultdict(list)
     for rank in sorted(causes, key=lambda rank: rank.rank):
         frame = None if rank.state in (RankState.DEAD, RankState.STOPPED) else user_frame(rank.stack)
-        alike[rank.state, rank.detail.partition(":")[0], frame].append(rank)
-    return [_finding(graph, ranks) for ranks in alike.values()]
+        reason = rank.error_type if rank.state == RankState.RAISED else rank.detail
+        alike[rank.state, reason, frame].append(rank)
+    findings = [_finding(graph, ranks) for ranks in alike.values()]
+    return [Candidate(finding, explains=finding.culprits) for finding in findings]
 
 
 def _finding(graph: WaitGraph, ranks: list[Rank]) -> Finding:
-    culprits, first = [rank.rank for rank in ranks], ranks[0]
-    kind, summary = first.state.value, _what_happened(graph, ranks)
+    matching = graph.matching
+    first = ranks[0]
+    culprits = [rank.rank for rank in ranks]
+    waiting = graph.waiting_for(culprits)
+    summary = _what_happened(graph, ranks)
     block = _first_block(graph, culprits)
-    if block:
-        calls = [call for call in block.calls if call.rank not in culprits]
-        where = operation(graph.meetings, calls[0]) + at(graph.meetings, calls)
+    calls = [call for call in block.calls if call.rank not in culprits] if block else []
+    if calls:
+        where = operation(matching, calls[0]) + at(matching, calls)
         summary += f"; {wait_verb(calls)} for {'it' if len(ranks) == 1 else 'them'} in {where}"
-        finding = finding_about(graph.meetings, block.meeting, calls, kind, culprits, summary)
-    else:
-        finding = Finding(kind, False, culprits, [], None, None, None, sentence(summary))
-    finding.proven = first.state in (RankState.DEAD, RankState.RAISED)
-    finding.since_ns = min(rank.since_ns for rank in ranks)
-    finding.waiting = graph.waiting_for(culprits)
-    finding.locations[:0] = locations(by_place((rank.rank, rank.stack) for rank in ranks))
-    finding.details = _details(first) + other_waits(graph, finding, [block] if block else [])
-    finding.advice = _ADVICE[first.state].format(pid=first.pid or "PID", host=first.host or "its host")
-    return finding
+    return Finding(
+        kind=_KINDS[first.state],
+        proven=first.state in (RankState.DEAD, RankState.RAISED),
+        culprits=culprits,
+        waiting=waiting,
+        group=block.match.group.name if block else None,
+        op=matching.signature(calls[0]).op if calls else None,
+        seq=(block.match.seq or None) if block else None,
+        summary=sentence(summary),
+        locations=locations(by_place((rank.rank, rank.stack) for rank in ranks) + places_of(matching, calls)),
+        details=_details(first) + other_waits(graph, culprits, waiting, [block] if block else []),
+        advice=_ADVICE[first.state].format(pid=first.pid or "PID", host=first.host or "its host"),
+        evidence=[(call.rank, call.id) for call in calls],
+        since_ns=min(rank.since_ns for rank in ranks),
+    )
 
 
 def _first_block(graph: WaitGraph, culprits: list[int]) -> Block | None:
     own = set(culprits)
     blocks = [block for block in graph.needing.get(culprits[0], ()) if not own.issuperset(block.ranks)]
-    return first_left_out(graph.meetings, culprits[0], blocks) if blocks else None
+    return first_left_out(graph.matching, culprits[0], blocks) if blocks else None
 
 
 def _what_happened(graph: WaitGraph, ranks: list[Rank]) -> str:
-    first, culprits = ranks[0], [rank.rank for rank in ranks]
-    frame, detail = user_frame(first.stack), shorten(first.detail.strip(), 200)
+    first = ranks[0]
+    culprits = [rank.rank for rank in ranks]
+    frame = user_frame(first.stack)
+    detail = shorten(first.detail.strip(), 200)
     there = f" at {place(frame)}" if frame else ""
     if first.state == RankState.DEAD:
         return f"{rank_list(culprits)} died{f' ({detail})' if detail else ''}"
     if first.state == RankState.RAISED:
-        name, _, message = detail.partition(": ")
+        message = detail.removeprefix(first.error_type).removeprefix(": ")
         why = f" ({message})" if message else ""
-        return f"{rank_list(culprits)} raised {name or 'an exception'}{there}{why}"
+        return f"{rank_list(culprits)} raised {first.error_type or 'an exception'}{there}{why}"
     lasted = f" for {duration(graph.conditions.now - first.since_ns)}" * (
         not first.ended and first.since_ns > 0
     )
@@ -122,7 +163,8 @@ def _what_happened(graph: WaitGraph, ranks: list[Rank]) -> str:
 
 
 def _details(rank: Rank) -> list[str]:
-    frame, lines = user_frame(rank.stack), []
+    frame = user_frame(rank.stack)
+    lines = []
     if frame:
         verb = {RankState.RAISED: "raised", RankState.GIL: "is"}.get(rank.state, "was last seen")
         lines.append(sentence(f"rank {rank.rank} {verb} at {place_with_source(frame)}"))

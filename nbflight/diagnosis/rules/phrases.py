@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from nbflight.diagnosis.analysis.matching import Call, MatchedOperation, Matching
 from nbflight.diagnosis.analysis.purpose import Purpose, purpose
 from nbflight.diagnosis.analysis.wait_graph import Block, WaitGraph
-from nbflight.diagnosis.findings import Finding, Location
+from nbflight.diagnosis.findings import Finding, Kind, Location
 from nbflight.protocol.states import OpState
 from nbflight.recording.labels import group_label, operation_label, place, place_with_source
 from nbflight.recording.model import NONE, SETUP, Frame, Rank, Stack
@@ -19,22 +19,23 @@ MAX_LINES = 6
 _INNER_FRAMES = 3
 
 
-def purpose_of(meetings: Matching, call: Call) -> Purpose:
-    return purpose(meetings.signature(call).op, meetings.stack(call))
+def purpose_of(matching: Matching, call: Call) -> Purpose:
+    return purpose(matching.signature(call).op, matching.stack(call))
 
 
-def operation(meetings: Matching, call: Call) -> str:
+def operation(matching: Matching, call: Call) -> str:
     """``all_reduce #6 (gradient all_reduce in backward) on dp [0, 2]``."""
-    signature, phrase = meetings.signature(call), purpose_of(meetings, call).phrase
+    signature = matching.signature(call)
+    phrase = purpose_of(matching, call).phrase
     label = signature.op if signature.op == "init_process_group" else operation_label(signature, call.seq)
-    return label + (f" ({phrase})" if phrase else "") + on_group(meetings, call.group)
+    return label + (f" ({phrase})" if phrase else "") + on_group(matching, call.group)
 
 
-def on_group(meetings: Matching, index: int) -> str:
-    group = meetings.recording.groups[index]
+def on_group(matching: Matching, index: int) -> str:
+    group = matching.recording.groups[index]
     if group.backend == SETUP or group.description == "default_pg":
         return ""
-    return f" on {group_label(group._replace(ranks=meetings.members(index)))}"
+    return f" on {group_label(group._replace(ranks=matching.members(index)))}"
 
 
 def by_place(stacks: Iterable[tuple[int, Stack]]) -> list[tuple[Frame, list[int]]]:
@@ -49,24 +50,24 @@ def by_place(stacks: Iterable[tuple[int, Stack]]) -> list[tuple[Frame, list[int]
     return sorted(ranks.items(), key=lambda item: -len(item[1]))
 
 
-def places_of(meetings: Matching, calls: Iterable[Call]) -> list[tuple[Frame, list[int]]]:
-    return by_place((call.rank, meetings.stack(call)) for call in calls)
+def places_of(matching: Matching, calls: Iterable[Call]) -> list[tuple[Frame, list[int]]]:
+    return by_place((call.rank, matching.stack(call)) for call in calls)
 
 
-def at(meetings: Matching, calls: Iterable[Call]) -> str:
+def at(matching: Matching, calls: Iterable[Call]) -> str:
     """`` at train.py:41``, or nothing when no stack says."""
-    names = list(dict.fromkeys(place(frame) for frame, _ in places_of(meetings, calls)))
+    names = list(dict.fromkeys(place(frame) for frame, _ in places_of(matching, calls)))
     return f" at {' and '.join(names[:2])}{' and elsewhere' * (len(names) > 2)}" if names else ""
 
 
-def callers(meetings: Matching, calls: Iterable[Call]) -> list[str]:
-    """A collective is often in a small function, and the mistake in the line that called that."""
+def callers(matching: Matching, calls: Iterable[Call]) -> list[str]:
+    """Sentences that name the caller of the function that holds each call. The mistake is often there."""
     by_stack: dict[int, list[Call]] = defaultdict(list)
     by_path: dict[Stack, list[int]] = defaultdict(list)
     for call in calls:
         by_stack[call.stack].append(call)
     for alike in by_stack.values():
-        own = tuple(filter(is_user_frame, meetings.stack(alike[0])))[:2]
+        own = tuple(filter(is_user_frame, matching.stack(alike[0])))[:2]
         if len(own) == 2:
             by_path[own] += [call.rank for call in alike]
     return [
@@ -81,7 +82,7 @@ def locations(places: Iterable[tuple[Frame, list[int]]]) -> list[Location]:
 
 def for_whom(block: Block, ranks: Sequence[int]) -> str:
     """`` for rank 2``, unless the operation's own name says it."""
-    return f" for {rank_list(ranks)}" if ranks and block.meeting.channel.sender == NONE else ""
+    return f" for {rank_list(ranks)}" if ranks and block.match.channel.sender == NONE else ""
 
 
 def wait_verb(calls: Sequence[Call]) -> str:
@@ -92,7 +93,7 @@ def wait_verb(calls: Sequence[Call]) -> str:
     return ranks_do(ranks, "waits", "wait")
 
 
-def whereabouts(ranks: Sequence[Rank]) -> list[str]:
+def current_places(ranks: Sequence[Rank]) -> list[str]:
     """Where the ranks are now, with the user's frames that led there."""
     lines = []
     for frame, together in by_place((rank.rank, rank.stack) for rank in ranks)[:MAX_LINES]:
@@ -116,42 +117,53 @@ def stack_line(stack: Stack, title: str = "Stack") -> list[str]:
     return [f"{title}: {' < '.join(shown)}"] if len(shown) > 1 else []
 
 
-def other_waits(graph: WaitGraph, finding: Finding, told: Sequence[Block]) -> list[str]:
-    """A sentence for each further block in which the finding's waiting ranks are held up."""
-    named = [*finding.culprits, *(rank for block in told for rank in block.ranks)]
-    untold = set(finding.waiting).difference(named)
+def other_waits(
+    graph: WaitGraph, culprits: Iterable[int], waiting: Iterable[int], described: Sequence[Block]
+) -> list[str]:
+    """A sentence for each block that holds up ``waiting`` ranks, other than those already ``described``."""
+    named = [*sorted(culprits), *(rank for block in described for rank in block.ranks)]
+    remaining = set(waiting).difference(named)
     lines: list[str] = []
     for block in graph.blocks_behind(named):
-        calls = [call for call in block.calls if call.rank in untold]
+        calls = [call for call in block.calls if call.rank in remaining]
         if calls and len(lines) < MAX_LINES:
-            untold.difference_update(block.ranks)
+            remaining.difference_update(block.ranks)
             whom = for_whom(block, block.needs or block.unseen)
-            where = f"{operation(graph.meetings, calls[0])}{at(graph.meetings, calls)}"
+            where = f"{operation(graph.matching, calls[0])}{at(graph.matching, calls)}"
             lines.append(sentence(f"{wait_verb(calls)}{whom} in {where}"))
     return lines + (
-        [sentence(f"{ranks_do(untold, 'waits', 'wait')} further down the chain")] if untold else []
+        [sentence(f"{ranks_do(remaining, 'waits', 'wait')} further down the chain")] if remaining else []
     )
 
 
 def finding_about(
-    meetings: Matching,
-    meeting: MatchedOperation,
+    matching: Matching,
+    match: MatchedOperation,
     calls: Sequence[Call],
-    kind: str,
+    *,
+    kind: Kind,
     culprits: Iterable[int],
+    waiting: Iterable[int],
     summary: str,
+    advice: str,
+    details: Iterable[str] = (),
+    proven: bool = False,
+    since_ns: int | None = None,
+    places: Iterable[tuple[Frame, list[int]]] | None = None,
 ) -> Finding:
-    """A suspicion about one meeting, for a rule to fill in further."""
+    """A finding about one operation. ``since_ns`` and ``places`` default to those of ``calls``."""
     return Finding(
         kind=kind,
-        proven=False,
+        proven=proven,
         culprits=sorted(culprits),
-        waiting=[],
-        group=meeting.group.name,
-        op=meetings.signature(calls[0]).op,
-        seq=meeting.seq or None,
+        waiting=sorted(waiting),
+        group=match.group.name,
+        op=matching.signature(calls[0]).op,
+        seq=match.seq or None,
         summary=sentence(summary),
-        locations=locations(places_of(meetings, calls)),
+        locations=locations(places_of(matching, calls) if places is None else places),
+        details=list(details),
+        advice=advice,
         evidence=[(call.rank, call.id) for call in calls],
-        since_ns=min(call.issued_ns for call in calls),
+        since_ns=min(call.issued_ns for call in calls) if since_ns is None else since_ns,
     )

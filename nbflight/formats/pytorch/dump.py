@@ -20,7 +20,7 @@ _NAME = re.compile(r"(?:([^:]*):)?\s*(\S*)(?:\s+\d+(?:->|<-)(\d{1,9})\b)?")
 
 
 class Kind(NamedTuple):
-    """What the entries of one call site share."""
+    """The fields that all entries from one call site have in common."""
 
     pg_id: int
     group: tuple[str, str] | None  # Name and description, since format 2.1.
@@ -100,7 +100,7 @@ class Dump:
             self._keep(np.unique(ids, return_index=True)[1])
         self.is_empty = not len(ids)
         # Its ring has not wrapped, and it was not asked for active entries only.
-        self.is_whole = self.is_empty or bool(
+        self.has_first_entry = self.is_empty or bool(
             self.columns["id"][-1] == len(self.columns["id"]) - 1 and ids.min() == 0
         )
         self.columns["batch"] = np.broadcast_to(np.int64(NONE), len(self.columns["id"]))
@@ -113,7 +113,7 @@ class Dump:
 
     @property
     def hides_p2p(self) -> bool:
-        """Gloo's own recorder counts sends and receives in ``op_id``, and gives them no entries."""
+        """True if gaps in ``op_id`` show sends or receives, for which Gloo's recorder writes no entries."""
         skips_ids = np.any(self.columns["op_id"][-1:] > self.columns["seq"][-1:])
         return self.traits.on_host and not self.is_from_hook and bool(skips_ids)
 
@@ -121,13 +121,13 @@ class Dump:
         self.columns = {name: column[rows] for name, column in self.columns.items()}
 
     def by_kind(self, values: list[Any]) -> Table:
-        """A column, from a value for each kind."""
+        """Expands a list with one value for each kind into a column with one for each entry."""
         column: Table = np.array(values, None if values else bool)[self.columns["kind"]]
         return column
 
     @cached_property
     def world_size(self) -> int | None:
-        """Where the dump states it. Gloo lists one nameless group, which may be a subgroup."""
+        """The world size, if the dump states it. Gloo's one nameless group may be only a subgroup."""
         is_only_world = all(kind.group and kind.group[0] == "0" for kind in self.kinds)
         name = "" if "" in self.config and is_only_world and self.kinds else "0"
         _, ranks = self.config.get(name, ("", ()))
@@ -168,20 +168,22 @@ class Dump:
             states[rows] = np.where(self.columns["started_ns"][rows] > 0, STARTED, SCHEDULED)
 
     def _fold_batches(self) -> None:
-        """A batch's members never change state: the entry after them does. Make them the operations."""
+        """Gives a batch's members the state of its closing entry, the only one that PyTorch updates."""
         closes = self.by_kind([kind.closes_batch for kind in self.kinds])
         is_p2p = self.by_kind([kind.is_p2p for kind in self.kinds])
         if not (closes.any() or is_p2p.any()):
             return
         columns = self.columns = {name: column.copy() for name, column in self.columns.items()}
-        pg_ids, keep = self.by_kind([kind.pg_id for kind in self.kinds]), np.ones(len(closes), bool)
+        pg_ids = self.by_kind([kind.pg_id for kind in self.kinds])
+        keep = np.ones(len(closes), bool)
         alike = (pg_ids[1:] == pg_ids[:-1]) & (columns["seq"][1:] == columns["seq"][:-1])
         same_batch = alike & (columns["p2p_seq"][1:] == columns["p2p_seq"][:-1])
         is_member = same_batch & ~closes[:-1] & np.isin(columns["state"][:-1], (SCHEDULED, RETIRED))
         ends = np.flatnonzero(~np.append(is_member, False))
         starts = np.append(0, ends[:-1] + 1)
         start_of, end_of = (np.repeat(bounds, ends - starts + 1) for bounds in (starts, ends))
-        is_closed, is_inside = closes[end_of], np.arange(len(closes)) < end_of
+        is_closed = closes[end_of]
+        is_inside = np.arange(len(closes)) < end_of
         members = is_closed & is_inside & is_p2p
         for name in ("state", "started_ns", "ended_ns", "gpu_ns"):
             columns[name][members] = columns[name][end_of[members]]

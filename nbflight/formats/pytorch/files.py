@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import closing
 from dataclasses import dataclass, field
 from functools import cached_property
 from posixpath import basename, dirname
@@ -14,11 +13,10 @@ from nbflight.errors import FlightError
 from nbflight.formats import limits
 from nbflight.formats.pytorch.dump import Dump
 from nbflight.formats.pytorch.workers import Answer, Workers
-from nbflight.formats.sources import READ_ERRORS, InputFile
+from nbflight.formats.reading import OpenFile
+from nbflight.formats.sources import READ_ERRORS
 
-_HEAD_BYTES = 4096
 _SPARSEST = 64  # Where no dump states the world's size: ranks for each dump that is there.
-_DUMP_START = re.compile(rb"\x80|[\xef\xbb\xbf\xff\xfe\s]*[{\[]|[(}\]]")
 _DUMP_KEY = re.compile(rb"entries|pg_config|pg_status|profiling_name|nccl_comm_state|pg_id|frames")
 _EXTENSION = re.compile(
     r"( \(\d+\)| - Copy| copy( \d+)?)?(\.(json|pkl|pickle|bin|dump|trace))*$", re.IGNORECASE
@@ -62,35 +60,38 @@ class DumpSet:
         return max((max(rank + 1, dump.least_world) for rank, dump in self.usable.items()), default=0)
 
 
+def may_be_dump(file: OpenFile) -> bool:
+    """True if the file looks like a dump, or may be a damaged one: it is empty, or named like a dump."""
+    has_keys = file.syntax in ("json", "pickle") and _DUMP_KEY.search(file.head.replace(b"\0", b""))
+    return bool(
+        has_keys or not file.head or file.source.is_named or _DUMP_NAME.search(_stem(file.source.name))
+    )
+
+
 class Finder:
-    """Is shown every file, and parses those that may be dumps."""
+    """Parses the files that may be dumps, and works out which rank wrote each."""
 
     def __init__(self, workers: Workers) -> None:
         self._workers = workers
         self._files: list[_File] = []
 
-    def offer(self, source: InputFile) -> None:
-        is_likely = source.is_named or bool(_DUMP_NAME.search(_stem(source.name)))
+    def add(self, file: OpenFile) -> None:
         try:
-            answer = self._read(source, is_likely)
+            answer = self._parse(file)
         except READ_ERRORS as error:
-            answer = ("damaged", getattr(error, "strerror", None) or str(error)) if is_likely else None
-        if answer:
-            self._files.append(_File(source.name, source.is_named, answer))
+            answer = "damaged", getattr(error, "strerror", None) or str(error)
+        self._files.append(_File(file.source.name, file.source.is_named, answer))
 
-    def _read(self, source: InputFile, is_likely: bool) -> Future[Answer] | Answer | None:
-        with closing(source.open()) as stream:
-            head = stream.read(_HEAD_BYTES)
-            plain = head.replace(b"\0", b"")
-            has_keys = bool(_DUMP_START.match(plain) and _DUMP_KEY.search(plain))
-            if not (is_likely or has_keys or not head):
-                return None
-            if not plain:
-                return "damaged", "the file is empty"
-            if source.size <= limits.MAX_DOCUMENT_BYTES:
-                data = head + stream.read(source.size or limits.MAX_DOCUMENT_BYTES)
-                if len(data) <= limits.MAX_DOCUMENT_BYTES:
-                    return self._workers.parse(data)
+    def _parse(self, file: OpenFile) -> Future[Answer] | Answer:
+        if file.syntax == "empty":
+            file.read(0)  # Raises the error, if it only seems empty because it cannot be read.
+            return "damaged", "the file is empty"
+        if file.syntax not in ("json", "pickle"):
+            return "damaged", f"it is neither JSON nor a pickle, and begins {repr(file.head[:24])[1:]}"
+        if file.source.size <= limits.MAX_DOCUMENT_BYTES:
+            data = file.head + file.read(file.source.size or limits.MAX_DOCUMENT_BYTES)
+            if len(data) <= limits.MAX_DOCUMENT_BYTES:
+                return self._workers.parse(data)
         return "refused", f"is over the limit of {limits.MAX_DOCUMENT_BYTES // limits.MIB} MiB for one dump"
 
     def _good(self) -> list[_File]:
@@ -138,7 +139,7 @@ def _stem(name: str) -> str:
 
 
 def _numbering(files: list[_File]) -> Callable[[_File], int | None]:
-    """No dump holds its own rank. Names may hold a host's number or a time as well, in any order."""
+    """Chooses how to read a rank from a file's name, which may also hold a host's number or a time."""
     readings: list[Callable[[_File], int | None]] = [
         lambda file: _number(r"(\d+)\D*$", file.stem),
         lambda file: _number(r"rank\D?(\d+)", file.stem),
@@ -154,10 +155,10 @@ def _numbering(files: list[_File]) -> Callable[[_File], int | None]:
             f"{name} is a dump, but its name does not end in a rank below {limits.MAX_RANKS:,}: "
             "name it like nccl_trace_rank_3"
         )
-    return max(possible, key=lambda read: _merit(files, read))
+    return max(possible, key=lambda read: _score(files, read))
 
 
-def _merit(files: list[_File], read: Callable[[_File], int | None]) -> tuple[bool, bool, int]:
+def _score(files: list[_File], read: Callable[[_File], int | None]) -> tuple[bool, bool, int]:
     """The right reading gives no rank two runs, stays within the world, and tells most files apart."""
     firsts: dict[int, Dump] = {}
     clashes = 0

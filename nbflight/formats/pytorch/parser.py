@@ -255,8 +255,6 @@ def _answer(data: bytes) -> tuple[str, Any]:
     except MemoryError:
         return "refused", TOO_MUCH
     except Exception as error:  # Unpickling bad bytes can raise nearly anything.
-        if not (is_json or data.startswith(pickle.PROTO)):
-            return "damaged", f"it is neither JSON nor a pickle, and begins {repr(data[:24])[1:]}"
         return "damaged", str(error)[:100] or type(error).__name__
     return ("dump", dump) if dump else ("other", "")
 

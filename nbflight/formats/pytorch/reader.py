@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from functools import partial
 from pathlib import PurePosixPath
-from typing import Any
 
 import numpy as np
 
@@ -11,9 +11,11 @@ from nbflight.errors import FlightError
 from nbflight.formats import limits
 from nbflight.formats.pytorch import ends, parser
 from nbflight.formats.pytorch.dump import Dump, Kind, split_name
-from nbflight.formats.pytorch.files import DumpSet, two_jobs
+from nbflight.formats.pytorch.files import DumpSet, Finder, may_be_dump, two_jobs
 from nbflight.formats.pytorch.groups import Groups, implied_world_size
 from nbflight.formats.pytorch.names import DTYPES, OPERATIONS, OTHER_OPERATIONS
+from nbflight.formats.pytorch.workers import Workers
+from nbflight.formats.reading import OpenFile, Result
 from nbflight.protocol.states import OpFlag, OpState
 from nbflight.recording.matching import P2P, places_in_runs
 from nbflight.recording.model import NONE, OPERATION, PROGRESS, Frame, Job, Rank, Recording, Signature, Table
@@ -21,10 +23,37 @@ from nbflight.text.phrases import duration, rank_list, sentence
 
 _APART_NS = 5 * 10**9
 _MAX_NOTES = 8
+_NO_DUMP = "left no dump"
+_EMPTY_DUMP = "left an empty dump"
+_DAMAGED_DUMP = "left a damaged dump"
 _RECORDER_OFF = (
     "Every dump is empty: the recorder was off. Run again with TORCH_FR_BUFFER_SIZE=2000 "
     "(TORCH_NCCL_TRACE_BUFFER_SIZE=2000 before torch 2.8)."
 )
+
+
+class DumpReader:
+    def __init__(self) -> None:
+        self._workers = Workers()
+        self._finder = Finder(self._workers)
+
+    def accepts(self, file: OpenFile) -> bool:
+        return may_be_dump(file)
+
+    def add(self, file: OpenFile) -> None:
+        self._finder.add(file)
+
+    def finish(self) -> Result:
+        found = self._finder.dumps()
+        return Result(
+            build=partial(assemble, found) if found.usable else None,
+            problems=list(found.damaged.values()),
+            lacks_ranks=len(found.usable) < found.least_world,
+            note_if_unused="PyTorch's own dumps lie beside this recording. Name those files to analyse them.",
+        )
+
+    def close(self) -> None:
+        self._workers.close()
 
 
 def assemble(found: DumpSet) -> Recording:
@@ -37,7 +66,7 @@ def assemble(found: DumpSet) -> Recording:
     ranks = [_rank(rank, found) for rank in range(world_size)]
     name = PurePosixPath(next(iter(dumps.values())).name).parent.name
     recording = Recording(
-        Job(name=name, source="pytorch", notes=_notes(found, ranks)),
+        Job(name=name, source="pytorch", notes=_notes(found, world_size)),
         ranks,
         joined.groups.table,
         list(joined.signatures),
@@ -77,13 +106,17 @@ def _world_size(found: DumpSet) -> int:
 def _rank(rank: int, found: DumpSet) -> Rank:
     dump = found.usable.get(rank)
     if dump is None:
-        return Rank(rank, False, detail="left a damaged dump" if rank in found.damaged else "left no dump")
-    if dump.is_empty and not dump.status:
-        return Rank(rank, False, detail="left an empty dump")
+        return Rank(rank, False, detail=_DAMAGED_DUMP if rank in found.damaged else _NO_DUMP)
+    if _records_nothing(dump):
+        return Rank(rank, False, detail=_EMPTY_DUMP)
     return Rank(rank, library=f"{dump.backend.upper()} {dump.library}".strip())
 
 
-def _notes(found: DumpSet, ranks: list[Rank]) -> list[str]:
+def _records_nothing(dump: Dump) -> bool:
+    return dump.is_empty and not dump.status
+
+
+def _notes(found: DumpSet, world_size: int) -> list[str]:
     dumps = found.usable
     notes = [
         f"{text}, so rank {rank} is left out." for rank, text in sorted(found.damaged.items())[:_MAX_NOTES]
@@ -94,13 +127,14 @@ def _notes(found: DumpSet, ranks: list[Rank]) -> list[str]:
             _RECORDER_OFF + " Or only active entries were dumped, and there were none." * is_counting,
             *notes,
         ]
-    for detail in (
-        "left no dump",
-        "left an empty dump",
-        *["left a damaged dump"] * (len(found.damaged) > _MAX_NOTES),
-    ):
-        if some := [rank.rank for rank in ranks if rank.detail == detail]:
-            notes.append(sentence(f"{rank_list(some)} {detail}"))
+    unrecorded = {
+        _NO_DUMP: [rank for rank in range(world_size) if rank not in dumps and rank not in found.damaged],
+        _EMPTY_DUMP: [rank for rank, dump in dumps.items() if _records_nothing(dump)],
+        _DAMAGED_DUMP: [
+            rank for rank in found.damaged if rank < world_size and len(found.damaged) > _MAX_NOTES
+        ],
+    }
+    notes += [sentence(f"{rank_list(ranks)} {what}") for what, ranks in unrecorded.items() if ranks]
     if any(dump.hides_p2p for dump in dumps.values()):
         notes.append(
             "This job uses send and recv, which Gloo's dumps leave out: a rank that waits in one looks idle."
@@ -148,7 +182,7 @@ class _Joined:
     def __init__(self, dumps: dict[int, Dump], groups: Groups) -> None:
         self._dumps, self.groups = dumps, groups
         self.signatures: dict[Signature, int] = {}
-        self.stacks: dict[Any, int] = {}
+        self.stacks: dict[tuple[tuple[str, int, str], ...], int] = {}
         self.operations = np.zeros(sum(len(dump.columns["id"]) for dump in dumps.values()), OPERATION)
         self._is_timed = any(map(_shows_starts, dumps.values()))
         self._with_p2p: set[int] = set()
@@ -218,7 +252,7 @@ class _Joined:
             )
 
     def _find_timeouts(self) -> None:
-        """Gloo retires what timed out just like what completed. But nothing completes without all members."""
+        """Marks Gloo's retired collectives as failed if a member never issued them: they timed out."""
         is_collective = np.array([signature.op not in P2P for signature in self.signatures], bool)
         retired = {
             rank: (self._dumps[rank].columns["state"] == parser.RETIRED) & is_collective[rows["signature"]]
@@ -240,7 +274,7 @@ class _Joined:
             rows["state"][retired[rank] & (rows["seq"] > lowest[rows["group"]])] = OpState.FAILED
 
     def progress(self) -> Table:
-        """From pg_status, which is no guide where there is p2p. Entries say better what was issued."""
+        """The counters, from pg_status. Groups with send or recv get none, since theirs mislead."""
         rows = []
         for rank, dump in self._dumps.items():
             entered = {} if dump.traits.dumps_hide_failures else self.groups.of[rank]

@@ -1,4 +1,4 @@
-"""The processes that run pytorch_parser.py."""
+"""The processes that run parser.py."""
 
 from __future__ import annotations
 

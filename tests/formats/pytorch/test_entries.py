@@ -2,7 +2,7 @@
 
 import nbflight
 from tests.diagnosis.scene import verdict
-from tests.formats.dumps import dump, entry, save
+from tests.formats.pytorch.dumps import dump, entry, save
 
 NO_SIZES = {"input_sizes": [], "output_sizes": [], "input_dtypes": [], "output_dtypes": []}
 

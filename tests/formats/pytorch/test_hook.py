@@ -9,7 +9,7 @@ import nbflight
 from nbflight.formats.pytorch import writer
 from nbflight.protocol.states import OpFlag, OpState
 from tests.diagnosis.scene import verdict
-from tests.formats.dumps import BEGINNING_NS, dump, entry, save
+from tests.formats.pytorch.dumps import BEGINNING_NS, dump, entry, save
 
 C10D = "/env/site-packages/torch/distributed/distributed_c10d.py"
 RELEASES = pytest.mark.parametrize("release", ["2.15", "2.16"])

@@ -10,7 +10,7 @@ import nbflight
 from nbflight.cli import main
 from nbflight.formats import nbflight_file
 from tests.diagnosis.scene import verdict
-from tests.formats.dumps import VERSIONS, as_version, save
+from tests.formats.pytorch.dumps import VERSIONS, as_version, save
 from tests.support.dumps import case_named, each_case, expected_of, is_right, needs_dumps
 
 pytestmark = needs_dumps

@@ -20,7 +20,7 @@ import nbflight
 from nbflight.cli import main
 from nbflight.diagnosis.report import describe, desync_report
 from tests.diagnosis.scene import verdict
-from tests.formats.dumps import BEGINNING_NS, VERSIONS, as_version, dump, entry, save, skipped
+from tests.formats.pytorch.dumps import BEGINNING_NS, VERSIONS, as_version, dump, entry, save, skipped
 
 MISSING = [("missing", [2])]
 
