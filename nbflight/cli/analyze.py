@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import argparse
 import json
-from typing import Any
 
 PATH_HELP = "a .nbflight file, PyTorch Flight Recorder dumps, or a folder, zip or tar archive of either"
 _EXIT_STATUS = {"healthy": 0, "fault": 1, "inconclusive": 3}
 
 
-def add_commands(commands: Any) -> None:
+def add_commands(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
     parser = commands.add_parser(
         "analyze",
         help="say which rank and line are at fault in a recording or in PyTorch's dumps",

@@ -6,7 +6,6 @@ import argparse
 import sys
 from importlib import import_module
 from pathlib import Path
-from typing import Any
 
 from nbflight.cli.analyze import PATH_HELP
 from nbflight.errors import FlightError
@@ -19,7 +18,7 @@ _WRITERS = {
 }
 
 
-def add_commands(commands: Any) -> None:
+def add_commands(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
     parser = commands.add_parser(
         "export",
         help="write a recording as HTML, a Perfetto trace, PyTorch dumps or a .nbflight file",

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -19,7 +18,7 @@ except ImportError:
     raise FlightError("to_pandas() needs pandas: pip install pandas") from None
 
 
-def to_dataframe(recording: Recording) -> Any:
+def to_dataframe(recording: Recording) -> pd.DataFrame:
     operations = recording.operations
     measures = measure(recording)
     return pd.DataFrame(
@@ -41,7 +40,7 @@ def to_dataframe(recording: Recording) -> Any:
     )
 
 
-def _group_columns(recording: Recording) -> dict[str, Any]:
+def _group_columns(recording: Recording) -> dict[str, object]:
     groups = recording.groups
     index = recording.operations["group"]
     return {
@@ -53,7 +52,7 @@ def _group_columns(recording: Recording) -> dict[str, Any]:
     }
 
 
-def _call_columns(recording: Recording) -> dict[str, Any]:
+def _call_columns(recording: Recording) -> dict[str, object]:
     calls = recording.signatures
     index = recording.operations["signature"]
     return {
@@ -69,7 +68,7 @@ def _call_columns(recording: Recording) -> dict[str, Any]:
     }
 
 
-def _place_columns(recording: Recording) -> dict[str, Any]:
+def _place_columns(recording: Recording) -> dict[str, object]:
     # The extra None at the end is what an index of NONE picks.
     found = [*map(user_frame, recording.stacks), None]
     frames = [frame or Frame("", 0, "") for frame in found]
@@ -82,14 +81,14 @@ def _place_columns(recording: Recording) -> dict[str, Any]:
     }
 
 
-def _text(values: Sequence[str], index: Table) -> Any:
+def _text(values: Sequence[str], index: Table) -> object:
     """A categorical column, which stores each text once however many operations share it."""
     return pd.Categorical([value or None for value in values])[index].remove_unused_categories()
 
 
-def _optional(values: Table, unknown: int) -> Any:
+def _optional(values: Table, unknown: int) -> pd.arrays.IntegerArray:
     return pd.arrays.IntegerArray(values.astype(np.int64), values == unknown)
 
 
-def _times(nanoseconds: Table) -> Any:
+def _times(nanoseconds: Table) -> object:
     return pd.to_datetime(_optional(nanoseconds, 0), unit="ns", utc=True)

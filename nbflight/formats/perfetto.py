@@ -7,7 +7,6 @@ import math
 import os
 from collections.abc import Iterator
 from itertools import chain
-from typing import Any
 
 from nbflight.diagnosis.verdict import diagnose
 from nbflight.formats.atomic import replacing
@@ -18,7 +17,7 @@ from nbflight.recording.model import NONE, Change, Recording, Signature, Stack
 from nbflight.recording.rewind import time_span
 from nbflight.recording.user_code import user_frame
 
-Event = dict[str, Any]
+Event = dict[str, object]
 # Each rank is a process. Perfetto shows its number beside its name, where it must not read as a rank.
 _JOB = 999_999
 _FIRST_RANK = 1_000_000
@@ -124,5 +123,5 @@ def _place(stack: Stack) -> Event:
     return {"at": place_with_source(frame)} if frame else {}
 
 
-def _known(**values: Any) -> Event:
+def _known(**values: object) -> Event:
     return {name: value for name, value in values.items() if value}

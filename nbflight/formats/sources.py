@@ -113,7 +113,9 @@ class _Metered:
     """A decompressed stream that stops at the limit of expansion, whatever its headers claim."""
 
     def __init__(self, stream: IO[bytes], path: Path) -> None:
-        self._stream, self._name, self._packed = stream, str(path), path.stat().st_size
+        self._stream = stream
+        self._name = str(path)
+        self._packed = path.stat().st_size
 
     def read(self, size: int) -> bytes:
         data = self._stream.read(min(size, limits.allowed_expansion(self._packed) + 1))

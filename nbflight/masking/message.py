@@ -11,7 +11,8 @@ from nbflight.recording.backends import PEER_GONE, TIMED_OUT
 _MIN_VALUE = 4  # Shorter strings, such as RANK's, are in every message by chance.
 _MAX_PROSE_WORD = 16
 _MAX_CHARACTERS = 4000
-_OPENING, _CLOSING = "([{<'\"`", ")]}>'\"`.,:;!?"
+_OPENING = "([{<'\"`"
+_CLOSING = ")]}>'\"`.,:;!?"
 _DIGITS = rf"\d{{1,{MAX_DIGITS}}}"
 _NUMBER = re.compile(rf"{_DIGITS}((x{_DIGITS})+|e\d{{0,3}}|[mun]?s|d|st|nd|rd|th)?|({_DIGITS})?[kmgt]i?b")
 _FRACTION = re.compile(r"(?<=\d\.)\d{1,20}")

@@ -64,7 +64,8 @@ def mask_source(source: str) -> list[str]:
 
 
 def _mask(text: str, starts: re.Pattern[str]) -> list[str]:
-    parts, at = [], 0
+    parts = []
+    at = 0
     while found := starts.search(text, at):
         start, end = found.span()
         parts.append(_LONG_NUMBER.sub(HIDDEN, text[at:start]))
@@ -83,7 +84,8 @@ def _mask(text: str, starts: re.Pattern[str]) -> list[str]:
 
 
 def _literal(text: str, start: int, end: int) -> str:
-    quote, content = text[start], text[start + 1 : end - 1]
+    quote = text[start]
+    content = text[start + 1 : end - 1]
     is_key = text[start - 1 : start] + text[end : end + 1] == "[]" and content.isidentifier()
     is_key = is_key and re.match(r"[\w\])]", text[start - 2 : start - 1]) is not None
     is_common_key = is_key and common_words().issuperset(WORD.findall(content.lower()))
@@ -101,7 +103,8 @@ def _end_of_string(text: str, start: int) -> int:
 def _end_of_f_string(text: str, start: int) -> int:
     """From Python 3.12 on, its fields can hold strings with the same quotes."""
     quote = text[start] * (3 if text.startswith(text[start] * 3, start) else 1)
-    at, depth = start + len(quote), 0
+    at = start + len(quote)
+    depth = 0
     while found := _IN_F_STRING.search(text, at):
         at = found.end()
         if found[0] == "{" and not depth and text.startswith("{", at):

@@ -36,7 +36,8 @@ def measure(recording: Recording) -> Measures:
     # Until every rank is there, the first and the fastest may be among those not seen.
     has_all_ranks = np.bincount(match)[match] == ranks
     size = np.array([_size(call) for call in recording.signatures], float)[operations["signature"]]
-    duration, arrival = _durations(recording), _arrivals(recording)
+    duration = _durations(recording)
+    arrival = _arrivals(recording)
     transfer = np.where(has_all_ranks, _least(duration, match), np.nan)
     late = np.where(has_all_ranks, arrival - _least(arrival, match), np.nan)
     moved = -_least(-size, match) * _bus_factors(recording, ranks)
@@ -66,21 +67,24 @@ def extents(recording: Recording, last_ns: int) -> tuple[Table, Table]:
 
 
 def lanes(ranks: Table, begin: Table, end: Table) -> Table:
-    """For each operation, the first lane of its rank that is free when it begins."""
+    """Assigns each operation the first track of its rank's timeline that is free when it begins."""
     order = np.lexsort((begin, ranks))
-    chosen, current = [], None
+    chosen = []
+    current = None
     busy: list[tuple[int, int]] = []
     free: list[int] = []
     for rank, start, stop in zip(*(column[order].tolist() for column in (ranks, begin, end)), strict=True):
         if rank != current:
-            current, busy, free = rank, [], []
+            current = rank
+            busy = []
+            free = []
         while busy and busy[0][0] <= start:
             heapq.heappush(free, heapq.heappop(busy)[1])
         chosen.append(heapq.heappop(free) if free else len(busy))
         heapq.heappush(busy, (stop, chosen[-1]))
-    lane = np.zeros(len(order), np.int64)
-    lane[order] = chosen
-    return lane
+    track = np.zeros(len(order), np.int64)
+    track[order] = chosen
+    return track
 
 
 def _least(values: Table, match: Table) -> Table:
@@ -109,7 +113,7 @@ def _durations(recording: Recording) -> Table:
 
 
 def _arrivals(recording: Recording) -> Table:
-    """On a GPU the CPU runs ahead, so a rank has arrived when its stream reaches the operation."""
+    """When each rank arrived, in seconds. On a GPU, that is when its stream reached the operation."""
     operations = recording.operations
     timed = (operations["flags"] & OpFlag.TIMED > 0) & (recording.evidence.has_exact_times)
     time_ns = np.where(timed, operations["started_ns"], operations["issued_ns"])
@@ -128,7 +132,8 @@ def _bus_factors(recording: Recording, ranks: Table) -> Table:
 
 
 def _size(call: Signature) -> float:
-    inputs, outputs = (call.input_shapes, call.input_dtypes), (call.output_shapes, call.output_dtypes)
+    inputs = (call.input_shapes, call.input_dtypes)
+    outputs = (call.output_shapes, call.output_dtypes)
     return float(np.maximum(_bytes(*inputs), _bytes(*outputs)))
 
 
@@ -142,6 +147,6 @@ def _bytes(shapes: tuple[Shape, ...], dtypes: tuple[str, ...]) -> float:
 
 
 def _width(dtype: str) -> float:
-    """Every name of a dtype but ``bool`` holds its bits. Those narrower than a byte are packed."""
+    """Bytes per element, from the bits in the dtype's name. Types narrower than a byte count as one."""
     bits = re.search(r"\d{1,3}", "8" if dtype == "bool" else dtype)
     return max(int(bits[0]) / 8, 1) if bits else math.nan

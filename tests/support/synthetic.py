@@ -122,7 +122,9 @@ def _simulate(table, calls, width, random, straggler):
         transfer = int((150_000 + call.elements * 4 / 8) * random.uniform(0.9, 1.2))
         ended = np.maximum(last, 0 if call.subgroup else world_free) + transfer
         column = table[:, index]
-        column["issued_ns"], column["started_ns"], column["ended_ns"] = clock, clock + 20_000, ended
+        column["issued_ns"] = clock
+        column["started_ns"] = clock + 20_000
+        column["ended_ns"] = ended
         world_free = world_free if call.subgroup else ended[0]
         clock = clock if call.overlaps else ended
     table["gpu_ns"] = table["ended_ns"] - table["started_ns"]
@@ -147,15 +149,18 @@ def _break(table, fault, signatures):
     else:
         for column in ("group", "seq", "signature", "stack"):
             hung[column][culprit] = hung[column][culprit, ::-1].copy()
-        hung["state"][:, 1], hung["started_ns"][:, 1] = OpState.SCHEDULED, 0
+        hung["state"][:, 1] = OpState.SCHEDULED
+        hung["started_ns"][:, 1] = 0
     return table.ravel()
 
 
 def _signature(call, width):
-    whole, part = ((call.elements,),), ((call.elements // width,),)
+    whole = ((call.elements,),)
+    part = ((call.elements // width,),)
     inputs = part if call.op.startswith("all_gather") else whole
     outputs = part if call.op.startswith("reduce_scatter") else whole
-    reduce_op, root = "sum" if "reduce" in call.op else "", 0 if call.op == "broadcast" else NONE
+    reduce_op = "sum" if "reduce" in call.op else ""
+    root = 0 if call.op == "broadcast" else NONE
     return Signature(call.op, inputs, outputs, ("float32",), ("float32",), reduce_op, root)
 
 

@@ -36,7 +36,7 @@ _KINDS: dict[RankState, Kind] = {
 _ADVICE = {
     RankState.DEAD: "Read that rank's own output. SIGKILL is usually the out-of-memory killer (see dmesg), "
     "and SIGSEGV or SIGABRT a crash in native code.",
-    RankState.RAISED: "Mend this exception. Errors and waits on the other ranks only follow from it.",
+    RankState.RAISED: "Fix this exception. Errors and waits on the other ranks only follow from it.",
     RankState.STOPPED: "Resume it with `kill -CONT {pid}` on {host}, or detach the debugger that holds it.",
     RankState.GIL: "A call into C has kept the GIL, so no Python thread of that rank can run. Make the call "
     "shorter, or move it to another process.",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
@@ -120,7 +121,7 @@ class Dump:
     def _keep(self, rows: Table) -> None:
         self.columns = {name: column[rows] for name, column in self.columns.items()}
 
-    def by_kind(self, values: list[Any]) -> Table:
+    def by_kind(self, values: Sequence[int]) -> Table:
         """Expands a list with one value for each kind into a column with one for each entry."""
         column: Table = np.array(values, None if values else bool)[self.columns["kind"]]
         return column

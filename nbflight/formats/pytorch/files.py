@@ -95,7 +95,7 @@ class Finder:
         return "refused", f"is over the limit of {limits.MAX_DOCUMENT_BYTES // limits.MIB} MiB for one dump"
 
     def _good(self) -> list[_File]:
-        """An empty dump of the oldest formats is an empty list, which only its name tells from any other."""
+        """The files that are dumps. An empty list counts only if its file is named like a dump."""
         parsed = [file for file in self._files if file.result()[0] == "dump"]
         patterns = {
             file.pattern for file in parsed if file.result()[1]["is_surely_one"] or file.result()[1]["kinds"]
@@ -111,10 +111,12 @@ class Finder:
         rank_of = _numbering(good)
         dumps = DumpSet()
         for file in good:
-            dump, rank = file.dump, rank_of(file)
+            dump = file.dump
+            rank = rank_of(file)
             assert rank is not None
             dumps.usable[rank] = _one_of(rank, dumps.usable[rank], dump) if rank in dumps.usable else dump
-        patterns, words = {file.pattern for file in good}, {file.first_word for file in good}
+        patterns = {file.pattern for file in good}
+        words = {file.first_word for file in good}
         world = dumps.least_world
         for file in self._files:
             (outcome, why), rank = file.result(), rank_of(file)
@@ -159,7 +161,7 @@ def _numbering(files: list[_File]) -> Callable[[_File], int | None]:
 
 
 def _score(files: list[_File], read: Callable[[_File], int | None]) -> tuple[bool, bool, int]:
-    """The right reading gives no rank two runs, stays within the world, and tells most files apart."""
+    """Rates a way to read ranks: best if no rank gets two runs, all fit the world, and most differ."""
     firsts: dict[int, Dump] = {}
     clashes = 0
     for file in files:

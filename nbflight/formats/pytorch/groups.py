@@ -1,4 +1,4 @@
-"""Which of the ranks' own group numbers mean the same group."""
+"""Works out which of each rank's own group numbers refer to the same process group."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ class Groups:
         latest = max((max(own.values(), default=0) for own in generations.values()), default=0)
         for rank, dump in dumps.items():
             own_latest = max(generations[rank].values(), default=0)
-            shift = 0 if dump.is_whole else latest - own_latest  # Its ring may have lost whole worlds.
+            shift = 0 if dump.has_first_entry else latest - own_latest  # Its ring may have lost whole worlds.
             self.of[rank] = {
                 pg_id: self._number(dump, kind, generations[rank][pg_id] + shift, own_latest + shift)
                 for pg_id, kind in kinds[rank].items()
@@ -107,13 +107,17 @@ def _repeats_a_name(kinds: Mapping[int, Kind]) -> bool:
 
 
 def _generations(kinds: Mapping[int, Kind]) -> dict[int, int]:
-    """Names count up within a world, so one that does not is the sign of a new world."""
-    generations, generation, highest = {}, 0, -1
+    """The generation of each group. A name that does not count up marks a newly initialised world."""
+    generations = {}
+    generation = 0
+    highest = -1
     seen: set[tuple[str, bool]] = set()
     for pg_id, kind in kinds.items():
         name, _ = key = _identity(kind)
         if key in seen or (_is_counted(name) and int(name) < highest):
-            generation, highest, seen = generation + 1, -1, set()
+            generation = generation + 1
+            highest = -1
+            seen = set()
         seen.add(key)
         highest = int(name) if _is_counted(name) else highest
         generations[pg_id] = generation
@@ -121,7 +125,7 @@ def _generations(kinds: Mapping[int, Kind]) -> dict[int, int]:
 
 
 def implied_world_size(dumps: Mapping[int, Dump]) -> int:
-    """Gloo lists no members. But groups with one description are as a rule the equal rows of a grid."""
+    """Estimates the world size of Gloo's dumps, taking groups of one description for a mesh's rows."""
     sizes = Counter(
         group for dump in dumps.values() for group in {kind.group for kind in dump.kinds} if group
     )
@@ -138,4 +142,6 @@ def implied_world_size(dumps: Mapping[int, Dump]) -> int:
         return max(grids)
     # A rank cannot hang alone in a group. If its partner has used that before, the partner's dump is lost.
     is_alone = any(sizes[group] == 1 for dump in dumps.values() for group in dump.stuck_after_use())
-    return len(dumps) + (is_alone and all(dump.is_whole and not dump.is_empty for dump in dumps.values()))
+    return len(dumps) + (
+        is_alone and all(dump.has_first_entry and not dump.is_empty for dump in dumps.values())
+    )

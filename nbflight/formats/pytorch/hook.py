@@ -35,7 +35,7 @@ def wrote(dump: Dump) -> bool:
 
 
 def correct(dump: Dump) -> None:
-    """Take the claims that the hook cannot make out of the dump's columns, and add its batches."""
+    """Removes from the dump's columns what the hook cannot know, and adds the batches."""
     columns = dump.columns = {name: column.copy() for name, column in dump.columns.items()}
     columns["started_ns"][:] = 0  # It is a copy of the end.
     is_p2p = dump.by_kind([kind.is_p2p for kind in dump.kinds])
@@ -74,7 +74,8 @@ def _doubt_instant_ends(columns: dict[str, Table], is_p2p: Table, may_be_batched
     batched = completed & may_be_batched
     if 2 * np.count_nonzero(is_instant & batched) >= np.count_nonzero(batched):
         is_instant |= batched  # The others only lost the CPU for a moment.
-    columns["state"][is_instant], columns["ended_ns"][is_instant] = RETIRED, 0
+    columns["state"][is_instant] = RETIRED
+    columns["ended_ns"][is_instant] = 0
 
 
 def _is_overtaken(states: Table, is_p2p: Table, pg_ids: Table) -> Table:

@@ -142,9 +142,10 @@ class _Parser:
         }
 
     def _sites(self, entries: list[dict[str, Any]]) -> list[int]:
-        """A site is a kind and a stack. Programs loop, so it is most often the one that came next before."""
+        """Numbers each entry's call site. It first tries the site that followed in the last iteration."""
         following: dict[int, tuple[Any, int]] = {}
-        site_of, site = [], -1
+        site_of = []
+        site = -1
         # Rows are quickest to pick when every entry has the fields, and versions differ in which they have.
         seen = {"profiling_name", "pg_id"}.union(*entries)
         present = {name: default for name, default in _SITE.items() if name in seen}
@@ -260,7 +261,7 @@ def _answer(data: bytes) -> tuple[str, Any]:
 
 
 def _limit(size: int) -> None:
-    """Real dumps need about a tenth of either. macOS cannot limit memory, so there the timer must do."""
+    """Limits CPU time and, on Linux, memory, to about ten times what a real dump of this size needs."""
     signal.setitimer(signal.ITIMER_PROF, 1.5 + size * 5e-7)
     if sys.platform == "linux":
         with open("/proc/self/statm") as statm:  # noqa: PTH123 (pathlib is slow to import)

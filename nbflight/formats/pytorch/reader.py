@@ -75,7 +75,7 @@ def assemble(found: DumpSet) -> Recording:
         joined.progress(),
     )
     if any(dump.is_from_hook for dump in dumps.values()):
-        ends.settle(recording, {rank for rank, it in dumps.items() if it.is_whole and not it.is_empty})
+        ends.settle(recording, {rank for rank, it in dumps.items() if it.has_first_entry and not it.is_empty})
         recording.job.notes += ends.notes(recording)
     return recording
 
@@ -164,7 +164,7 @@ def _far_apart(dumps: dict[int, Dump]) -> list[str]:
     times = {
         rank: dump.columns["issued_ns"]
         for rank, dump in dumps.items()
-        if len(dump.columns["id"]) and dump.is_whole
+        if len(dump.columns["id"]) and dump.has_first_entry
     }
     began = max((int(issued[0]) for issued in times.values()), default=0)
     # A rank may well wait long in its first operation. But it does not finish several without the others.
@@ -180,7 +180,8 @@ def _far_apart(dumps: dict[int, Dump]) -> list[str]:
 
 class _Joined:
     def __init__(self, dumps: dict[int, Dump], groups: Groups) -> None:
-        self._dumps, self.groups = dumps, groups
+        self._dumps = dumps
+        self.groups = groups
         self.signatures: dict[Signature, int] = {}
         self.stacks: dict[tuple[tuple[str, int, str], ...], int] = {}
         self.operations = np.zeros(sum(len(dump.columns["id"]) for dump in dumps.values()), OPERATION)
@@ -200,7 +201,8 @@ class _Joined:
         self._find_timeouts()
 
     def _fill(self, rows: Table, rank: int, dump: Dump) -> None:
-        columns, groups = dump.columns, [self.groups.of[rank][kind.pg_id] for kind in dump.kinds]
+        columns = dump.columns
+        groups = [self.groups.of[rank][kind.pg_id] for kind in dump.kinds]
         for name in ("id", "batch", "issued_ns", "started_ns", "ended_ns", "gpu_ns"):
             rows[name] = columns[name]
         signatures = [
@@ -208,7 +210,9 @@ class _Joined:
             for kind, group in zip(dump.kinds, groups, strict=True)
         ]
         stacks = [self.stacks.setdefault(stack, len(self.stacks)) for stack in dump.stacks]
-        rows["rank"], rows["group"], rows["seq"] = rank, dump.by_kind(groups), columns["seq"].clip(0, 2**61)
+        rows["rank"] = rank
+        rows["group"] = dump.by_kind(groups)
+        rows["seq"] = columns["seq"].clip(0, 2**61)
         rows["signature"] = dump.by_kind(
             [self.signatures.setdefault(each, len(self.signatures)) for each in signatures]
         )
@@ -226,13 +230,13 @@ class _Joined:
         self._with_p2p.update(rows["group"][is_p2p | (columns["p2p_seq"] > 0)].tolist())
         for group in set(rows["group"][is_p2p].tolist()):
             own = rows["group"] == group
-            steps = np.diff(rows["seq"][own], prepend=0 if dump.is_whole else 2**61)
+            steps = np.diff(rows["seq"][own], prepend=0 if dump.has_first_entry else 2**61)
             follows_on = np.diff(rows["id"][own], prepend=0) <= 2  # A batch's closing entry leaves a gap.
-            if np.any((steps > 0) & is_p2p[own] & (dump.is_whole or follows_on & has_ended)):
+            if np.any((steps > 0) & is_p2p[own] & (dump.has_first_entry or follows_on & has_ended)):
                 self._miscounted.add(group)
 
     def _renumber(self) -> None:
-        """A dump counts a group's p2p calls together. Count by pair, where the ring has not wrapped."""
+        """Numbers sends and receives for each pair of ranks, since a dump counts a group's together."""
         signatures = list(self.signatures)
         pairs: dict[tuple[str, int], int] = {("", NONE): 0}
         pair_of = np.array(
@@ -248,7 +252,7 @@ class _Joined:
             channels = rows["group"][chosen].astype(np.int64) * len(pairs) + pair[chosen]
             order = np.argsort(channels, kind="stable")
             rows["seq"][chosen[order]] = (
-                1 + places_in_runs(channels[order]) if self._dumps[rank].is_whole else 0
+                1 + places_in_runs(channels[order]) if self._dumps[rank].has_first_entry else 0
             )
 
     def _find_timeouts(self) -> None:
@@ -264,8 +268,9 @@ class _Joined:
         for rank, rows in self._rows.items():
             highest = np.zeros(len(lowest), np.int64)
             np.maximum.at(highest, rows["group"], rows["seq"] * is_collective[rows["signature"]])
-            dump, is_member = self._dumps[rank], highest > 0
-            if dump.is_whole and not dump.is_empty:
+            dump = self._dumps[rank]
+            is_member = highest > 0
+            if dump.has_first_entry and not dump.is_empty:
                 is_member |= [
                     rank < len(group.ranks) == len(self.groups.world) for group in self.groups.table
                 ]

@@ -14,7 +14,7 @@ from nbflight.errors import FlightError
 from nbflight.formats.atomic import replacing
 from nbflight.formats.pytorch.names import DTYPES, NCCL_LIKE, OPERATIONS
 from nbflight.protocol.states import OpFlag, OpState
-from nbflight.recording.model import NONE, SETUP, Group, Recording, Signature, Table
+from nbflight.recording.model import NONE, SETUP, Group, Recording, Shape, Signature, Table
 
 PREFIX = "nccl_trace_rank_"
 # torchfrtrace stops at any name that it does not know.
@@ -53,7 +53,8 @@ class _Writer:
 
     def _named_groups(self) -> Iterator[tuple[int, Group]]:
         """Those of the current epoch. A name that is used again gets a suffix, as dumps are joined on it."""
-        recording, uses = self._recording, Counter[str]()
+        recording = self._recording
+        uses = Counter[str]()
         for index, group in enumerate(recording.groups):
             if group.backend != SETUP and group.epoch == recording.epoch:
                 users = (
@@ -110,7 +111,8 @@ class _Writer:
         return self._recording.signatures[call["signature"]].op in ("send", "recv")
 
     def _entry(self, call: dict[str, int], counter: Counter[str]) -> dict[str, Any]:
-        group, signature = self._groups[call["group"]], self._recording.signatures[call["signature"]]
+        group = self._groups[call["group"]]
+        signature = self._recording.signatures[call["signature"]]
         is_p2p = self._is_p2p(call)
         counter["op_id"] += 1
         if not is_p2p:
@@ -150,7 +152,8 @@ def _arguments(signature: Signature) -> dict[str, Any]:
     elif signature.op.endswith("barrier"):
         inputs = outputs = ((1,),), ("float32",)
     elif signature.op in ("all_gather", "reduce_scatter"):
-        inputs, outputs = _stacked(*inputs), _stacked(*outputs)
+        inputs = _stacked(*inputs)
+        outputs = _stacked(*outputs)
     return {
         f"{side}_{part}": values
         for side, (shapes, dtypes) in {"input": inputs, "output": outputs}.items()
@@ -161,7 +164,7 @@ def _arguments(signature: Signature) -> dict[str, Any]:
     }
 
 
-def _stacked(shapes: tuple[Any, ...], dtypes: tuple[str, ...]) -> tuple[tuple[Any, ...], tuple[str, ...]]:
+def _stacked(shapes: tuple[Shape, ...], dtypes: tuple[str, ...]) -> tuple[tuple[Shape, ...], tuple[str, ...]]:
     """PyTorch records a list of equal tensors as one."""
     return (
         (((len(shapes), *shapes[0]),), dtypes[:1])
