@@ -40,7 +40,7 @@ def serve(pipe, way, backend):
     from nbflight.rank.pytorch.tap import kernels
 
     if way.startswith(("nbflight", "dispatcher")):
-        kernels.install(with_short_cuts=way != "dispatcher")
+        kernels.install(with_fast_path=way != "dispatcher")
         nbflight.record()
     device = torch.device("cuda:0" if backend == "nccl" else "cpu")
     bound = device if backend == "nccl" else None

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from nbflight.rank.session import Session
 
 OLDEST_TORCH = (2, 11)
-# For each library: the module whose import is the moment, and nbflight's module with its ``Setup``.
+# The import of each of these modules sets up recording, with the ``Setup`` of the module beside it.
 _LIBRARIES = {"torch": "nbflight.rank.pytorch.setup", "cupy.cuda.nccl": "nbflight.rank.cupy.setup"}
 
 _hooks: list[AfterImport] = []
@@ -35,7 +35,7 @@ def record() -> None:
     Call it on every rank, before ``init_process_group`` or at the same point after it.
     ``nbflight status`` then shows the job, and a fault leaves a dump.
     """
-    Settings.from_environment()  # A bad setting is the caller's to hear of, and now.
+    Settings.from_environment()  # Raises now if a setting is invalid.
     if "RANK" in os.environ and (path := os.environ.pop("NBFLIGHT_JOB", "")):
         # The variable goes, so that this rank's own subprocesses do not take themselves for it.
         _open_launched(path)
@@ -82,7 +82,7 @@ def begin_cell(number: int, name: str, source: str = "") -> None:
 
 
 def end_cell(error: BaseException | None) -> list[str]:
-    """Returns what the user must know, if the cell's job was aborted."""
+    """Returns the lines of the abort's report, if the cell's job was aborted."""
     global _cell  # noqa: PLW0603
     _cell = None
     reports = []
@@ -123,7 +123,7 @@ def _set_up(name: str) -> None:
 
 
 def _open_session(address: str, rank: int, world_size: int) -> Session | None:
-    """A process is in one job at a time. None if that is another, and still has groups."""
+    """The session of the job at ``address``, or None if this process still has groups in another job."""
     for session in _sessions():
         folder = session.folder
         if (session.rank, session.world_size) == (rank, world_size):

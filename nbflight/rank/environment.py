@@ -18,7 +18,7 @@ _STATIC_LAUNCHER = "TORCHINDUCTOR_USE_STATIC_CUDA_LAUNCHER"
 
 
 def sharing_environment(rank: int) -> dict[str, str]:
-    """NCCL refuses two ranks on one GPU, unless it takes them for separate hosts."""
+    """Lets ranks share a GPU. NCCL allows that only if it believes that they are on separate hosts."""
     return {"NCCL_HOSTID": f"nbflight-{rank}", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
 
 

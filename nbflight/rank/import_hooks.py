@@ -1,4 +1,7 @@
-"""Runs a function right after a module is imported, without importing it."""
+"""Runs a function right after a module is imported, without importing it.
+
+wrapt's import hooks cannot be removed, and ``%unload_ext nbflight`` must leave ``sys.meta_path`` as it was.
+"""
 
 from __future__ import annotations
 
@@ -11,10 +14,11 @@ from typing import Any
 
 
 class AfterImport:
-    """A finder that is also, for a moment, the module's loader."""
+    """An import finder for one module. It wraps that module's loader, and calls ``then`` after loading."""
 
     def __init__(self, name: str, then: Callable[[], None]) -> None:
-        self._name, self._then = name, then
+        self._name = name
+        self._then = then
         self._loader: Any = None
         self._searching = False
         if sys.modules.get(name) is not None:
@@ -34,7 +38,8 @@ class AfterImport:
         finally:
             self._searching = False
         if spec is not None and spec.loader is not None:
-            self._loader, spec.loader = spec.loader, self  # type: ignore[assignment]
+            self._loader = spec.loader
+            spec.loader = self  # type: ignore[assignment]
         return spec
 
     def __getattr__(self, name: str) -> Any:

@@ -1,7 +1,14 @@
+import faulthandler
+import json
+import re
+import sys
+from types import ModuleType
+
 import pytest
 
+from nbflight.rank.patch_registry import Patch
 from nbflight.rank.patches import Patches
-from tests.support.scripts import Scripts
+from tests.support.scripts import REPOSITORY, Scripts
 
 
 def tagging(tag):
@@ -43,6 +50,61 @@ def test_an_inherited_attribute_is_inherited_again(library):
     patches.wrap(Child, "call", tagging("ours"))
     patches.undo()
     assert "call" not in vars(Child)
+
+
+def test_a_release_that_lacks_one_name_gets_none_of_the_patches(monkeypatch):
+    monkeypatch.setitem(sys.modules, "cupy.cuda.nccl", ModuleType("cupy.cuda.nccl"))
+    before = faulthandler.dump_traceback_later
+    with pytest.raises(AttributeError, match=r"this release has no cupy\.cuda\.nccl\.groupEnd"):
+        Patches().install({Patch.START_TRACEBACK_TIMER: tagging("a"), Patch.CUPY_GROUP_END: tagging("b")})
+    assert faulthandler.dump_traceback_later is before
+
+
+def test_the_docs_list_exactly_the_registry():
+    def short(owner):
+        owner = owner.removeprefix("torch._C._distributed_c10d.")
+        return owner.replace("torch.distributed.distributed_c10d", "c10d")
+
+    rows = re.findall(r"^\| (`.*?) \| (`.*?) \|", (REPOSITORY / "docs/patches.md").read_text(), re.MULTILINE)
+    documented = {
+        (owner, name, "if present" in names)
+        for owners, names in rows
+        for owner in re.findall("`(.*?)`", owners)
+        for name in re.findall("`(.*?)`", names)
+    }
+    targets = [patch.value for patch in Patch]
+    assert documented == {
+        (short(owner), name, each.optional)
+        for each in targets
+        for owner in each.owners
+        for name in each.names
+    }
+
+
+REPLACED_IN_A_RANK = """
+%%ranks
+import gc, json, torch.distributed.fsdp
+from nbflight.rank import patches
+from nbflight.rank.patch_registry import Patch
+from nbflight.rank.pytorch.tap import kernels
+kernels.forward_undispatched()
+installed = {(id(each.owner), each.name) for each in gc.get_objects() if type(each) is patches._Replacement}
+installed.remove((id(None), ""))
+probed = {
+    each.name: {(id(owner), name) for owner, name in each.value.probe()} for each in Patch if "CUPY" not in each.name
+}
+unlisted = [name for _, name in installed.difference(*probed.values())]
+unused = [name for name, places in probed.items() if places - installed]
+absent = [name for name, places in probed.items() if not places]
+if rank == 0: print(json.dumps([unlisted, unused, absent]))
+"""
+
+
+def test_a_rank_replaces_exactly_what_the_registry_lists(ranks):
+    unlisted, unused, absent = json.loads(re.search(r"\[\[.*\]\]", ranks.run(REPLACED_IN_A_RANK).text)[0])
+    assert unlisted == []
+    assert unused == ["SPLIT_SOURCE"]  # It is replaced only during one call.
+    assert set(absent) <= {"REGISTER_HOOK", "RAW_COMMUNICATOR"}  # These need torch 2.14, and NCCL.
 
 
 def test_a_tap_that_fails_half_way_leaves_nothing_behind(tmp_path):

@@ -39,12 +39,12 @@ class GpuTracker:
         return bool(self._open) and monotonic() - self._moved_at > _STALLED_AFTER_S
 
     def open_events(self) -> list[tuple[Gpu, Event]]:
-        """One for each open launch, oldest first."""
+        """An event of each open launch, oldest first."""
         launches = [*self._open, *self._new.copy()]
         return [(each.gpu, event) for each in launches if (event := each.start or each.end)]
 
     def is_capturing(self, gpu: Gpu, stream: int) -> bool:
-        """What is captured does not run now, and its replays pass no tap."""
+        """True if the stream is capturing a CUDA graph. Then also marks the capture in the recording."""
         if not gpu.is_capturing(stream):
             return False
         if monotonic() - self._captured_at > 1:
@@ -55,19 +55,21 @@ class GpuTracker:
     def begin(
         self, launch: Operation, gpu: Gpu, stream: int, followers: Sequence[Operation] = ()
     ) -> Operation:
-        launch.gpu, launch.stream, launch.followers = gpu, stream, followers
+        launch.gpu = gpu
+        launch.stream = stream
+        launch.followers = followers
         launch.end = launch.duration = None
         launch.start = gpu.record(stream, True) if self.timed else None
         self._new.append(launch)
         return launch
 
     def end_on(self, launch: Operation, stream: int) -> None:
-        """It has ended when the stream has come this far."""
+        """Record an event on ``stream`` whose completion counts as the end of ``launch``."""
         launch.end = launch.gpu.record(stream, self.timed)
         launch.duration = None
 
     def poll(self) -> None:
-        """Gives up if another thread's poll is stuck in the driver."""
+        """Record the starts and ends since the last poll. Gives up if another poll is stuck in the driver."""
         if not self.busy or not self._polling.acquire(timeout=1):
             return
         try:
@@ -100,7 +102,7 @@ class GpuTracker:
             self._open = [launch for launch in self._open if launch.gpu is not gpu]
 
     def _complete_timed(self, gpu: Gpu, launches: list[Operation]) -> list[Operation]:
-        """Deals at one go with the usual launches, and returns the others that have started."""
+        """Complete finished single operations in bulk. Returns the started launches that remain open."""
         waiting = [each for each in launches if not each.started_ns]
         starts = gpu.fired_at([each.start for each in waiting], [each.issued_ns for each in waiting])
         for launch, started_ns in zip(waiting, starts, strict=True):
@@ -112,7 +114,11 @@ class GpuTracker:
         return [each for each in launches if each.started_ns and each.state <= STARTED]
 
     def _advance(self, launch: Operation) -> None:
-        ask, end, started, now = launch.duration, launch.end, launch.started_ns, time_ns()
+        # `duration` before `end`: another thread's `end_on` sets them in the opposite order.
+        ask = launch.duration
+        end = launch.end
+        started = launch.started_ns
+        now = time_ns()
         if end is None:
             gpu_ns = None if ask is None or self.is_cautious else ask()
         elif self.timed:

@@ -9,7 +9,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from nbflight.rank.cupy import calls
-from nbflight.rank.cupy.library import Member
+from nbflight.rank.cupy.library import Endpoint
 
 if TYPE_CHECKING:
     from nbflight.rank.cupy.setup import Setup
@@ -20,37 +20,43 @@ class Communicator:
 
     def __init__(self, ndev: int, commId: Any, rank: int, *more: Any, **options: Any) -> None:
         device = sys.modules["cupy"].cuda.Device().id
-        member = self.setup.member(_name(commId), rank, ndev, device)
+        endpoint = self.setup.endpoint(_name(commId), rank, ndev, device)
         make = partial(self.setup.real_class, ndev, commId, rank, *more, **options)
-        self._hold(member, self.setup.join(member, ndev, make), _config(more, options))
+        self._hold(endpoint, self.setup.join(endpoint, ndev, make), _config(more, options))
 
-    def _hold(self, member: Member | None, real: Any, config: tuple[Any, ...] = ()) -> Communicator:
-        self._member, self._unrecorded, self._splits = member, None if member else real, 0
-        if member is not None:
-            member.hold(real, config)
+    def _hold(self, endpoint: Endpoint | None, real: Any, config: tuple[Any, ...] = ()) -> Communicator:
+        self._endpoint = endpoint
+        self._unrecorded = None if endpoint else real
+        self._splits = 0
+        if endpoint is not None:
+            endpoint.hold(real, config)
         return self
 
     @classmethod
     def initAll(cls, devices: Any) -> list[Communicator]:
-        reals, name = cls.setup.real_class.initAll(devices), _name(os.urandom(8))
-        members = [
-            cls.setup.member(name, rank, len(reals), real.device_id()) for rank, real in enumerate(reals)
+        reals = cls.setup.real_class.initAll(devices)
+        name = _name(os.urandom(8))
+        endpoints = [
+            cls.setup.endpoint(name, rank, len(reals), real.device_id()) for rank, real in enumerate(reals)
         ]
-        return [cls.__new__(cls)._hold(member, real) for member, real in zip(members, reals, strict=True)]
+        return [
+            cls.__new__(cls)._hold(endpoint, real) for endpoint, real in zip(endpoints, reals, strict=True)
+        ]
 
     def commSplit(self, color: int, key: int, *more: Any, **options: Any) -> Communicator | None:
-        parent, self._splits = self._member, self._splits + 1
-        member = None
+        parent = self._endpoint
+        self._splits += 1
+        endpoint = None
         if parent is not None and color >= 0:
             self.setup.group_start()  # It rebuilds the parent if need be.
             self.setup.group_end()
-            member = Member(
+            endpoint = Endpoint(
                 parent.library, f"{parent.name}.{self._splits}.{color}", (key, parent.real.rank_id())
             )
         real = self._real.commSplit(color, key, *more, **options)
         # NCCL gives a split its parent's configuration, unless it has its own.
         config = _config(more, options) or (parent.config if parent else ())
-        return None if real is None else type(self).__new__(type(self))._hold(member, real, config)
+        return None if real is None else type(self).__new__(type(self))._hold(endpoint, real, config)
 
     def destroy(self) -> None:
         self._end("destroy")
@@ -59,37 +65,41 @@ class Communicator:
         self._end("abort")
 
     def _end(self, how: str) -> None:
-        member, self._unrecorded, self._member = self._member, self._real, None
-        if member is not None:
-            member.library.release(member)
-        if member is None or not member.aborted:
+        endpoint = self._endpoint
+        self._unrecorded = self._real
+        self._endpoint = None
+        if endpoint is not None:
+            endpoint.library.release(endpoint)
+        if endpoint is None or not endpoint.aborted:
             getattr(self._unrecorded, how)()
 
     def __del__(self) -> None:
         # CuPy ends a communicator when its last reference goes, so the session must not keep one.
-        if (member := vars(self).get("_member")) is not None:
-            member.library.members = [other for other in member.library.members if other is not member]
+        if (endpoint := vars(self).get("_endpoint")) is not None:
+            endpoint.library.endpoints = [
+                other for other in endpoint.library.endpoints if other is not endpoint
+            ]
 
     @property
     def _real(self) -> Any:
-        return self._member.real if self._member else self._unrecorded
+        return self._endpoint.real if self._endpoint else self._unrecorded
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
-        member = self._member
-        if member is not None and name in calls.METHODS:
-            return partial(self._call, member, name)
+        endpoint = self._endpoint
+        if endpoint is not None and name in calls.METHODS:
+            return partial(self._call, endpoint, name)
         known = {"rank_id": "index", "size": "size", "device_id": "device"}
-        if member is not None and member.aborted and name in known:
-            return partial(getattr, member, known[name])
+        if endpoint is not None and endpoint.aborted and name in known:
+            return partial(getattr, endpoint, known[name])
         return getattr(self._real, name)
 
-    def _call(self, member: Member, method: str, *arguments: Any, **options: Any) -> Any:
+    def _call(self, endpoint: Endpoint, method: str, *arguments: Any, **options: Any) -> Any:
         op, names = calls.METHODS[method]
         named = dict(zip(names.split(), arguments, strict=False)) | options
         return self.setup.perform(
-            member, op, named, lambda real: getattr(real, method)(*arguments, **options)
+            endpoint, op, named, lambda real: getattr(real, method)(*arguments, **options)
         )
 
 

@@ -15,7 +15,7 @@ from nbflight.rank.session import Library, Session
 from nbflight.recording.model import Group
 
 
-class Member:
+class Endpoint:
     """This rank's end of one communicator.
 
     NCCL numbers the ranks of each communicator afresh. To learn which ranks of the job they are, each
@@ -23,19 +23,21 @@ class Member:
     """
 
     def __init__(self, library: CupyLibrary, name: str, order: tuple[int, ...]) -> None:
-        self.library, self.session, self.name = library, library.session, name
+        self.library = library
+        self.session = library.session
+        self.name = name
         self.real: Any = None
         self.config: tuple[Any, ...] = ()  # Its NcclConfig, if it has one. CuPy 13 takes no such argument.
         self.aborted = False
         self.device = self.index = self.size = 0
         self._counted: Counted | None = None
         self._ranks: tuple[int, ...] | None = None
-        self._leave_note("member", [*order, self.session.rank])
+        self._leave_note("endpoint", [*order, self.session.rank])
 
     def hold(self, real: Any, config: tuple[Any, ...]) -> None:
         self.real = real
         self.config = config
-        self.library.members.append(self)
+        self.library.endpoints.append(self)
 
     def _leave_note(self, topic: str, content: Any) -> None:
         self.session.folder.write(f"cupy-{self.name}-{topic}-{self.session.rank}.json", {"content": content})
@@ -45,11 +47,13 @@ class Member:
         return sorted(json.loads(path.read_bytes())["content"] for path in paths)
 
     def counted(self) -> Counted | None:
-        """None where the members cannot be told: a part of the job, with ranks on other hosts."""
+        """The recorded group. None for a subgroup that spans hosts, since its ranks are not known."""
         session = self.session
         if self._ranks is None:
-            self.device, self.index, self.size = self.real.device_id(), self.real.rank_id(), self.real.size()
-            noted = tuple(note[-1] for note in self._notes("member"))
+            self.device = self.real.device_id()
+            self.index = self.real.rank_id()
+            self.size = self.real.size()
+            noted = tuple(note[-1] for note in self._notes("endpoint"))
             is_world = (self.index, self.size) == (session.rank, session.world_size)
             self._ranks = noted if len(noted) == self.size else tuple(range(self.size)) if is_world else ()
             session.use_gpu(driver.gpu(self.device))
@@ -69,13 +73,13 @@ class Member:
         self._counted = None
 
     def offer_new_id(self, nccl: Any) -> None:
-        if len(self._notes("member")) != self.size:
+        if len(self._notes("endpoint")) != self.size:
             raise FlightError("This communicator was aborted, and has ranks on other hosts: make a new one.")
         made = nccl.get_unique_id() if self.index == 0 else b""
         self._leave_note(f"epoch{self.session.epoch}", [self.index, list(made), isinstance(made, bytes)])
 
     def await_new_id(self) -> Any:
-        """Once every member has come, since NCCL cannot be freed while it makes a communicator."""
+        """Wait for all ranks, and return the new id. Unlike NCCL's own wait, this one can be aborted."""
         while len(notes := self._notes(f"epoch{self.session.epoch}")) < self.size:
             if (abort := self.session.aborter.refusing) is not None and abort.was_cut.is_set():
                 raise Aborted(abort.reason)
@@ -87,7 +91,7 @@ class Member:
 class CupyLibrary(Library):
     def __init__(self, session: Session, nccl: Any) -> None:
         self.session = session
-        self.members: list[Member] = []
+        self.endpoints: list[Endpoint] = []
         self._report: dict[str, Any] | None = None
         if not session.libraries:
             version = nccl.get_version()
@@ -95,21 +99,21 @@ class CupyLibrary(Library):
             session.describe(library=f"CuPy {sys.modules['cupy'].__version__}, NCCL {release}")
         session.libraries = [*session.libraries, self]
 
-    def release(self, member: Member) -> None:
-        member.stop_counting()
-        self.members = [other for other in self.members if other is not member]
-        if not self.members:
+    def release(self, endpoint: Endpoint) -> None:
+        endpoint.stop_counting()
+        self.endpoints = [other for other in self.endpoints if other is not endpoint]
+        if not self.endpoints:
             self.session.poll()
             self.session.libraries = [library for library in self.session.libraries if library is not self]
 
     def check(self) -> None:
         if self.session.tracker.busy and self.session.aborter.refusing is None:
-            for member in self.members:
+            for endpoint in self.endpoints:
                 try:
-                    if not member.aborted:
-                        member.real.check_async_error()
+                    if not endpoint.aborted:
+                        endpoint.real.check_async_error()
                 except RuntimeError as error:
-                    self.session.report_error(f"Asynchronous NCCL error in group {member.name}: {error}")
+                    self.session.report_error(f"Asynchronous NCCL error in group {endpoint.name}: {error}")
 
     def note_memory(self) -> None:
         if len(self.session.libraries) == 1 and self.session.gpu is not None:
@@ -118,7 +122,7 @@ class CupyLibrary(Library):
                 self.session.gpu_memory = cupy.get_default_memory_pool().total_bytes()
 
     def cut(self) -> None:
-        together(member.abort for member in self.members if not member.aborted)
+        together(endpoint.abort for endpoint in self.endpoints if not endpoint.aborted)
 
     def restore(self, written: list[int]) -> None:
         array = sys.modules["cupy"].ndarray

@@ -13,7 +13,8 @@ from nbflight.rank import session as sessions
 from nbflight.rank.cuda import driver
 from nbflight.rank.cupy import calls
 from nbflight.rank.cupy.communicator import Communicator
-from nbflight.rank.cupy.library import CupyLibrary, Member
+from nbflight.rank.cupy.library import CupyLibrary, Endpoint
+from nbflight.rank.patch_registry import Patch
 from nbflight.rank.patches import Patches
 from nbflight.rank.recorder import FAILED, TIMED, Operation, warn_once
 from nbflight.rank.session import Opener, Session
@@ -36,18 +37,24 @@ class Setup:
         self._patches = Patches()
         self._batch = _Batch()
         if self.nccl.available:
-            self.real_class, self._start, self._end = (
-                self.nccl.NcclCommunicator,
-                self.nccl.groupStart,
-                self.nccl.groupEnd,
-            )
+            self.real_class = self.nccl.NcclCommunicator
+            self._start = self.nccl.groupStart
+            self._end = self.nccl.groupEnd
             Communicator.setup = self
-            self._replace(self.real_class, Communicator)
-            self._replace(self._start, self.group_start)
-            self._replace(self._end, self.group_end)
+            with self._patches.all_or_none():
+                self._patches.install(
+                    {
+                        Patch.CUPY_COMMUNICATOR: lambda _: Communicator,
+                        Patch.CUPY_GROUP_START: lambda _: self.group_start,
+                        Patch.CUPY_GROUP_END: lambda _: self.group_end,
+                    }
+                )
+                self._replace_imported(self.real_class, Communicator)
+                self._replace_imported(self._start, self.group_start)
+                self._replace_imported(self._end, self.group_end)
 
-    def _replace(self, original: Any, stand_in: Any) -> None:
-        """In ``cupy.cuda.nccl``, and in each module that has already imported it from there, by any name."""
+    def _replace_imported(self, original: object, stand_in: object) -> None:
+        """Replace ``original`` in each module that has already imported it, under whatever name."""
         for module_name, module in list(sys.modules.items()):
             # Other types of module may import something when they are looked at.
             if type(module) is ModuleType and not module_name.startswith("cupy_backends."):
@@ -57,7 +64,7 @@ class Setup:
     def remove(self) -> None:
         self._patches.undo()
 
-    def member(self, name: str, rank: int, size: int, device: int) -> Member | None:
+    def endpoint(self, name: str, rank: int, size: int, device: int) -> Endpoint | None:
         """The first communicator makes the job. Later ones are groups in it."""
         try:
             in_use = [each for each in sessions.active if each.libraries and each.folder.key != name]
@@ -66,16 +73,20 @@ class Setup:
             if session is None:
                 return None
             known = (library for library in session.libraries if isinstance(library, CupyLibrary))
-            return Member(next(known, None) or CupyLibrary(session, self.nccl), name, (rank,))
+            return Endpoint(next(known, None) or CupyLibrary(session, self.nccl), name, (rank,))
         except Exception as error:
             warn_once(f"[rank {rank}] this communicator is not recorded: {error}")
             return None
 
-    def join(self, member: Member | None, size: int, make: Callable[[], Any]) -> Any:
+    def join(self, endpoint: Endpoint | None, size: int, make: Callable[[], Any]) -> Any:
         """Making a communicator waits for every rank, so it is an operation too."""
-        if member is None or member.session.folder.key != member.name or not member.session.recorder.on:
+        if (
+            endpoint is None
+            or endpoint.session.folder.key != endpoint.name
+            or not endpoint.session.recorder.on
+        ):
             return make()
-        session = member.session
+        session = endpoint.session
         counted = session.count(Group("NcclCommunicator", "", tuple(range(size)), SETUP))
         operation = session.recorder.issue(counted, ("NcclCommunicator",))
         session.recorder.start(operation, operation.issued_ns)
@@ -90,29 +101,31 @@ class Setup:
             session.recorder.finish(operation)
         return real
 
-    def perform(self, member: Member, op: str, named: dict[str, Any], issue: Callable[[Any], Any]) -> Any:
-        session, batch = member.session, self._batch
+    def perform(self, endpoint: Endpoint, op: str, named: dict[str, Any], issue: Callable[[Any], Any]) -> Any:
+        session = endpoint.session
+        batch = self._batch
         session.aborter.admit()
         self.group_start()
         try:
-            operation = self._note(member, op, named) if session.recorder.on else None
+            operation = self._note(endpoint, op, named) if session.recorder.on else None
             try:
-                return issue(member.real)
+                return issue(endpoint.real)
             except Exception:
                 if operation is not None:
-                    batch.operations[session, member.device, named["stream"]].remove(operation)
+                    batch.operations[session, endpoint.device, named["stream"]].remove(operation)
                     session.recorder.reject(operation)
                 raise
         finally:
             self.group_end()
 
-    def _note(self, member: Member, op: str, named: dict[str, Any]) -> Operation | None:
-        session, batch = member.session, self._batch
+    def _note(self, endpoint: Endpoint, op: str, named: dict[str, Any]) -> Operation | None:
+        session = endpoint.session
+        batch = self._batch
         try:
-            counted = member.counted()
+            counted = endpoint.counted()
             if counted is None or "stream" not in named:
                 return None
-            if session.tracker.is_capturing(driver.gpu(member.device), named["stream"]):
+            if session.tracker.is_capturing(driver.gpu(endpoint.device), named["stream"]):
                 return None
             signature, channel, written = calls.read(op, named, counted.group.ranks, session.rank)
             earlier = (
@@ -122,7 +135,7 @@ class Setup:
             operation = session.recorder.issue(
                 counted, signature, channel, TIMED * session.tracker.timed, first, written
             )
-            batch.operations[session, member.device, named["stream"]].append(operation)
+            batch.operations[session, endpoint.device, named["stream"]].append(operation)
         except Exception as error:
             session.recorder.switch_off(error)
             return None
@@ -135,13 +148,14 @@ class Setup:
         self._batch.depth += 1
 
     def group_end(self) -> None:
-        """The outermost one sends the operations to the GPU."""
+        """End a group call. Ending the outermost one launches its operations on the GPU."""
         batch = self._batch
         batch.depth = max(batch.depth - 1, 0)
         if batch.depth:
             self._end()
             return
-        issued, joins = [item for item in batch.operations.items() if item[1]], batch.joins
+        issued = [item for item in batch.operations.items() if item[1]]
+        joins = batch.joins
         batch.operations.clear()
         batch.joins = []
         launches = [
@@ -161,21 +175,27 @@ class Setup:
             session.recorder.finish(operation)
 
     def _rebuild(self) -> None:
-        """All that an abort ended, at the first use of any: one thread may hold several ends of each."""
+        """Rebuild all aborted communicators together, since one thread may drive several ranks of each."""
         libraries = (library for session in sessions.active for library in session.libraries)
-        members = [
-            each for library in libraries if isinstance(library, CupyLibrary) for each in library.members
+        endpoints = [
+            each for library in libraries if isinstance(library, CupyLibrary) for each in library.endpoints
         ]
-        aborted = [member for member in members if member.aborted and member.session.aborter.refusing is None]
-        for member in aborted:
-            member.offer_new_id(self.nccl)
-        for name in dict.fromkeys(member.name for member in aborted):
-            ends = [(member, member.await_new_id()) for member in aborted if member.name == name]
+        aborted = [
+            endpoint
+            for endpoint in endpoints
+            if endpoint.aborted and endpoint.session.aborter.refusing is None
+        ]
+        for endpoint in aborted:
+            endpoint.offer_new_id(self.nccl)
+        for name in dict.fromkeys(endpoint.name for endpoint in aborted):
+            ends = [(endpoint, endpoint.await_new_id()) for endpoint in aborted if endpoint.name == name]
             self._start()
             try:
-                for member, new_id in ends:
-                    with sys.modules["cupy"].cuda.Device(member.device):
-                        member.real = self.real_class(member.size, new_id, member.index, *member.config)
-                        member.aborted = False
+                for endpoint, new_id in ends:
+                    with sys.modules["cupy"].cuda.Device(endpoint.device):
+                        endpoint.real = self.real_class(
+                            endpoint.size, new_id, endpoint.index, *endpoint.config
+                        )
+                        endpoint.aborted = False
             finally:
                 self._end()

@@ -7,17 +7,19 @@ import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from datetime import timedelta
 from typing import Any
 from urllib.parse import parse_qs, urlsplit
 
 import torch.distributed as dist
 
 from nbflight.rank import session as sessions
+from nbflight.rank.patch_registry import Patch
 from nbflight.rank.patches import Patches
 from nbflight.rank.pytorch import subgroups
 from nbflight.rank.pytorch.backends import groups
 from nbflight.rank.pytorch.private import backends, c10d
-from nbflight.rank.pytorch.store import Meetings
+from nbflight.rank.pytorch.store import Barriers
 from nbflight.rank.pytorch.tap import kernels
 from nbflight.rank.pytorch.world import World
 from nbflight.rank.recorder import FAILED, Operation, warn_once
@@ -33,11 +35,14 @@ class Setup:
         self._open_session = open_session
         self._patches = Patches()
         self._initialising: Operation | None = None
-        with self._patches.all_or_none():
-            self._patches.wrap(c10d.module, c10d.RENDEZVOUS, self._rendezvous)
-            self._patches.wrap(c10d.module, c10d.MAKE_GROUP, self._make_group)
-            self._patches.wrap(c10d.module, c10d.SET_WORLD, self._set_world)
-            self._patches.wrap(c10d.module, c10d.NEW_GROUP, self._new_group)
+        self._patches.install(
+            {
+                Patch.RENDEZVOUS: self._rendezvous,
+                Patch.MAKE_GROUP: self._make_group,
+                Patch.SET_WORLD: self._set_world,
+                Patch.NEW_GROUP: self._new_group,
+            }
+        )
 
     def remove(self) -> None:
         self._patches.undo()
@@ -47,14 +52,14 @@ class Setup:
             kernels.uninstall()
 
     def adopt_world(self) -> None:
-        """Record a world that was made before."""
+        """Start recording a world that was made before ``record()`` was called."""
         if dist.is_initialized() and kernels.world is None and dist.get_backend() != "fake":
             if dist.get_backend() == "mpi":
                 _leave_unrecorded(_MPI)
                 return
             store = c10d.world_store()
             if world := self._open_world(_address_of(store), dist.get_rank(), dist.get_world_size()):
-                world.meetings = Meetings(world.session, store)
+                world.barriers = Barriers(world.session, store)
                 world.all_groups()
                 _link_hosts(world, store)
 
@@ -70,7 +75,7 @@ class Setup:
             _leave_unrecorded(f"the world of rank {rank} ({error})")
         return kernels.world
 
-    def _begin_init(self, address: str, rank: int, world_size: int, timeout: Any) -> None:
+    def _begin_init(self, address: str, rank: int, world_size: int, timeout: timedelta | None) -> None:
         if world := self._open_world(address, rank, world_size):
             self._initialising = world.issue_setup(
                 "init_process_group", tuple(range(world_size)), (), timeout
@@ -111,7 +116,8 @@ class Setup:
             is_world = not ranks and not dist.is_initialized() and backend not in ("fake", "mpi")
             if is_world and self._initialising is None:
                 self._begin_init(_address_of(store), rank, size, options.get("timeout"))
-            world, name = kernels.world, rest[0] if rest else options.get("group_name", "")
+            world = kernels.world
+            name = rest[0] if rest else options.get("group_name", "")
             if world is None or world.session.closed.is_set():
                 return make()
             if not (ranks or is_world):
@@ -126,8 +132,8 @@ class Setup:
                     is_bound = options.get("device_id") is not None
                     with subgroups.joining(world, name, ranks, backend, creation, is_bound):
                         return make()
-                world.meetings = Meetings(world.session, store)
-                world.meetings.announce()
+                world.barriers = Barriers(world.session, store)
+                world.barriers.announce()
                 _link_hosts(world, store)
                 made = make(world.abortable(store))
             self._end_init()
@@ -178,7 +184,7 @@ def _forget_in_child() -> None:
     groups.watched.clear()
 
 
-_parents_groups: list[Any] = []
+_parents_groups: list[object] = []
 os.register_at_fork(after_in_child=_forget_in_child)
 
 
@@ -196,7 +202,7 @@ def _identity(url: str, rank: int, world_size: int) -> tuple[str, int, int]:
     )
 
 
-def _address(host: Any, port: Any) -> str:
+def _address(host: str | None, port: int | str | None) -> str:
     return f"{'localhost' if host in ('127.0.0.1', '::1') else host}:{port}"
 
 

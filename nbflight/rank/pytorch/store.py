@@ -14,7 +14,8 @@ from nbflight.rank.session import Session
 
 
 def wait_for_keys(session: Session, store: Any, keys: list[str], timeout: timedelta) -> None:
-    deadline, pause = time.monotonic() + timeout.total_seconds(), 0.001
+    deadline = time.monotonic() + timeout.total_seconds()
+    pause = 0.001
     while keys and not store.check(keys):
         abort = session.aborter.refusing
         if abort is not None and abort.was_cut.is_set():
@@ -26,7 +27,7 @@ def wait_for_keys(session: Session, store: Any, keys: list[str], timeout: timede
 
 
 class AbortableStore(dist.Store):
-    """Gloo and NCCL wait for their peers' addresses in a call that nothing else can end."""
+    """A store whose waits an abort can end. Gloo and NCCL wait in it for their peers' addresses."""
 
     def __init__(self, session: Session, inner: Any) -> None:
         super().__init__()
@@ -63,11 +64,11 @@ class AbortableStore(dist.Store):
         return self.inner.clone()
 
 
-class Meetings:
-    """NCCL cannot be freed while it makes a communicator, so ranks first meet where they can be.
+class Barriers:
+    """Barriers on the store that an abort can end. Ranks pass one before NCCL makes a communicator.
 
-    Every recorded rank says when it arrives. Only those whose waits nbflight has taken over wait, and
-    only for ranks that are known to be recorded: they would have waited for them in NCCL anyway.
+    Every recorded rank announces its arrival. A rank waits only if nbflight handles its errors, and only
+    for peers that are known to be recorded. It would have waited for those in NCCL anyway.
     """
 
     def __init__(self, session: Session, store: Any) -> None:
@@ -77,19 +78,19 @@ class Meetings:
     def announce(self) -> None:
         self._store.set(f"recorded/{self._session.rank}", "")
 
-    def meet(
-        self, purpose: str, ranks: Iterable[int], timeout: timedelta, everyone: bool = False, word: str = ""
+    def wait(
+        self, name: str, ranks: Iterable[int], timeout: timedelta, everyone: bool = False, value: str = ""
     ) -> None:
         session = self._session
-        prefix = f"met/{session.epoch}/{purpose}/"
-        self._store.set(f"{prefix}{session.rank}", word)
+        prefix = f"barrier/{session.epoch}/{name}/"
+        self._store.set(f"{prefix}{session.rank}", value)
         if session.role.handles_errors or everyone:
             expected = [rank for rank in ranks if everyone or self._store.check([f"recorded/{rank}"])]
             wait_for_keys(session, self._store, [f"{prefix}{rank}" for rank in expected], timeout)
 
-    def word_of(self, purpose: str, rank: int) -> str:
-        """What that rank brought to the meeting, if it has come."""
-        key = f"met/{self._session.epoch}/{purpose}/{rank}"
+    def value_of(self, name: str, rank: int) -> str:
+        """The value that ``rank`` passed to ``wait``, or "" if it has not arrived."""
+        key = f"barrier/{self._session.epoch}/{name}/{rank}"
         return self._store.get(key).decode() if self._store.check([key]) else ""
 
     def store_for(self, group_name: str) -> Any:

@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 import torch.distributed as dist
 
+from nbflight.rank.patch_registry import Patch
 from nbflight.rank.patches import Patches
-from nbflight.rank.pytorch.private import backends, c10d
+from nbflight.rank.pytorch.private import backends
 from nbflight.rank.recorder import FAILED, Operation
 from nbflight.recording.backends import traits
 
@@ -20,7 +21,8 @@ if TYPE_CHECKING:
 
 def new_group(world: World, arguments: dict[str, Any], make: Callable[[], Any]) -> Any:
     world.session.aborter.admit()
-    everyone, asked = tuple(range(world.session.world_size)), arguments.get("ranks")
+    everyone = tuple(range(world.session.world_size))
+    asked = arguments.get("ranks")
     members = (
         everyone if asked is None else tuple(sorted(map(int, asked))) if hasattr(asked, "__len__") else ()
     )
@@ -41,22 +43,22 @@ def new_group(world: World, arguments: dict[str, Any], make: Callable[[], Any]) 
 def joining(
     world: World, name: str, ranks: list[int], backend: str, creation: backends.Creation, is_bound: bool
 ) -> Iterator[None]:
-    """Within ``new_group``: meet the ranks with which NCCL is about to make a communicator, if it is."""
+    """Within ``new_group``: if NCCL is about to make a communicator, first wait for its other ranks."""
     gpu_backend = traits(backends.built_name(backends.asked_names(backend).get("cuda", "gloo")))
     splits = backends.would_split(backend, creation.options)
     with ExitStack() as after:
         if splits and not gpu_backend.on_host and name.isdigit():
-            world.meetings.meet(f"split/{name}", range(world.session.world_size), creation.timeout)
+            world.barriers.wait(f"split/{name}", range(world.session.world_size), creation.timeout)
         elif splits and world.session.role.follows_notebook:
             # On Gloo only the outsiders would split, and with local synchronization only the members.
             # Either hangs for good, and it was not the user who bound the world.
             patches = Patches()
             after.callback(patches.undo)
-            patches.wrap(c10d.module, c10d.SPLIT_SOURCE, lambda _: lambda *_: None)
+            patches.install({Patch.SPLIT_SOURCE: lambda _: lambda *_: None})
             splits = False
         connects = (is_bound or gpu_backend.connects_when_made) and not backends.is_lazy(creation.options)
         if not splits and gpu_backend.on_stream and connects and world.session.rank in ranks:
-            world.meetings.meet(f"split/{name}", ranks, creation.timeout)
+            world.barriers.wait(f"split/{name}", ranks, creation.timeout)
         yield
 
 
@@ -69,12 +71,12 @@ def split_group(parent: WatchedGroup, places: list[int], name: str, make: Callab
             parent.rebuild()
         parent.splits += 1
         purpose = f"split/{parent.name}/{parent.splits}"
-        world.meetings.meet(purpose, parent.ranks, parent.timeout(), word=name)
+        world.barriers.wait(purpose, parent.ranks, parent.timeout(), value=name)
         with world.making_groups():
             group = make()
     if group is not None:
         # Before torch 2.14 the name hashes how many groups this rank has, so the members' may differ.
-        world.agreed_names[name] = world.meetings.word_of(purpose, parent.ranks[min(places)]) or name
+        world.agreed_names[name] = world.barriers.value_of(purpose, parent.ranks[min(places)]) or name
     return group
 
 

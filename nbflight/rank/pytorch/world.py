@@ -22,10 +22,10 @@ from nbflight.rank.pytorch.backends.backend import WatchedBackend
 from nbflight.rank.pytorch.backends.groups import WatchedGroup
 from nbflight.rank.pytorch.private import backends, c10d, models
 from nbflight.rank.pytorch.recovery.recovery import Recovery
-from nbflight.rank.pytorch.store import AbortableStore, Meetings
+from nbflight.rank.pytorch.store import AbortableStore, Barriers
 from nbflight.rank.pytorch.tap import kernels
-from nbflight.rank.pytorch.tap.cuda_lane import CudaLane
-from nbflight.rank.pytorch.tap.size_board import SizeBoard
+from nbflight.rank.pytorch.tap.issuer import CudaIssuer
+from nbflight.rank.pytorch.tap.size_table import SizeTable
 from nbflight.rank.pytorch.tap.works import Works
 from nbflight.rank.recorder import FAILED, Channel, Counted, Operation
 from nbflight.rank.session import Library, Session
@@ -39,7 +39,7 @@ c10d.untraced(patches.FORWARDER, callees_too=False)
 
 
 class World(Library):
-    meetings: Meetings  # Set as soon as there is a store.
+    barriers: Barriers  # Set as soon as there is a store.
 
     def __init__(self, session: Session) -> None:
         self.session = session
@@ -65,11 +65,11 @@ class World(Library):
         session.describe(library=_versions())
 
     @cached_property
-    def size_board(self) -> SizeBoard:
-        return SizeBoard(self.session.folder.path)
+    def size_table(self) -> SizeTable:
+        return SizeTable(self.session.folder.path)
 
     def watch(self, group: Any, ranks: tuple[int, ...] | None = None) -> WatchedGroup | None:
-        """None for a group that cannot be recorded."""
+        """Start recording a group, unless that is already done. Returns None if it cannot be recorded."""
         if group in groups.watched or group in self._unwatched:
             return groups.watched.get(group)
         ranks = ranks or c10d.ranks_of(group)
@@ -88,7 +88,7 @@ class World(Library):
         return groups.watched.get(group)
 
     def watch_new_world(self, group: Any) -> None:
-        """Now, since one that bypasses the tap is not seen again. PyTorch lists its ranks only later."""
+        """Check a new world at once, because one that bypasses the tap would never be seen again."""
         if backends.bypasses_dispatcher(group):
             self.watch(group, tuple(range(self.session.world_size)))
 
@@ -106,9 +106,9 @@ class World(Library):
         self._add_limit(group, UNRECORDED, subject)
 
     def _add_limit(self, group: Any, kind: str, subject: str) -> None:
-        """It lasts as long as a subgroup does. That of the world stays, since it covers the whole job."""
-        limits, key = self.session.limits, (id(group) if c10d.ranks_of(group) else subject)
-        limits.add(key, kind, subject)
+        """Note what nbflight cannot do for a group. The note ends with a subgroup, but not with the world."""
+        key = id(group) if c10d.ranks_of(group) else subject
+        self.session.limits.add(key, kind, subject)
         if c10d.ranks_of(group) and group is not torch.distributed.group.WORLD:
             self._limited[key] = weakref.ref(group)
 
@@ -121,10 +121,10 @@ class World(Library):
     def all_groups(self) -> list[WatchedGroup]:
         return [group for group in map(self.watch, c10d.groups()) if group and not group.dropped]
 
-    def batching_lane(self, group: Any, device: torch.device) -> CudaLane | None:
+    def batching_issuer(self, group: Any, device: torch.device) -> CudaIssuer | None:
         known = self.watch(group)
-        lane = None if known is None else known.lanes.get(device.type)
-        return lane if isinstance(lane, CudaLane) else None
+        issuer = None if known is None else known.issuers.get(device.type)
+        return issuer if isinstance(issuer, CudaIssuer) else None
 
     def issue_setup(
         self, op: str, ranks: tuple[int, ...], members: tuple[int, ...] = (), timeout: timedelta | None = None
@@ -181,7 +181,7 @@ class World(Library):
         )
 
     def _fail_open(self, counted: Counted) -> None:
-        """Before PyTorch aborts the communicator, after which they would look completed."""
+        """Mark a group's open operations as failed. Once PyTorch aborts the group they look completed."""
         for operation in list(self.session.recorder.open.values()):
             if operation.counted is counted:
                 self.session.recorder.finish(operation, FAILED)
@@ -262,7 +262,7 @@ class World(Library):
             session.stop_counting(counted)
         session.generation += 1
         # Holding the store would keep its port, and its old keys, from the next world.
-        vars(self).pop("meetings", None)
+        vars(self).pop("barriers", None)
         for store in self._stores:
             store.inner = None
 

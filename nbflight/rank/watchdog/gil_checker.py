@@ -16,15 +16,19 @@ from operator import methodcaller
 from pathlib import Path
 from typing import Any
 
+from nbflight.rank.patch_registry import Patch
+from nbflight.rank.patches import Patches
+
 PIPE_BYTES = 1 << 16
 
 _libc = ctypes.PyDLL(None)  # Its calls keep the GIL.
 _lock = threading.RLock()
 _checkers: list[GilChecker] = []  # At most one.
-_arm, _cancel = faulthandler.dump_traceback_later, faulthandler.cancel_dump_traceback_later
+_arm = faulthandler.dump_traceback_later
+_cancel = faulthandler.cancel_dump_traceback_later
 
 
-def _run_keeping_the_gil(steps: list[Callable[[], Any]]) -> None:
+def _run_keeping_the_gil(steps: list[Callable[[], object]]) -> None:
     """No bytecode runs between these C calls, so no other Python thread can."""
     deque(map(methodcaller("__call__"), steps), maxlen=0)
 
@@ -33,7 +37,8 @@ class GilChecker:
     def __init__(self, path: Path, gil_after: float) -> None:
         # The monitor wants the stacks only after a second, so the timer need not run out much sooner.
         after = min(2.5 * gil_after, 0.8)
-        self._interval, self._armed_at = 0.6 * after, -math.inf
+        self._interval = 0.6 * after
+        self._armed_at = -math.inf
         os.mkfifo(path, 0o600)
         self._reader = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
         self._writer = os.open(path, os.O_WRONLY)
@@ -48,12 +53,17 @@ class GilChecker:
             partial(_libc.fcntl, self._writer, fcntl.F_SETFL, 0),
         ]
         # A process has one such timer. A program that wants it gets it, until it cancels.
-        faulthandler.dump_traceback_later = self._yield_timer
-        faulthandler.cancel_dump_traceback_later = self._take_timer_back
+        self._patches = Patches()
+        self._patches.install(
+            {
+                Patch.START_TRACEBACK_TIMER: lambda _: self._yield_timer,
+                Patch.CANCEL_TRACEBACK_TIMER: lambda _: self._take_timer_back,
+            }
+        )
         _checkers.append(self)
 
     def rearm(self) -> None:
-        """Not on every beat, since it ends one thread and starts another with the GIL held."""
+        """Restart the timer if it is due. That replaces a thread with the GIL held, so it is done rarely."""
         with _lock:
             if self._ours and time.monotonic() - self._armed_at >= self._interval:
                 _run_keeping_the_gil([*self._open_gate, *self._arm_behind_gate])
@@ -78,8 +88,8 @@ class GilChecker:
             self._ours = self._writer >= 0
 
     def close(self) -> None:
-        """Disarm it first, except in a forked child, which has no timer."""
-        faulthandler.dump_traceback_later, faulthandler.cancel_dump_traceback_later = _arm, _cancel
+        """Call ``disarm`` first, except in a forked child, which has no timer."""
+        self._patches.undo()
         self._ours = False
         _checkers.remove(self)
         os.close(self._reader)

@@ -44,7 +44,7 @@ class WatchedBackend:
 
     @property
     def is_checked(self) -> bool:
-        """Under TORCH_DISTRIBUTED_DEBUG=DETAIL each operation is first compared, on a hidden Gloo group."""
+        """True under TORCH_DISTRIBUTED_DEBUG=DETAIL, which first checks each call on a hidden Gloo group."""
         return backends.unwrapped(self.native) is not self.native
 
     @property

@@ -24,7 +24,7 @@ def note_operation() -> None:
 
 
 def resets() -> list[Callable[[], None]]:
-    """To be run beside the aborts, since a replay may be stuck too."""
+    """Functions that reset those graphs. Run them in parallel with the aborts, as a replay may be stuck."""
     found = [graph.reset for graph in _with_operations]
     _with_operations.clear()
     return found

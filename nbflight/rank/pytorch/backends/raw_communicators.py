@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from nbflight.rank import stacks
+from nbflight.rank.patch_registry import Patch
 from nbflight.rank.patches import Patches
-from nbflight.rank.pytorch.private import backends
 
 _MAX_PLACES = 5
 
@@ -17,14 +17,14 @@ class RawCommunicators:
     def __init__(self) -> None:
         self._places: dict[str, None] = {}
         self._patches = Patches()
-        for owner, name in backends.RAW_COMMUNICATOR_GETTERS:
-            self._patches.wrap(owner, name, self._noting)
+        self._patches.install({Patch.RAW_COMMUNICATOR: self._noting})
 
     def close(self) -> None:
         self._patches.undo()
 
     def take_places(self) -> list[str]:
-        places, self._places = list(self._places), {}
+        places = list(self._places)
+        self._places = {}
         return places
 
     def _noting(self, original: Any) -> Any:

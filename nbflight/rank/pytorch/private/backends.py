@@ -16,25 +16,11 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from nbflight.rank.pytorch.private.c10d import SPLIT_SOURCE, ProcessGroup, bindings, module
+from nbflight.rank.pytorch.private.c10d import ProcessGroup, bindings, module
 
 _BUILT_IN = {"gloo", "nccl", "nccl-legacy", "nccl2", "nccl-lazy"}
 # What a subclass of ProcessGroup overrides to take calls before they reach the dispatcher.
 _OPERATION_METHODS = ("allreduce", "broadcast", "allgather", "reduce_scatter", "barrier", "send", "recv")
-NCCL_CLASSES = {
-    kind
-    for name in ("ProcessGroupNCCL", "ProcessGroupNCCL2", "ProcessGroupNCCLLazy")
-    if (kind := getattr(bindings, name, None))
-}
-TIMEOUT_SETTERS = [
-    (owner, name)
-    for owner in (ProcessGroup, bindings.Backend, bindings.ProcessGroupGloo, *NCCL_CLASSES)
-    for name in ("set_timeout", "_set_default_timeout")
-    if name in vars(owner)
-]
-RAW_COMMUNICATOR_GETTERS = [
-    (owner, name) for owner in NCCL_CLASSES for name in ("_comm_ptr", "comm_ptr") if name in vars(owner)
-]
 
 
 class Creation(NamedTuple):
@@ -45,7 +31,7 @@ class Creation(NamedTuple):
 
 
 def device_types(group: Any) -> list[str]:
-    """With the CPU first."""
+    """The types of device that the group serves, with the CPU first."""
     return sorted((device.type for device in group._device_types), key=lambda name: (name != "cpu", name))
 
 
@@ -155,7 +141,8 @@ def connects_later(group: Any, backend: Any) -> bool:
 
 def would_split(backend_name: str, options: Any) -> bool:
     """True if ``new_group`` would split the world's communicator, for which it needs every rank."""
-    world, find_source = dist.group.WORLD, getattr(module, SPLIT_SOURCE)
+    world = dist.group.WORLD
+    find_source = module._get_split_source
     if getattr(world, "bound_device_id", None) is None or is_lazy(options):
         return False
     arguments = (world, backend_name)[: len(inspect.signature(find_source).parameters)]
@@ -182,7 +169,7 @@ def time_work(group: Any) -> bool:
 
 
 def failure_of(work: Any) -> str:
-    """ "COMM_ERROR", "TIMEOUT" or "". A Work that failed calls itself completed while its kernel is stuck."""
+    """Returns "COMM_ERROR", "TIMEOUT" or "". ``is_completed`` is true after a failure, even a stuck one."""
     try:
         result = work.get_future_result()
     except RuntimeError:  # Only NCCL's own have one.
@@ -200,7 +187,8 @@ def group_like(old: Any, store: Any, ranks: tuple[int, ...], creation: Creation)
     group.bound_device_id = old.bound_device_id
     made: dict[str, Any] = {}
     for device_type in device_types(old):
-        name, before = _asked_name(old, device_type), unwrapped(backend_of(old, device_type))
+        name = _asked_name(old, device_type)
+        before = unwrapped(backend_of(old, device_type))
         if name not in made:
             request = _request(
                 old, dist.PrefixStore(name, store), ranks, timeout_of(before) or creation.timeout
@@ -241,7 +229,7 @@ def _from_plugin(plugin: Any, request: Any, group: Any, options: Any) -> Any:
 
 
 def backend_like(old: Any, request: Any, device: torch.device | None) -> Any:
-    """One of PyTorch's own backends."""
+    """A new backend of the same class as ``old``, which must be one of PyTorch's own."""
     place = request.store, request.group_rank, request.group_size
     if isinstance(old, bindings.ProcessGroupGloo):
         return bindings.ProcessGroupGloo(*place, timeout=request.timeout)

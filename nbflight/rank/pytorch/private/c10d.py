@@ -14,31 +14,15 @@ bindings: Any = _C._distributed_c10d
 module: Any = dist.distributed_c10d
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
-# Functions that init_process_group and new_group look up in their module on each call, so that
-# replacing them also reaches programs that have already imported the public ones by name.
-RENDEZVOUS = "rendezvous"
-MAKE_GROUP = "_new_process_group_helper"
-NEW_GROUP = "_new_group_with_tag"
-SPLIT_SOURCE = "_get_split_source"
-SET_WORLD = "_update_default_pg"
-RUN_BACKWARD = "_engine_run_backward"  # Likewise, in torch.autograd.
-
-BATCH_MANAGER = "_coalescing_manager"
-START_BATCH, END_BATCH = "_start_coalescing", "_end_coalescing"
-# Methods of a ProcessGroup that go to its backends without passing the dispatcher.
-UNDISPATCHED = (
-    *("_get_backend", "get_backend", "set_timeout", "_add_ephemeral_timeout", "_wait_for_pending_works"),
-    *("new_window", "_get_sequence_number_for_group"),
-)
-# Methods that do no more than pass their arguments through the dispatcher to the backend's method
-# of the same name. PyTorch 2.13 renamed the last two of each.
+RUN_BACKWARD = "_engine_run_backward"  # In torch.autograd.
+END_BATCH = "_end_coalescing"
+# The backend's methods that the fast path calls. The dispatcher's operators do no more than call these.
 ALL_REDUCE = "allreduce"
-ALL_GATHER = ("_allgather_base", "all_gather_single")
-REDUCE_SCATTER = ("_reduce_scatter_base", "reduce_scatter_single")
+ALL_GATHER = "_allgather_base"
+REDUCE_SCATTER = "_reduce_scatter_base"
 
 ProcessGroup: Any = bindings.ProcessGroup
 Work: Any = bindings.Work
-SymmetricMemory: Any = getattr(bindings, "_SymmetricMemory", None)
 group_named: Callable[[str], Any] = bindings._resolve_process_group
 register_work: Callable[[torch.Tensor, Any], None] = bindings._register_work
 OPTIONS = {bindings.AllreduceOptions, bindings.AllgatherOptions, bindings.ReduceScatterOptions}
@@ -52,10 +36,13 @@ _BELOW_TAP = _C._dispatch_keyset_full_after(_C.DispatchKey.BackendSelect)
 _DENSE_KEYS = {"ADInplaceOrView"} | {
     kind + device for kind in ("", "Autograd", "Autocast") for device in ("CPU", "CUDA", "XPU")
 }
-_Tensor, _keys_of = torch.Tensor, _C._dispatch_keys
+_Tensor = torch.Tensor
+_keys_of = _C._dispatch_keys
 _dense: dict[int, bool] = {}
-_dispatch_modes, _function_modes = _C._len_torch_dispatch_stack, _C._is_torch_function_mode_enabled
-_profiling, _registering = _C._autograd._profiler_enabled, bindings._allow_inflight_collective_as_graph_input
+_dispatch_modes = _C._len_torch_dispatch_stack
+_function_modes = _C._is_torch_function_mode_enabled
+_profiling = _C._autograd._profiler_enabled
+_registering = bindings._allow_inflight_collective_as_graph_input
 
 
 def untraced(function: _Function, callees_too: bool = True) -> _Function:
@@ -122,7 +109,7 @@ def address_of(tensor: Any) -> int:
 
 
 def groups() -> list[Any]:
-    """In the order of their making, which is the same on every rank."""
+    """All process groups, in the order in which they were made. That is the same on every rank."""
     return list(module._world.pg_map)
 
 
@@ -133,7 +120,7 @@ def ranks_of(group: Any) -> tuple[int, ...] | None:
 
 
 def name_of(group: Any) -> str:
-    """A subclass of ProcessGroup may not know its own."""
+    """The name that torch.distributed gave the group. A subclass of ProcessGroup may not know it."""
     return str(module._world.pg_names.get(group, ""))
 
 
@@ -151,9 +138,9 @@ def set_group_count(count: int) -> None:
 
 def batch(group: Any, device: torch.device) -> Any:
     """A context whose sends and receives go to the GPU together. Its value has their ``works`` afterwards."""
-    return getattr(module, BATCH_MANAGER)(group, device, async_ops=True)
+    return module._coalescing_manager(group, device, async_ops=True)
 
 
 def forget_batches() -> None:
-    """While a batch is left open, collectives are only put on its list."""
+    """Drop any batch that was left open. It would collect later collectives and never run them."""
     module._world.pg_coalesce_state.clear()

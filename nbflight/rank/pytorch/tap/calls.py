@@ -55,7 +55,7 @@ class CallReader:
         self.group_at = self._names.index("process_group")
 
     def device(self, arguments: tuple[Any, ...]) -> torch.device | None:
-        """None when no real tensor takes part."""
+        """The device of the call's tensors, or None if it has none or only meta tensors."""
         tensors = tensors_in(list(arguments[: self.group_at]))
         return tensors[0].device if tensors and not tensors[0].is_meta else None
 
@@ -63,7 +63,7 @@ class CallReader:
         named = dict(zip(self._names, arguments, strict=False))
         inputs = [] if self._inputs is None else tensors_in(arguments[self._inputs])
         outputs = [] if self._outputs is None else tensors_in(arguments[self._outputs])
-        peer = _member(ranks, named.get("dst", named.get("src")))
+        peer = _global_rank(ranks, named.get("dst", named.get("src")))
         tag: int = named.get("tag", 0) if has_tags else 0
         signature = (
             self._op,
@@ -72,7 +72,7 @@ class CallReader:
             tuple([tensor.dtype for tensor in inputs]),
             tuple([tensor.dtype for tensor in outputs]),
             c10d.REDUCE_OPS.get(named["reduce_op"].op(), "") if "reduce_op" in named else "",
-            _member(ranks, named.get("root_rank")),
+            _global_rank(ranks, named.get("root_rank")),
             peer,
             tag,
             *self._splits(named, inputs, outputs, len(ranks)),
@@ -102,6 +102,6 @@ def _elements(tensor: torch.Tensor, rows: list[int], size: int) -> tuple[int, ..
     return tuple([count * row for count in rows]) or (tensor.numel() // size,) * size
 
 
-def _member(ranks: tuple[int, ...], index: int | None) -> int:
+def _global_rank(ranks: tuple[int, ...], index: int | None) -> int:
     # An index out of range is PyTorch's to complain about.
     return ranks[index] if index is not None and 0 <= index < len(ranks) else NONE

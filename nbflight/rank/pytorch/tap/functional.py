@@ -46,7 +46,7 @@ def _wait_tensors(operator: c10d.Operator, current: CurrentWorld) -> Kernel:
 
 
 def _transfers(operator: c10d.Operator, current: CurrentWorld) -> Kernel:
-    """A send is waited for by the empty tensor that it returns."""
+    """Links each send or recv to the tensor that it returns, since the program waits on that tensor."""
 
     def transfers(keys: Any, *arguments: Any) -> Any:
         world = current()
@@ -65,10 +65,11 @@ def _batch(operator: c10d.Operator, current: CurrentWorld) -> Kernel:
     unbatched = _transfers(operator, current)
 
     def batch(keys: Any, *arguments: Any) -> Any:
-        world, (kinds, peers, tags, tensors, group_name) = current(), arguments
+        world = current()
+        kinds, peers, tags, tensors, group_name = arguments
         if world is not None and tensors and tensors[0].is_cuda:
             group = c10d.group_named(group_name)
-            if world.batching_lane(group, tensors[0].device) is not None:
+            if world.batching_issuer(group, tensors[0].device) is not None:
                 return issue_batch(world, group, kinds, peers, tags, tensors)
         return unbatched(keys, *arguments)
 
@@ -78,7 +79,7 @@ def _batch(operator: c10d.Operator, current: CurrentWorld) -> Kernel:
 def issue_batch(
     world: World, group: Any, kinds: list[str], peers: list[int], tags: list[int], tensors: list[torch.Tensor]
 ) -> list[torch.Tensor]:
-    """Does what ``batch_p2p_ops`` does, through methods that are tapped and routed to a fresh group."""
+    """Does what ``batch_p2p_ops`` does, through methods that are tapped and routed to a rebuilt group."""
     device = tensors[0].device
     calls = [{"isend": group.send, "irecv": group.recv}[kind] for kind in kinds]
     with world.works.collecting() as issued, c10d.batch(group, device) as batch:

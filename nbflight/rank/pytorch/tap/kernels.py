@@ -9,41 +9,43 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
+from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from nbflight.rank import stacks
-from nbflight.rank.patches import Patches
+from nbflight.rank.patch_registry import Patch
+from nbflight.rank.patches import Patches, Wrapper
 from nbflight.rank.pytorch import subgroups
 from nbflight.rank.pytorch.backends import graphs
 from nbflight.rank.pytorch.backends.groups import target_of, watched
-from nbflight.rank.pytorch.private import backends, c10d
+from nbflight.rank.pytorch.private import c10d
 from nbflight.rank.pytorch.private.c10d import untraced
-from nbflight.rank.pytorch.tap import functional, short_cuts
-from nbflight.rank.pytorch.tap.calls import OPERATORS, CallReader, is_uneven_list
-from nbflight.rank.pytorch.tap.cuda_lane import CudaLane
+from nbflight.rank.pytorch.tap import fast_path, functional
+from nbflight.rank.pytorch.tap.calls import OPERATORS, Call, CallReader, is_uneven_list
+from nbflight.rank.pytorch.tap.issuer import CudaIssuer, Issuer
+from nbflight.rank.pytorch.tap.router import with_rebuilt_group
 from nbflight.recording.model import UNRECORDED
 
 if TYPE_CHECKING:
-    from nbflight.rank.pytorch.backends.groups import WatchedGroup
     from nbflight.rank.pytorch.world import World
 
 _C10D_FILE = c10d.module.__file__
 
 world: World | None = None
-_libraries: list[Any] = []
+_libraries: list[torch.library.Library] = []
 _patches = Patches()
 _forwarding = Patches()
 
 
-def install(with_short_cuts: bool = True) -> None:
+def install(with_fast_path: bool = True) -> None:
     """Installs the whole tap or, if that fails, none of it."""
     if _libraries:
         return
     try:
         _intercept_operators()
-        _wrap_methods(with_short_cuts)
+        _wrap_methods(with_fast_path)
     except BaseException:
         uninstall()
         raise
@@ -60,27 +62,21 @@ def _intercept_operators() -> None:
         operator.intercept(_libraries[1], functional.KERNELS[name](operator, lambda: world))
 
 
-def _wrap_methods(with_short_cuts: bool) -> None:
-    _patches.wrap(c10d.Work, "wait", _wait)
-    _patches.wrap(torch.cuda.CUDAGraph, "capture_begin", graphs.follow_capture)
-    for module in (c10d.module, torch.distributed):
-        _patches.wrap(module, c10d.BATCH_MANAGER, _batch_manager)
-    _patches.wrap(torch.autograd, c10d.RUN_BACKWARD, _run_backward)
-    if c10d.SymmetricMemory is not None:
-        _patches.wrap(c10d.SymmetricMemory, "rendezvous", _share_memory)
-    wrappers: dict[str, Callable[[Any], Any]] = {
-        c10d.START_BATCH: _start_batch,
-        c10d.END_BATCH: _end_batch,
-        "split_group": _split_group,
-        "shutdown": partial(_shut_down, waits=True),
-        "abort": partial(_shut_down, waits=False),
+def _wrap_methods(with_fast_path: bool) -> None:
+    wrappers: dict[Patch, Wrapper] = {
+        Patch.WAIT: _wait,
+        Patch.CAPTURE_GRAPH: graphs.follow_capture,
+        Patch.BATCH_MANAGER: _batch_manager,
+        Patch.START_BATCH: _start_batch,
+        Patch.END_BATCH: _end_batch,
+        Patch.RUN_BACKWARD: _run_backward,
+        Patch.SYMMETRIC_MEMORY: _share_memory,
+        Patch.SPLIT_GROUP: _split_group,
+        Patch.SHUT_DOWN: partial(_shut_down, waits=True),
+        Patch.ABORT: partial(_shut_down, waits=False),
+        Patch.SET_TIMEOUT: _set_timeout,
     }
-    wrappers |= short_cuts.WRAPPERS if with_short_cuts else {}
-    for name, wrapper in wrappers.items():
-        if hasattr(c10d.ProcessGroup, name):
-            _patches.wrap(c10d.ProcessGroup, name, wrapper)
-    for owner, name in backends.TIMEOUT_SETTERS:
-        _patches.wrap(owner, name, _set_timeout)
+    _patches.install(wrappers | (fast_path.WRAPPERS if with_fast_path else {}))
 
 
 def uninstall() -> None:
@@ -91,7 +87,7 @@ def uninstall() -> None:
 
 
 def forward_undispatched() -> None:
-    """From the first abort on, these too must reach the fresh group."""
+    """After the first abort, send the methods that bypass the dispatcher to the rebuilt group too."""
 
     def forward(original: Any) -> Any:
         return untraced(
@@ -99,9 +95,7 @@ def forward_undispatched() -> None:
         )
 
     _forwarding.undo()
-    for name in c10d.UNDISPATCHED:
-        if hasattr(c10d.ProcessGroup, name):
-            _forwarding.wrap(c10d.ProcessGroup, name, forward)
+    _forwarding.install({Patch.UNDISPATCHED: forward})
 
 
 def _kernel(operator: c10d.Operator) -> Callable[..., Any]:
@@ -112,24 +106,19 @@ def _kernel(operator: c10d.Operator) -> Callable[..., Any]:
         found = None if world is None else _look_up(world, reader, arguments)
         if found is None:
             return operator.pass_on(keys, arguments)
-        lane, call, device = found
+        issuer, call, device = found
 
         def issue() -> Any:
-            return operator.pass_on(keys, _routed(arguments, at, lane.group))
+            return operator.pass_on(keys, with_rebuilt_group(arguments, at, issuer.group))
 
         # DDP's reducer and the functional collectives call from C++, and wait for what they issue.
         detached = call.asynchronous and _called_from_python(sys._getframe().f_back)
-        is_uneven = isinstance(lane, CudaLane) and is_uneven_list(call.signature)
-        return lane.perform(
-            call, device, detached, partial(lane.as_batch, issue) if is_uneven else issue, True
+        is_uneven = isinstance(issuer, CudaIssuer) and is_uneven_list(call.signature)
+        return issuer.run(
+            call, device, detached, partial(issuer.as_batch, issue) if is_uneven else issue, True
         )
 
     return kernel
-
-
-def _routed(arguments: tuple[Any, ...], at: int, group: WatchedGroup) -> tuple[Any, ...]:
-    fresh = group.boxed_target
-    return arguments if fresh is None else (*arguments[:at], fresh, *arguments[at + 1 :])
 
 
 def _unknown(operator: c10d.Operator) -> Callable[..., Any]:
@@ -142,7 +131,7 @@ def _unknown(operator: c10d.Operator) -> Callable[..., Any]:
             if (group := watched.get(c10d.ProcessGroup.unbox(arguments[at]))) is not None:
                 if group.aborted:
                     group.rebuild()
-                arguments = _routed(arguments, at, group)
+                arguments = with_rebuilt_group(arguments, at, group)
         return operator.pass_on(keys, arguments, **options)
 
     return kernel
@@ -157,7 +146,7 @@ def _share_memory(original: Any) -> Any:
     return untraced(rendezvous)
 
 
-def _look_up(world: World, reader: CallReader, arguments: tuple[Any, ...]) -> Any:
+def _look_up(world: World, reader: CallReader, arguments: tuple[Any, ...]) -> tuple[Issuer, Call, int] | None:
     try:
         with c10d.no_torch_function():  # Reading a shape would fire the user's TorchFunctionMode.
             device = reader.device(arguments)
@@ -168,15 +157,19 @@ def _look_up(world: World, reader: CallReader, arguments: tuple[Any, ...]) -> An
             if group is None:
                 world.note_use_of_unwatched(user_group)
                 return None
-            if (lane := group.lanes.get(device.type)) is None:
+            if (issuer := group.issuers.get(device.type)) is None:
                 return None
-            return lane, reader.read(arguments, group.ranks, world.session.rank, lane.has_tags), device.index
+            return (
+                issuer,
+                reader.read(arguments, group.ranks, world.session.rank, issuer.calls.on_host),
+                device.index,
+            )
     except Exception as error:
         world.session.recorder.switch_off(error)
         return None
 
 
-def _called_from_python(caller: Any) -> bool:
+def _called_from_python(caller: FrameType | None) -> bool:
     while caller is not None and stacks.is_own(caller.f_code):
         caller = caller.f_back
     return caller is not None and caller.f_code.co_filename == _C10D_FILE
@@ -192,7 +185,7 @@ def _wait(original: Any) -> Any:
 
 
 def _run_backward(original: Any) -> Any:
-    """DDP waits in C++, where an abort shows as Gloo's own error. That must not get out ahead of Aborted."""
+    """DDP waits in C++, where an abort causes an error of Gloo's. Raise Aborted instead of that error."""
 
     def run_backward(*arguments: Any, **options: Any) -> Any:
         try:
@@ -205,8 +198,8 @@ def _run_backward(original: Any) -> Any:
     return untraced(run_backward, callees_too=False)
 
 
-def _batching_lane(group: Any, device: Any) -> CudaLane | None:
-    return None if world is None else world.batching_lane(group, device)
+def _batching_issuer(group: Any, device: Any) -> CudaIssuer | None:
+    return None if world is None else world.batching_issuer(group, device)
 
 
 def _batch_manager(original: Any) -> Any:
@@ -219,8 +212,8 @@ def _batch_manager(original: Any) -> Any:
                 yield batch
         except BaseException:
             group = group or torch.distributed.group.WORLD
-            lane = device and _batching_lane(group, torch.device(device))
-            if lane and lane.batch is not None and lane.session.role.handles_errors:
+            issuer = device and _batching_issuer(group, torch.device(device))
+            if issuer and issuer.calls.batch is not None and issuer.session.role.handles_errors:
                 c10d.forget_batches()
                 with suppress(Exception):
                     getattr(group, c10d.END_BATCH)(device)
@@ -231,11 +224,11 @@ def _batch_manager(original: Any) -> Any:
 
 def _start_batch(original: Any) -> Any:
     def start(group: Any, device: Any) -> Any:
-        lane = _batching_lane(group, device)
+        issuer = _batching_issuer(group, device)
         return (
             original(target_of(group), device)
-            if lane is None
-            else lane.start_batch(lambda: original(lane.group.target, device))
+            if issuer is None
+            else issuer.start_batch(lambda: original(issuer.group.target, device))
         )
 
     return untraced(start)
@@ -243,8 +236,9 @@ def _start_batch(original: Any) -> Any:
 
 def _end_batch(original: Any) -> Any:
     def end(group: Any, device: Any) -> Any:
-        lane, finish = _batching_lane(group, device), partial(original, target_of(group), device)
-        return finish() if lane is None else lane.end_batch(finish)
+        issuer = _batching_issuer(group, device)
+        finish = partial(original, target_of(group), device)
+        return finish() if issuer is None else issuer.end_batch(finish)
 
     return untraced(end)
 

@@ -43,7 +43,7 @@ class Pending:
 
 
 class Works:
-    """A Work keeps its tensors alive, so each is let go as soon as it is waited for or over."""
+    """Tracks open Works. A Work keeps its tensors alive, so each is dropped once it has ended."""
 
     def __init__(self, session: Session) -> None:
         self._session = session
@@ -56,7 +56,7 @@ class Works:
         self._collected: dict[int, list[Pending]] = {}  # By thread.
 
     def follow(self, work: Any, operations: list[Operation], launch: Operation | None = None) -> Pending:
-        """They end when the Work is waited for or, with a ``launch``, when the GPU has run them."""
+        """End ``operations`` when ``work`` is waited for or, given a ``launch``, when the GPU has run it."""
         pending = Pending(operations, work, launch)
         if work is not None:
             self.by_work[work] = pending
@@ -84,7 +84,7 @@ class Works:
 
     @contextmanager
     def collecting(self) -> Iterator[list[Pending]]:
-        """Lists what this thread issues meanwhile."""
+        """Yields a list that collects what this thread issues within the block."""
         collected = self._collected[threading.get_ident()] = []
         try:
             yield collected
@@ -115,7 +115,8 @@ class Works:
         """Call ``wait``, which blocks the thread on the host and only the current stream on a device."""
         if pending is None:
             return wait(*arguments, **options)
-        launch, work = pending.launch, pending.work()
+        launch = pending.launch
+        work = pending.work()
         if launch is None and pending.operations[0].channel[1] == self._session.rank:
             pending.is_listening = threading.current_thread() is not threading.main_thread()
         last = pending.operations[-1].id + 1 == self._recorder.ring.head
@@ -124,7 +125,8 @@ class Works:
         # A wait that runs out aborts NCCL's communicator, after which the Work looks completed.
         duration = None
         if launch is not None:
-            duration, launch.duration = launch.duration, None
+            duration = launch.duration
+            launch.duration = None
         pending.is_waited_for = True
         try:
             result = wait(*arguments, **options)
@@ -212,6 +214,6 @@ class Works:
             self.give_up_on(operation)
 
     def has_callbacks(self) -> bool:
-        """Whether a thread of Gloo's may yet want the GIL, which during Python's exit ends the process."""
+        """True if Gloo may still call back into Python. During Python's exit that would kill the process."""
         waiting = [pending.future for pending in list(self._pending) if pending.future is not None]
         return not all(future.done() for future in waiting) or time.monotonic() - self._callback_at < 0.05

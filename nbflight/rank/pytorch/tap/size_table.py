@@ -19,7 +19,7 @@ from nbflight.rank.recorder import Operation
 _ENTRIES = 1 << 15
 _MAX_BYTES = 1 << 44
 _NEIGHBOURS = 32  # Ranks further away than this are rarely on the same host.
-# Operations whose ranks must all give the same number of bytes, and the side that counts.
+# Operations whose ranks must all pass the same number of bytes, and the side that counts.
 _EVEN = {
     **dict.fromkeys(("all_reduce", "all_reduce_coalesced", "broadcast", "reduce", "gather"), 0),
     **dict.fromkeys(("all_gather", "all_gather_into_tensor", "reduce_scatter_tensor"), 0),
@@ -30,8 +30,8 @@ _WHOLE, _SENDS, _EXPECTS, _REJECTED = 1, 2, 3, 4
 Key = tuple[int, ...]
 
 
-class SizeBoard:
-    """A hash table. An entry is its key's hash, and that hash with the size mixed in."""
+class SizeTable:
+    """A hash table in shared memory. An entry is two words: the key's hash, and that hash XOR the size."""
 
     def __init__(self, folder: Path) -> None:
         with (folder / "sizes").open("a+b") as file:
@@ -41,7 +41,8 @@ class SizeBoard:
     def _post(self, key: Key, size: int) -> None:
         code = hash(key)
         at = code % _ENTRIES * 2
-        self._words[at + 1], self._words[at] = code ^ size, code
+        self._words[at + 1] = code ^ size
+        self._words[at] = code  # Last, since it makes the entry visible.
 
     def _read(self, key: Key) -> int | None:
         code = hash(key)
@@ -57,8 +58,12 @@ class SizeBoard:
         return self._read((group, operation.seq, *operation.channel, _REJECTED)) is not None
 
     def conflict(self, group: int, operation: Operation, signature: tuple[Any, ...], rank: int) -> str:
-        """Says so if a peer has begun this operation with another size. All ranks give one ``group``."""
-        op, ranks = signature[0], operation.counted.group.ranks
+        """Describes the mismatch if a peer has begun this operation with another size, or else returns "".
+
+        ``group`` is a number that identifies the group on all of its ranks.
+        """
+        op = signature[0]
+        ranks = operation.counted.group.ranks
         prefix = (
             group,
             operation.seq,
@@ -66,15 +71,17 @@ class SizeBoard:
             crc32(b"p2p" if op in ("send", "recv") else op.encode()),
         )
         if op in _EVEN:
-            mine, peers = (
-                _bytes(signature, _EVEN[op]),
-                [peer for peer in ranks if abs(peer - rank) <= _NEIGHBOURS],
-            )
+            mine = _bytes(signature, _EVEN[op])
+            peers = [peer for peer in ranks if abs(peer - rank) <= _NEIGHBOURS]
             self._post((*prefix, _WHOLE, rank), mine)
             sizes = ((peer, self._read((*prefix, _WHOLE, peer))) for peer in peers)
             differing = ((peer, size) for peer, size in sizes if size not in (None, mine))
             return next(
-                (f"rank {rank} gives {mine} bytes and rank {peer} {size}" for peer, size in differing), ""
+                (
+                    f"rank {rank} passes {mine} bytes, but rank {peer} passes {size} bytes"
+                    for peer, size in differing
+                ),
+                "",
             )
         transfers = list(_transfers(signature, ranks, rank))
         for side, pair, size in transfers:
@@ -83,7 +90,7 @@ class SizeBoard:
             sent, expected = (self._read((*prefix, side, *pair)) for side in (_SENDS, _EXPECTS))
             # A message that is shorter than its buffer does Gloo no harm.
             if sent is not None and expected is not None and sent > expected:
-                return f"rank {pair[0]} sends {sent} bytes and rank {pair[1]} expects {expected}"
+                return f"rank {pair[0]} sends {sent} bytes, but rank {pair[1]} expects {expected} bytes"
         return ""
 
 

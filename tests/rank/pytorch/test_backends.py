@@ -176,8 +176,8 @@ def test_an_accelerator_other_than_cuda_is_followed_by_public_calls(ranks, backe
         """
         %%ranks
         from unittest import mock
-        from nbflight.rank.pytorch import device_lane, groups
-        with mock.patch.object(groups, "lane_kind", lambda *_: device_lane.DeviceLane):
+        from nbflight.rank.pytorch.tap import issuer
+        with mock.patch.object(issuer, "is_cuda", lambda _: False):
             group, x = dist.new_group(), torch.ones(1, device=device)
         dist.all_reduce(x, group=group)
         dist.all_reduce(x, group=group, async_op=True).wait()
@@ -241,10 +241,10 @@ def test_a_job_with_something_unrecorded_is_never_healthy(tmp_path, code, subjec
 def test_what_is_not_recorded_is_still_in_the_ring_after_its_log_has_wrapped(tmp_path):
     code = """
 from nbflight.rank import session
-from nbflight.recording import ring
+from nbflight.recording.ring import layout
 (own,) = session.active
 own.limits.add("key", "unrecorded", "the mystery group")
-for _ in range(ring.LOG_BYTES // 10_000 + 50):
+for _ in range(layout.LOG_BYTES // 10_000 + 50):
     own.recorder.mark("dump", "x" * 10_000)
 print("wrapped", flush=True)
 time.sleep(600)
@@ -277,7 +277,7 @@ import os, sys
 from datetime import timedelta
 from unittest import mock
 import nbflight, torch, torch.distributed as dist
-from nbflight.rank.pytorch import cuda_lane, groups, tap
+from nbflight.rank.pytorch.tap import issuer, kernels
 from nbflight.rank.pytorch.private import backends
 nbflight.record()
 asked, store = sys.argv[1], dist.HashStore()
@@ -287,11 +287,11 @@ with mock.patch.object(torch.cuda, "device_count", lambda: 1):  # As a restarted
     dist.init_process_group(
         asked, store=store, rank=0, world_size=2, pg_options=options, timeout=timedelta(seconds=77)
     )
-(group,) = tap.world.all_groups()
+(group,) = kernels.world.all_groups()
 (backend,) = group.backends.values()
-lane, native = group.lanes["cuda"], backend.native
+native = backend.native
 assert backend.name == backends.built_name(asked) == {"nccl": "nccl2"}.get(asked, asked)
-assert isinstance(lane, cuda_lane.CudaLane) and backend.traits.can_abort
+assert isinstance(group.issuers["cuda"], issuer.CudaIssuer) and backend.traits.can_abort
 assert backend.counted.group.timeout_s == 77 and backend.error() == ""
 assert backends.connects_later(group.group, native) and not backends.would_split(asked, None)
 group.group.set_timeout(timedelta(seconds=55))

@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-from typing import Any
 from zlib import crc32
 
+from torch.distributed import Work
+
 from nbflight.rank.pytorch.tap.calls import is_uneven_list
-from nbflight.rank.pytorch.tap.lanes import OWN_FRAMES, Call, Lane
+from nbflight.rank.pytorch.tap.recorders.base import OWN_FRAMES, Call, CallRecorder
 from nbflight.rank.recorder import COLLECTIVES, FAILED, REFUSED, Operation
 from nbflight.recording.model import NONE
 
 
-class HostLane(Lane):
-    has_tags = True
+class HostRecorder(CallRecorder):
+    on_host = True
 
     def begin_epoch(self) -> None:
-        super().begin_epoch()
         described = self.backend.counted.group
         identity = (
             self.session.attempt,
@@ -46,33 +46,32 @@ class HostLane(Lane):
     def _size_conflict(self, operation: Operation, call: Call) -> str:
         signature, channel, _, written = call
         if channel != COLLECTIVES:
-            # After a recv from any rank, the counts no longer say which send meets which recv.
+            # After a recv from any rank, the counts no longer say which send matches which recv.
             self._any_source |= channel[0] == NONE
             if self._any_source:
                 return ""
         elif (signature[2] and not written) or is_uneven_list(signature):
             # Sparse tensors rightly differ. On a list Gloo raises by itself, and the program may then pad.
             return ""
-        board = self.world.size_board
-        conflict = board.conflict(self._identity, operation, signature, self.session.rank)
-        return "" if conflict and board.was_rejected(self._identity, operation) else conflict
+        table = self.world.size_table
+        conflict = table.conflict(self._identity, operation, signature, self.session.rank)
+        return "" if conflict and table.was_rejected(self._identity, operation) else conflict
 
-    def after(self, noted: Operation, work: Any, asynchronous: bool) -> None:
+    def after(self, operation: Operation, work: Work | None, asynchronous: bool) -> None:
         if work is None:
-            self.recorder.finish(noted)
-        elif asynchronous and noted.channel == COLLECTIVES:
-            pending = self.world.works.follow_future(work, noted)
+            self.recorder.finish(operation)
+        elif asynchronous and operation.channel == COLLECTIVES:
+            pending = self.world.works.follow_future(work, operation)
             if pending.future is None and not self.backend.traits.on_host:
                 # An unknown backend's collective may be waited for in C++, where the tap does not see it.
                 pending.is_over = work.is_completed
         else:
-            self.world.works.follow(work, [noted])
+            self.world.works.follow(work, [operation])
 
-    def raised(self, noted: Operation, error: Exception) -> None:
+    def raised(self, operation: Operation, error: Exception) -> None:
         if "monitoredBarrier" in str(error) or "Connection" in str(error) or self.group.aborted:
-            self.world.works.failed([noted], error)
+            self.world.works.failed([operation], error)
         else:
-            self.recorder.reject(noted)
+            self.recorder.reject(operation)
             if self.backend.traits.dies_on_size_mismatch:
-                self.session.guarded(lambda: self.world.size_board.reject(self._identity, noted))
-        self.session.aborter.admit()
+                self.session.guarded(lambda: self.world.size_table.reject(self._identity, operation))

@@ -8,7 +8,7 @@ from tests.support.waiting import wait_for
 
 FUNCTIONAL = """
 %%ranks
-from nbflight.rank.pytorch import functional, tap
+from nbflight.rank.pytorch.tap import functional, kernels
 operators = torch.ops._c10d_functional
 def pass_round():
     given = ["isend", "irecv"], [(rank + 1) % 3, (rank - 1) % 3], [0, 0]
@@ -16,7 +16,7 @@ def pass_round():
     if hasattr(operators, "batch_p2p_ops"):
         results = operators.batch_p2p_ops(*given, tensors, dist.group.WORLD.group_name)
     else:  # What the tap does for that operator on a GPU.
-        results = functional.issue_batch(tap.world, dist.group.WORLD, *given, tensors)
+        results = functional.issue_batch(kernels.world, dist.group.WORLD, *given, tensors)
     if hasattr(operators, "wait_tensors"):
         return operators.wait_tensors(results)[1].item()
     return [operators.wait_tensor(result) for result in results][1].item()
@@ -220,11 +220,12 @@ def test_a_send_is_followed_for_as_long_as_its_work_is_held(ranks, backend):
         %%ranks
         import time
         from nbflight.rank import session
+        from nbflight.recording.ring import layout
         x, words = torch.ones(1), session.active[0].recorder.ring.words
         works = [dist.isend(x, 0, tag=rank)] if rank else [dist.irecv(x + n, n, tag=n) for n in (1, 2)]
         stamps = set()
         while len(stamps) < 8:  # Rounds of the watchdog.
-            stamps.add(words[session.ring.AT_WATCHDOG]); time.sleep(0.01)
+            stamps.add(words[layout.AT_WATCHDOG]); time.sleep(0.01)
         for work in works: work.wait()
     """
     assert list(record(ranks, code)[1]["state"]) == [OpState.COMPLETED]

@@ -1,0 +1,1 @@
+"""Records operations, with one class for each way of learning when they start and end."""

@@ -1,0 +1,106 @@
+"""Operations that are queued on a CUDA stream, as on NCCL."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from torch.distributed import Work
+
+from nbflight.rank.cuda import driver
+from nbflight.rank.pytorch.backends import graphs
+from nbflight.rank.pytorch.private import backends, c10d
+from nbflight.rank.pytorch.tap.recorders.base import OWN_FRAMES, Call, CallRecorder
+from nbflight.rank.recorder import DETACHED, FAILED, TIMED, Operation
+from nbflight.recording.model import NONE
+
+if TYPE_CHECKING:
+    from nbflight.rank.pytorch.backends.backend import WatchedBackend
+    from nbflight.rank.pytorch.backends.groups import WatchedGroup
+
+
+class CudaRecorder(CallRecorder):
+    def __init__(self, group: WatchedGroup, backend: WatchedBackend, device_type: str) -> None:
+        super().__init__(group, backend, device_type)
+        self._tracker = self.session.tracker
+        self._timed = TIMED if self._tracker.timed else 0
+        self._gpu: Any = None
+
+    def begin_epoch(self) -> None:
+        self._times_work: bool | None = None  # None until the backend has been asked to.
+
+    def before(self, call: Call, device: int) -> Operation | None:
+        gpu = self._gpu
+        stream = c10d.current_stream(device)
+        if gpu is None or gpu.index != device:
+            gpu = self._gpu = driver.gpu(device)
+            self.session.use_gpu(gpu)
+        if stream and self._tracker.is_capturing(gpu, stream):
+            graphs.note_operation()
+            return None
+        signature, channel, _, written = call
+        batch = self.batch
+        first = NONE if batch is None else batch[0].id if batch else self.recorder.ring.head
+        operation = self.recorder.issue(
+            self.backend.counted, signature, channel, self._timed, first, written, OWN_FRAMES
+        )
+        if batch is None:
+            if call[2]:
+                self._time_work()
+            return self._tracker.begin(operation, gpu, stream)
+        batch.append(operation)
+        return operation
+
+    def _time_work(self) -> None:
+        if self._timed and self._times_work is None and not self.group.aborted:
+            # TORCH_DISTRIBUTED_DEBUG=DETAIL's wrapper lacks the switch, and has timing on anyway.
+            self._times_work = self.backend.is_checked or backends.time_work(self.group.target)
+
+    def after(self, operation: Operation, work: Work | None, asynchronous: bool) -> None:
+        if self.batch is not None:
+            return
+        # nccl2 returns a Work for a synchronous call too.
+        if work is None or (not asynchronous and self.backend.traits.on_stream):
+            self._tracker.end_on(operation, operation.stream)
+        else:
+            operation.duration = partial(self._gpu_time, work, bool(self._times_work))
+            self.world.works.follow(work, [operation, *operation.followers], operation)
+
+    def _gpu_time(self, work: Work, timed: bool) -> int | None:
+        """The operation's time on the GPU in nanoseconds: None until it has ended, and 0 if unknown."""
+        if not work.is_completed():
+            return None
+        failure = backends.failure_of(work)
+        if failure == "COMM_ERROR" or (failure and self.backend.traits.timeout_breaks_group):
+            return None
+        try:
+            return backends.gpu_time_ns(work) if timed else 0
+        except (RuntimeError, ValueError):
+            return 0
+
+    def raised(self, operation: Operation, error: Exception) -> None:
+        if "NCCL error" in str(error) or self.backend.error():
+            self.session.report_error(f"NCCL error in group {self.group.name}: {error}")
+            self.recorder.finish(operation, FAILED)
+        else:
+            self.recorder.reject(operation)
+
+    def start_batch(self) -> None:
+        self.batch = []
+
+    def before_batch_launch(self) -> tuple[list[Operation], Operation | None]:
+        """Close the batch. Returns its operations, and the one that stands for their launch on the GPU."""
+        operations = [operation for operation in self.batch or [] if operation.id in self.recorder.open]
+        self.batch = None
+        if not (operations and self.recorder.on):
+            return operations, None
+        self._time_work()
+        stream = c10d.current_stream(self._gpu.index)
+        launch = self.session.guarded(self._tracker.begin, operations[0], self._gpu, stream, operations[1:])
+        return operations, launch
+
+    def after_batch_launch(self, operations: list[Operation], launch: Operation, work: Work | None) -> None:
+        self.session.guarded(self.after, launch, work, True)
+        if work is not None:
+            for operation in operations:
+                self.recorder.flag(operation, DETACHED)
