@@ -90,9 +90,8 @@ from nbflight.rank.pytorch.tap import kernels
 kernels.forward_undispatched()
 installed = {(id(each.owner), each.name) for each in gc.get_objects() if type(each) is patches._Replacement}
 installed.remove((id(None), ""))
-probed = {
-    each.name: {(id(owner), name) for owner, name in each.value.probe()} for each in Patch if "CUPY" not in each.name
-}
+listed = [each for each in Patch if "CUPY" not in each.name]
+probed = {each.name: {(id(owner), name) for owner, name in each.value.probe()} for each in listed}
 unlisted = [name for _, name in installed.difference(*probed.values())]
 unused = [name for name, places in probed.items() if places - installed]
 absent = [name for name, places in probed.items() if not places]

@@ -55,9 +55,12 @@ class Gpu:
 
     def __init__(self, index: int) -> None:
         self._driver, self._quick = _libraries()
-        self._record, self._is_capturing = self._driver.cuEventRecord, self._driver.cuStreamIsCapturing
+        self._record = self._driver.cuEventRecord
+        self._is_capturing = self._driver.cuStreamIsCapturing
         self.keep_gil(True)
-        device, self._context, identity = c_int(), c_void_p(), ctypes.create_string_buffer(16)
+        device = c_int()
+        self._context = c_void_p()
+        identity = ctypes.create_string_buffer(16)
         check(self._driver.cuDeviceGet(byref(device), index))
         check(self._driver.cuDevicePrimaryCtxRetain(byref(self._context), device))
         check(self._driver.cuDeviceGetUuid(identity, device))
@@ -73,9 +76,10 @@ class Gpu:
         self._anchor_ns = 0
 
     def keep_gil(self, keep: bool) -> None:
-        """In ``has_fired`` and ``elapsed_ns``."""
+        """Choose whether ``has_fired`` and ``elapsed_ns`` hold the GIL while they call the driver."""
         library = self._quick if keep else self._driver
-        self._query, self._elapsed = library.cuEventQuery, library.cuEventElapsedTime
+        self._query = library.cuEventQuery
+        self._elapsed = library.cuEventElapsedTime
 
     @contextmanager
     def current(self) -> Iterator[None]:
@@ -129,7 +133,7 @@ class Gpu:
         return _ready(self._query(event))
 
     def elapsed_ns(self, starts: Iterable[Event | None], ends: Sequence[Event | None]) -> list[int | None]:
-        """For each pair; None until both have fired."""
+        """The time between each pair of events, or None if they have not both fired."""
         if len(ends) > len(self._milliseconds):
             self._milliseconds = (c_float * (2 * len(ends)))()
             self._places = [byref(self._milliseconds, 4 * index) for index in range(2 * len(ends))]
@@ -140,7 +144,7 @@ class Gpu:
         return [None if code else int(milliseconds * 1e6) for code, milliseconds in pairs]
 
     def fired_at(self, events: Sequence[Any], issued_ns: list[int]) -> list[int]:
-        """On the host's clock; 0 for those that have not fired.
+        """When each event fired, on the host's clock, or 0 if it has not fired.
 
         The clocks are tied by what is known of each event: it fired after it was issued and before it
         was seen. Recording an event for the purpose would block whenever the default stream does.
@@ -160,21 +164,23 @@ class Gpu:
         return [0 if since is None else anchor_ns + since for since in elapsed]
 
     def measure_from(self, event: Event, issued_ns: int) -> Event | None:
-        """Offer an event that has fired. Returns the one that is no longer needed."""
+        """Offer a fired event as the reference for timing. Returns whichever event is no longer needed."""
         if issued_ns - self._anchor_ns < _ANCHOR_LIFE_NS:
             return event
         (fired_ns,) = self.fired_at([event], [issued_ns])
-        older, self._anchor, self._anchor_ns = self._anchor, event, fired_ns
+        older = self._anchor
+        self._anchor = event
+        self._anchor_ns = fired_ns
         return older
 
     def wait_for_driver(self) -> None:
-        """Block, without the GIL, for as long as the queries that keep it would."""
+        """Wait without the GIL until the driver answers, so that later queries do not block with it."""
         self.probe(self._unused)
         if self._anchor is not None:
             self._driver.cuEventElapsedTime(byref(c_float()), self._anchor, self._anchor)
 
     def free_stream(self) -> int:
-        """A stream that moves. Streams share a few hardware queues, so one can be stuck behind another."""
+        """A stream that is not stuck. Streams share a few hardware queues, so one can block another."""
         for attempt in range(32):
             if attempt == len(self._streams):
                 self._streams.append(self._new_stream())
@@ -188,13 +194,13 @@ class Gpu:
         raise CudaError("every stream of the GPU is stuck")
 
     def copy(self, destination: int, source: int, size: int, stream: int) -> None:
-        """Between host and device. It launches no kernel, whose loading would wait for stuck streams."""
+        """Copy between host and device without a kernel, since loading one would wait for stuck streams."""
         handle = c_void_p(stream)
         check(self._driver.cuMemcpyAsync(c_uint64(destination), c_uint64(source), c_size_t(size), handle))
         check(self._driver.cuStreamSynchronize(handle))
 
     def allocation_at(self, address: int) -> tuple[int, int]:
-        """Its base and its size."""
+        """The base and the size of the allocation that contains this address."""
         base, size = c_uint64(), c_size_t()
         check(self._driver.cuMemGetAddressRange_v2(byref(base), byref(size), c_uint64(address)))
         return base.value, size.value
@@ -202,7 +208,9 @@ class Gpu:
     @contextmanager
     def exported(self, base: int) -> Iterator[tuple[str, list[int]]]:
         """What another process can open an allocation by: an IPC handle, or a descriptor if it is mapped."""
-        driver, memory, descriptor = self._driver, c_uint64(), c_int()
+        driver = self._driver
+        memory = c_uint64()
+        descriptor = c_int()
         if driver.cuMemRetainAllocationHandle(byref(memory), c_void_p(base)):
             handle = ctypes.create_string_buffer(64)
             check(driver.cuIpcGetMemHandle(handle, c_uint64(base)))
@@ -220,7 +228,7 @@ class Gpu:
 
 
 def drop_fired(events: list[tuple[Gpu, Event]]) -> bool:
-    """From the front of the list. Returns whether there were any."""
+    """Remove the fired events at the front of the list. Returns whether there were any."""
     before = len(events)
     with suppress(CudaError):
         while events:

@@ -7,7 +7,6 @@ that copy would make anyway, is made beforehand and without the GIL.
 from __future__ import annotations
 
 from functools import cache
-from typing import Any
 
 import torch
 
@@ -22,6 +21,6 @@ def wait_before_saving() -> None:
     torch.serialization.register_package(_PRIORITY, _tag, lambda _storage, _location: None)
 
 
-def _tag(storage: Any) -> None:
+def _tag(storage: torch.types.Storage | torch.TypedStorage | torch.UntypedStorage) -> None:
     if any(session.tracker.busy for session in sessions.active) and storage.device.type == "cuda":
         torch.cuda.current_stream(storage.device).synchronize()

@@ -142,7 +142,7 @@ class Setup:
         return make_group
 
     def _set_world(self, original: Any) -> Any:
-        def set_world(group: Any) -> None:
+        def set_world(group: dist.ProcessGroup | None) -> None:
             original(group)
             if group is None and kernels.world is not None:
                 kernels.world.destroy()
@@ -206,7 +206,7 @@ def _address(host: str | None, port: int | str | None) -> str:
     return f"{'localhost' if host in ('127.0.0.1', '::1') else host}:{port}"
 
 
-def _address_of(store: Any) -> str:
+def _address_of(store: dist.Store) -> str:
     """What ``_identity`` gives for the rendezvous that makes such a store."""
     while isinstance(store, dist.PrefixStore):
         store = store.underlying_store

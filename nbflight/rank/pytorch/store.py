@@ -13,7 +13,7 @@ from nbflight.errors import Aborted
 from nbflight.rank.session import Session
 
 
-def wait_for_keys(session: Session, store: Any, keys: list[str], timeout: timedelta) -> None:
+def wait_for_keys(session: Session, store: dist.Store, keys: list[str], timeout: timedelta) -> None:
     deadline = time.monotonic() + timeout.total_seconds()
     pause = 0.001
     while keys and not store.check(keys):
@@ -71,7 +71,7 @@ class Barriers:
     for peers that are known to be recorded. It would have waited for those in NCCL anyway.
     """
 
-    def __init__(self, session: Session, store: Any) -> None:
+    def __init__(self, session: Session, store: dist.Store) -> None:
         self._session = session
         self._store = dist.PrefixStore(f"nbflight/{session.attempt}/{session.generation}", store)
 
@@ -93,6 +93,6 @@ class Barriers:
         key = f"barrier/{self._session.epoch}/{name}/{rank}"
         return self._store.get(key).decode() if self._store.check([key]) else ""
 
-    def store_for(self, group_name: str) -> Any:
+    def store_for(self, group_name: str) -> dist.Store:
         """An unused part of the store, for a group that is being rebuilt."""
         return dist.PrefixStore(f"rebuilt/{self._session.epoch}/{group_name}", self._store)

@@ -30,7 +30,7 @@ def new_group(world: World, arguments: dict[str, Any], make: Callable[[], Any]) 
     if world.session.rank not in callers:
         return make()
     with _ending(world, world.issue_setup("new_group", callers, members)):
-        first = world.watch(dist.group.WORLD)
+        first = None if dist.group.WORLD is None else world.watch(dist.group.WORLD)
         if first is not None and first.aborted and first.group.bound_device_id is not None:
             first.rebuild()  # The new group is split off the world's communicator.
         group = make()

@@ -13,6 +13,7 @@ from types import FrameType
 from typing import Any
 
 import torch
+from torch.distributed import ProcessGroup, Store
 
 from nbflight.rank import patches, stacks
 from nbflight.rank.abort.aborter import Aborter, together
@@ -46,7 +47,7 @@ class World(Library):
         self.works = Works(session)
         self.recovery = Recovery(session, self.note_memory)
         self.batching = 0  # Open batches. NCCL cannot be left in the middle of one.
-        self.past_counts: dict[tuple[Any, ...], dict[Channel, int]] = {}  # Of destroyed groups.
+        self.past_counts: dict[tuple[int, str, str], dict[Channel, int]] = {}  # Of destroyed groups.
         self.agreed_names: dict[str, str] = {}  # Of groups that are yet to be watched, by this rank's name.
         self.creations: dict[str, backends.Creation] = {}  # Likewise.
         # Names of second worlds, as made to send weights to an inference server. Their ranks are not ours.
@@ -55,8 +56,10 @@ class World(Library):
         self.threads: list[threading.Thread] = []  # They end when `destroyed` is set.
         self._stores: list[AbortableStore] = []  # C++ holds them without keeping their Python half alive.
         self._setups: dict[tuple[str, tuple[int, ...]], Counted] = {}
-        self._unwatched: weakref.WeakSet[Any] = weakref.WeakSet()
-        self._limited: dict[Any, weakref.ref[Any]] = {}  # Subgroups that have a limit, by its key.
+        self._unwatched: weakref.WeakSet[ProcessGroup] = weakref.WeakSet()
+        self._limited: dict[
+            int | str, weakref.ref[ProcessGroup]
+        ] = {}  # Subgroups that have a limit, by its key.
         if not session.libraries:
             session.limits.end_all()  # Those of the world before.
         if session.role.handles_errors and session.folder.kind.survives_abort:
@@ -68,7 +71,7 @@ class World(Library):
     def size_table(self) -> SizeTable:
         return SizeTable(self.session.folder.path)
 
-    def watch(self, group: Any, ranks: tuple[int, ...] | None = None) -> WatchedGroup | None:
+    def watch(self, group: ProcessGroup, ranks: tuple[int, ...] | None = None) -> WatchedGroup | None:
         """Start recording a group, unless that is already done. Returns None if it cannot be recorded."""
         if group in groups.watched or group in self._unwatched:
             return groups.watched.get(group)
@@ -87,12 +90,12 @@ class World(Library):
                 self._add_limit(group, UNABORTABLE, f"group {known.name} (backend {', '.join(unsure)})")
         return groups.watched.get(group)
 
-    def watch_new_world(self, group: Any) -> None:
+    def watch_new_world(self, group: ProcessGroup) -> None:
         """Check a new world at once, because one that bypasses the tap would never be seen again."""
         if backends.bypasses_dispatcher(group):
             self.watch(group, tuple(range(self.session.world_size)))
 
-    def note_use_of_unwatched(self, group: Any) -> None:
+    def note_use_of_unwatched(self, group: ProcessGroup) -> None:
         """An operation was issued on a group for which ``watch`` gives None."""
         if group in self._unwatched:
             return
@@ -101,11 +104,11 @@ class World(Library):
         else:
             self._leave_unrecorded(group, f"group {c10d.name_of(group)} (a second world)")
 
-    def _leave_unrecorded(self, group: Any, subject: str) -> None:
+    def _leave_unrecorded(self, group: ProcessGroup, subject: str) -> None:
         self._unwatched.add(group)
         self._add_limit(group, UNRECORDED, subject)
 
-    def _add_limit(self, group: Any, kind: str, subject: str) -> None:
+    def _add_limit(self, group: ProcessGroup, kind: str, subject: str) -> None:
         """Note what nbflight cannot do for a group. The note ends with a subgroup, but not with the world."""
         key = id(group) if c10d.ranks_of(group) else subject
         self.session.limits.add(key, kind, subject)
@@ -121,7 +124,7 @@ class World(Library):
     def all_groups(self) -> list[WatchedGroup]:
         return [group for group in map(self.watch, c10d.groups()) if group and not group.dropped]
 
-    def batching_issuer(self, group: Any, device: torch.device) -> CudaIssuer | None:
+    def batching_issuer(self, group: ProcessGroup, device: torch.device) -> CudaIssuer | None:
         known = self.watch(group)
         issuer = None if known is None else known.issuers.get(device.type)
         return issuer if isinstance(issuer, CudaIssuer) else None
@@ -144,7 +147,7 @@ class World(Library):
             return None
         return operation
 
-    def abortable(self, store: Any) -> Any:
+    def abortable(self, store: Store) -> Store:
         # PyTorch's own watchdog threads use the store, and must not come to need the GIL for it.
         if not self.session.role.handles_errors:
             return store

@@ -39,7 +39,7 @@ class WatchedBackend:
         if not self._group.name.isdigit():
             self._group.world.past_counts[self._key()] = self.counted.seqs
 
-    def _key(self) -> tuple[Any, ...]:
+    def _key(self) -> tuple[int, str, str]:
         return self.counted.group.epoch, self._group.name, self.name
 
     @property

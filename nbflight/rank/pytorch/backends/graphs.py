@@ -6,12 +6,14 @@ from collections.abc import Callable
 from typing import Any
 from weakref import WeakSet
 
-_capturing: WeakSet[Any] = WeakSet()
-_with_operations: WeakSet[Any] = WeakSet()
+from torch.cuda import CUDAGraph
+
+_capturing: WeakSet[CUDAGraph] = WeakSet()
+_with_operations: WeakSet[CUDAGraph] = WeakSet()
 
 
 def follow_capture(original: Any) -> Any:
-    def capture_begin(graph: Any, *arguments: Any, **options: Any) -> Any:
+    def capture_begin(graph: CUDAGraph, *arguments: Any, **options: Any) -> Any:
         _capturing.clear()
         _capturing.add(graph)
         return original(graph, *arguments, **options)

@@ -44,7 +44,7 @@ class Call(NamedTuple):
     written: tuple[int, ...]
 
 
-def tensors_in(value: Any) -> list[torch.Tensor]:
+def tensors_in(value: torch.Tensor | list[Any]) -> list[torch.Tensor]:
     return [tensor for item in value for tensor in tensors_in(item)] if isinstance(value, list) else [value]
 
 

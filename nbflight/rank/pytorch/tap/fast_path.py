@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch.distributed import ProcessGroup
 
 from nbflight.rank.patch_registry import Patch
 from nbflight.rank.patches import Wrapper
@@ -30,7 +31,7 @@ def _issuer(group: object, tensor: torch.Tensor, options: object) -> Issuer | No
 
 
 def _all_reduce(original: Any) -> Any:
-    def allreduce(group: Any, *arguments: Any, **keywords: Any) -> Any:
+    def allreduce(group: ProcessGroup, *arguments: Any, **keywords: Any) -> Any:
         if len(arguments) == 2 and not keywords:
             tensors, options = arguments
             if (
@@ -51,7 +52,7 @@ def _all_reduce(original: Any) -> Any:
 
 
 def _input_to_output(op: str, method: str, original: Any) -> Any:
-    def input_to_output(group: Any, *arguments: Any, **keywords: Any) -> Any:
+    def input_to_output(group: ProcessGroup, *arguments: Any, **keywords: Any) -> Any:
         if len(arguments) == 3 and not keywords:
             output, given, options = arguments
             if (issuer := _issuer(group, output, options)) and is_plain(given):
@@ -66,7 +67,7 @@ def _input_to_output(op: str, method: str, original: Any) -> Any:
 
 
 def _register_hook(original: Any) -> Any:
-    def register(group: Any, *arguments: Any, **options: Any) -> Any:
+    def register(group: ProcessGroup, *arguments: Any, **options: Any) -> Any:
         _hooked[:] = [True]
         return original(group, *arguments, **options)
 

@@ -22,7 +22,7 @@ NAMESPACE = "_c10d_functional"
 
 
 def _wait_tensor(operator: c10d.Operator, current: CurrentWorld) -> Kernel:
-    def wait_tensor(keys: Any, tensor: Any) -> Any:
+    def wait_tensor(keys: torch.DispatchKeySet, tensor: torch.Tensor) -> Any:
         world = current()
         if world is None or not world.works.by_address:
             return operator.pass_on(keys, (tensor,))
@@ -35,7 +35,7 @@ def _wait_tensor(operator: c10d.Operator, current: CurrentWorld) -> Kernel:
 def _wait_tensors(operator: c10d.Operator, current: CurrentWorld) -> Kernel:
     wait_tensor = _wait_tensor(c10d.Operator(NAMESPACE, "wait_tensor"), current)
 
-    def wait_tensors(keys: Any, tensors: list[Any]) -> Any:
+    def wait_tensors(keys: torch.DispatchKeySet, tensors: list[torch.Tensor]) -> Any:
         if (world := current()) is not None:
             for tensor in tensors:  # One by one, so that the one which hangs is known.
                 if c10d.address_of(tensor) in world.works.by_address:
@@ -48,7 +48,7 @@ def _wait_tensors(operator: c10d.Operator, current: CurrentWorld) -> Kernel:
 def _transfers(operator: c10d.Operator, current: CurrentWorld) -> Kernel:
     """Links each send or recv to the tensor that it returns, since the program waits on that tensor."""
 
-    def transfers(keys: Any, *arguments: Any) -> Any:
+    def transfers(keys: torch.DispatchKeySet, *arguments: Any) -> Any:
         world = current()
         if world is None:
             return operator.pass_on(keys, arguments)
@@ -64,7 +64,7 @@ def _transfers(operator: c10d.Operator, current: CurrentWorld) -> Kernel:
 def _batch(operator: c10d.Operator, current: CurrentWorld) -> Kernel:
     unbatched = _transfers(operator, current)
 
-    def batch(keys: Any, *arguments: Any) -> Any:
+    def batch(keys: torch.DispatchKeySet, *arguments: Any) -> Any:
         world = current()
         kinds, peers, tags, tensors, group_name = arguments
         if world is not None and tensors and tensors[0].is_cuda:

@@ -13,6 +13,7 @@ from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 import torch
+from torch.distributed import ProcessGroup, Work
 
 from nbflight.rank import stacks
 from nbflight.rank.patch_registry import Patch
@@ -102,7 +103,7 @@ def _kernel(operator: c10d.Operator) -> Callable[..., Any]:
     reader = CallReader(operator)
     at = reader.group_at
 
-    def kernel(keys: Any, *arguments: Any) -> Any:
+    def kernel(keys: torch.DispatchKeySet, *arguments: Any) -> Any:
         found = None if world is None else _look_up(world, reader, arguments)
         if found is None:
             return operator.pass_on(keys, arguments)
@@ -113,10 +114,9 @@ def _kernel(operator: c10d.Operator) -> Callable[..., Any]:
 
         # DDP's reducer and the functional collectives call from C++, and wait for what they issue.
         detached = call.asynchronous and _called_from_python(sys._getframe().f_back)
-        is_uneven = isinstance(issuer, CudaIssuer) and is_uneven_list(call.signature)
-        return issuer.run(
-            call, device, detached, partial(issuer.as_batch, issue) if is_uneven else issue, True
-        )
+        if isinstance(issuer, CudaIssuer) and is_uneven_list(call.signature):
+            return issuer.run(call, device, detached, partial(issuer.as_batch, issue), True)
+        return issuer.run(call, device, detached, issue, True)
 
     return kernel
 
@@ -125,7 +125,7 @@ def _unknown(operator: c10d.Operator) -> Callable[..., Any]:
     """For an operator of a newer PyTorch. It cannot be recorded, but must reach a rebuilt group."""
     at = operator.arguments.index("process_group")
 
-    def kernel(keys: Any, *arguments: Any, **options: Any) -> Any:
+    def kernel(keys: torch.DispatchKeySet, *arguments: Any, **options: Any) -> Any:
         if world is not None:
             world.session.limits.add(operator.name, UNRECORDED, f"the operator c10d::{operator.name}")
             if (group := watched.get(c10d.ProcessGroup.unbox(arguments[at]))) is not None:
@@ -176,7 +176,7 @@ def _called_from_python(caller: FrameType | None) -> bool:
 
 
 def _wait(original: Any) -> Any:
-    def wait(work: Any, *arguments: Any, **options: Any) -> Any:
+    def wait(work: Work, *arguments: Any, **options: Any) -> Any:
         if world is None:
             return original(work, *arguments, **options)
         return world.works.wait(world.works.by_work.get(work), original, work, *arguments, **options)
@@ -198,7 +198,7 @@ def _run_backward(original: Any) -> Any:
     return untraced(run_backward, callees_too=False)
 
 
-def _batching_issuer(group: Any, device: Any) -> CudaIssuer | None:
+def _batching_issuer(group: ProcessGroup, device: torch.device) -> CudaIssuer | None:
     return None if world is None else world.batching_issuer(group, device)
 
 
@@ -223,7 +223,7 @@ def _batch_manager(original: Any) -> Any:
 
 
 def _start_batch(original: Any) -> Any:
-    def start(group: Any, device: Any) -> Any:
+    def start(group: ProcessGroup, device: torch.device) -> Any:
         issuer = _batching_issuer(group, device)
         return (
             original(target_of(group), device)
@@ -235,7 +235,7 @@ def _start_batch(original: Any) -> Any:
 
 
 def _end_batch(original: Any) -> Any:
-    def end(group: Any, device: Any) -> Any:
+    def end(group: ProcessGroup, device: torch.device) -> Any:
         issuer = _batching_issuer(group, device)
         finish = partial(original, target_of(group), device)
         return finish() if issuer is None else issuer.end_batch(finish)
@@ -244,7 +244,7 @@ def _end_batch(original: Any) -> Any:
 
 
 def _split_group(original: Any) -> Any:
-    def split_group(group: Any, ranks: list[int], *arguments: Any, **options: Any) -> Any:
+    def split_group(group: ProcessGroup, ranks: list[int], *arguments: Any, **options: Any) -> Any:
         def make() -> Any:
             return original(target_of(group), ranks, *arguments, **options)
 
@@ -267,7 +267,7 @@ def _set_timeout(original: Any) -> Any:
 
 
 def _shut_down(original: Any, waits: bool) -> Any:
-    def shut_down(group: Any) -> Any:
+    def shut_down(group: ProcessGroup) -> Any:
         known = watched.get(group)
         if known is None:
             return original(group)

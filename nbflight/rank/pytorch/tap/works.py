@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
-from torch.distributed import DistBackendError
+from torch.distributed import DistBackendError, Work
 
 from nbflight.rank.pytorch.private import backends, c10d
 from nbflight.rank.recorder import COMPLETED, DETACHED, END_IS_BOUND, FAILED, LOST, STARTED, Operation
@@ -28,7 +28,7 @@ class Pending:
         *("launch", "operations", "rounds", "work"),
     )
 
-    def __init__(self, operations: list[Operation], work: Any, launch: Operation | None) -> None:
+    def __init__(self, operations: list[Operation], work: Work | None, launch: Operation | None) -> None:
         self.operations = operations
         self.launch = launch  # Set if the GpuTracker follows them.
         self.held = work
@@ -49,13 +49,15 @@ class Works:
         self._session = session
         self._recorder = session.recorder
         self._pending: dict[Pending, None] = {}
-        self.by_work: weakref.WeakKeyDictionary[Any, Pending] = weakref.WeakKeyDictionary()
+        self.by_work: weakref.WeakKeyDictionary[Work, Pending] = weakref.WeakKeyDictionary()
         self.by_address: dict[int, Pending] = {}  # Functional collectives are waited for by their output.
         self.has_failed = False
         self._callback_at = 0.0
         self._collected: dict[int, list[Pending]] = {}  # By thread.
 
-    def follow(self, work: Any, operations: list[Operation], launch: Operation | None = None) -> Pending:
+    def follow(
+        self, work: Work | None, operations: list[Operation], launch: Operation | None = None
+    ) -> Pending:
         """End ``operations`` when ``work`` is waited for or, given a ``launch``, when the GPU has run it."""
         pending = Pending(operations, work, launch)
         if work is not None:
@@ -67,14 +69,16 @@ class Works:
         self._pending[pending] = None
         return pending
 
-    def follow_future(self, work: Any, operation: Operation) -> Pending:
+    def follow_future(self, work: Work, operation: Operation) -> Pending:
         pending = self.follow(work, [operation])
         with suppress(RuntimeError):  # Some operations have none.
             pending.future = work.get_future()
             pending.future.add_done_callback(partial(self._future_done, operation))
         return pending
 
-    def follow_queued(self, operation: Operation, is_over: Callable[[], bool], work: Any = None) -> None:
+    def follow_queued(
+        self, operation: Operation, is_over: Callable[[], bool], work: Work | None = None
+    ) -> None:
         pending = self.follow(work, [operation])
         pending.is_over = is_over
         pending.is_queued = True
@@ -111,7 +115,7 @@ class Works:
             self._recorder.finish(operation)
         self._callback_at = time.monotonic()
 
-    def wait(self, pending: Pending | None, wait: Any, *arguments: Any, **options: Any) -> Any:
+    def wait(self, pending: Pending | None, wait: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         """Call ``wait``, which blocks the thread on the host and only the current stream on a device."""
         if pending is None:
             return wait(*arguments, **options)
