@@ -23,7 +23,9 @@ class CellTracker:
     def __init__(
         self, shell: Any, began: Callable[[Cell], None], ended: Callable[[BaseException | None], None]
     ) -> None:
-        self._shell, self._began, self._ended = shell, began, ended
+        self._shell = shell
+        self._began = began
+        self._ended = ended
         self._info: Any = None
         # IPython 8 counts a cell when it ends and IPython 9 when it begins. Between cells they agree.
         self._next_number: int = shell.execution_count
@@ -49,7 +51,9 @@ class CellTracker:
     def _before(self, info: Any) -> None:
         if self._running:  # Magics such as %%capture run a cell within the cell.
             return
-        source, number, self._info = info.raw_cell, self._next_number, info
+        self._info = info
+        source = info.raw_cell
+        number = self._next_number
         code = getattr(info, "transformed_cell", None) or source
         name = self._shell.compile.get_code_name(source, code, number)
         self._begin(Cell(number, name, info.cell_id or "", source))
@@ -60,7 +64,8 @@ class CellTracker:
             self._end(result and (result.error_before_exec or result.error_in_exec))
 
     def _begin(self, cell: Cell) -> None:
-        self.current, self._running = cell, True
+        self.current = cell
+        self._running = True
         self._began(cell)
 
     def _end(self, error: BaseException | None) -> None:

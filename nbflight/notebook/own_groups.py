@@ -10,32 +10,32 @@ from collections.abc import Callable
 from concurrent.futures import Future, wait
 from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TypeVar
 
 from IPython.core.getipython import get_ipython
 
 from nbflight.errors import Aborted, FlightError
 from nbflight.job.client import Client
 from nbflight.job.folder import JobFolder
-from nbflight.job.messages import AbortReport
+from nbflight.job.messages import AbortReport, JobStatus
 from nbflight.job.registry import list_jobs
 from nbflight.notebook.cells import Cell
-from nbflight.notebook.interrupts import GRACE_S, INTERRUPTED, SURE_AFTER_S, WAY_OUT, Overheard
+from nbflight.notebook.interrupts import GRACE_S, HANG_ADVICE, INTERRUPTED, SURE_AFTER_S, InterruptListener
 from nbflight.notebook.output.failures import concise
 from nbflight.notebook.screen import Screen
+from nbflight.protocol.abort import AbortStep
 from nbflight.rank import autostart
 
-if TYPE_CHECKING:
-    from nbflight.notebook.output.printer import Status
+_Answer = TypeVar("_Answer")
 
-_LOOK_EVERY_S = 0.25
+_POLL_EVERY_S = 0.25
 _ASK_EVERY_S = 0.05
 _PATIENCE_S = 5.0  # A monitor that is starting on a busy machine can take this long.
 
-# A fork in the middle of a look would inherit whatever locks it holds, such as an import's.
-_looking = threading.RLock()
+# A fork in the middle of a poll would inherit whatever locks it holds, such as an import's.
+_polling = threading.RLock()
 os.register_at_fork(
-    before=_looking.acquire, after_in_parent=_looking.release, after_in_child=_looking.release
+    before=_polling.acquire, after_in_parent=_polling.release, after_in_child=_polling.release
 )
 
 
@@ -45,7 +45,7 @@ class OwnGroups:
         self._followed: dict[str, _Followed] = {}
         self._ended = threading.Event()
         self._thread: threading.Thread | None = None
-        self._interrupts = Overheard()
+        self._interrupts = InterruptListener()
         autostart.arm()
 
     def close(self) -> None:
@@ -57,7 +57,7 @@ class OwnGroups:
         self._interrupts.begin()
         self._ended.clear()
         # One thread for each cell, because ipykernel sends a thread's output to the cell that started it.
-        self._thread = threading.Thread(target=self._keep_looking, name="nbflight-cell", daemon=True)
+        self._thread = threading.Thread(target=self._keep_polling, name="nbflight-cell", daemon=True)
         self._thread.start()
 
     def end_cell(self, error: BaseException | None) -> None:
@@ -66,7 +66,7 @@ class OwnGroups:
         try:
             if self._thread is not None:
                 self._thread.join()
-            faults = [abort for job in _own_jobs() if (abort := self._look_last(job))]
+            faults = [abort for job in _own_jobs() if (abort := self._poll_at_end(job))]
         finally:  # The user may interrupt the wait.
             sentences = autostart.end_cell(error)
         if faults and error is None:
@@ -74,22 +74,22 @@ class OwnGroups:
         elif sentences:
             print("\n".join(sentences), file=sys.stderr)
 
-    def _keep_looking(self) -> None:
-        while not self._ended.wait(_LOOK_EVERY_S):
+    def _keep_polling(self) -> None:
+        while not self._ended.wait(_POLL_EVERY_S):
             for job in _own_jobs():
                 if status := self._follow(job).status(self._ended.is_set):
-                    self._tell(job, status, WAY_OUT)
+                    self._print_new(job, status, HANG_ADVICE)
                     self._abort_if_interrupted(job, status)
 
-    def _look_last(self, job: JobFolder) -> AbortReport | None:
+    def _poll_at_end(self, job: JobFolder) -> AbortReport | None:
         """Returns the abort that a fault has caused, if this cell is the first to end after it."""
         followed = self._follow(job)
         while status := followed.status(fresh=True):
-            self._tell(job, status)
-            abort: AbortReport | None = status["abort"]
+            self._print_new(job, status)
+            abort = status["abort"]
             if not abort or not abort["findings"] or abort["epoch"] <= followed.epoch:
                 return None
-            if abort["phase"] == "done":
+            if abort["phase"] == AbortStep.DONE:
                 followed.epoch = abort["epoch"]
                 return abort
             time.sleep(_ASK_EVERY_S)
@@ -97,17 +97,17 @@ class OwnGroups:
 
     def _follow(self, job: JobFolder) -> _Followed:
         if job.id not in self._followed:
-            with _looking:
+            with _polling:
                 self._followed[job.id] = _Followed(job)
                 self._screen.show(job)
         return self._followed[job.id]
 
-    def _tell(self, job: JobFolder, status: Status, way_out: str = "") -> None:
-        with _looking:
-            if news := self._followed[job.id].bulletin.news(status, way_out):
-                print("\n".join(news), file=sys.stderr, flush=True)
+    def _print_new(self, job: JobFolder, status: JobStatus, hang_advice: str = "") -> None:
+        with _polling:
+            if lines := self._followed[job.id].printer.new_lines(status, hang_advice):
+                print("\n".join(lines), file=sys.stderr, flush=True)
 
-    def _abort_if_interrupted(self, job: JobFolder, status: Status) -> None:
+    def _abort_if_interrupted(self, job: JobFolder, status: JobStatus) -> None:
         from nbflight.notebook.output.printer import waiting_ranks
 
         if self._interrupts.age_s() > GRACE_S and waiting_ranks(status, SURE_AFTER_S):
@@ -121,12 +121,12 @@ class _Followed:
     def __init__(self, job: JobFolder) -> None:
         from nbflight.notebook.output.printer import FindingPrinter
 
-        self.bulletin = FindingPrinter(tells_aborts=True)
+        self.printer = FindingPrinter(prints_abort_dumps=True)
         self.epoch = 0  # Of the latest abort for a fault that has ended a cell.
         self._job = job
-        self._overdue: Future[Status] | None = None
+        self._overdue: Future[JobStatus] | None = None
 
-    def status(self, give_up: Callable[[], bool] = lambda: False, fresh: bool = False) -> Status | None:
+    def status(self, give_up: Callable[[], bool] = lambda: False, fresh: bool = False) -> JobStatus | None:
         """None if there is no answer in time. A monitor that owes one is not waited for again."""
         if self._overdue is not None and not self._overdue.done():
             return None
@@ -144,7 +144,7 @@ class _Followed:
 
 
 def _own_jobs() -> list[JobFolder]:
-    with _looking, suppress(FlightError):
+    with _polling, suppress(FlightError):
         return [
             job
             for job in list_jobs()
@@ -153,9 +153,9 @@ def _own_jobs() -> list[JobFolder]:
     return []
 
 
-def _in_thread(call: Callable[[], Status]) -> Future[Status]:
+def _in_thread(call: Callable[[], _Answer]) -> Future[_Answer]:
     """A pool's thread would keep the kernel from exiting while the monitor is silent."""
-    future: Future[Status] = Future()
+    future: Future[_Answer] = Future()
 
     def run() -> None:
         try:
@@ -171,7 +171,8 @@ def _fail_cell(abort: AbortReport, sentences: list[str]) -> None:
     """The cell's code has ended, but its result can still fail, and that stops the cells queued behind it."""
     from nbflight.notebook.output.printer import abort_lines
 
-    shell, error = get_ipython(), concise(Aborted("\n".join(abort_lines(abort) + sentences)))
+    shell = get_ipython()
+    error = concise(Aborted("\n".join(abort_lines(abort) + sentences)))
     if shell is not None and shell.last_execution_result is not None:
         shell.last_execution_result.error_in_exec = error
         shell.last_execution_succeeded = False

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from datetime import timedelta
 from itertools import filterfalse
 from types import FrameType
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -18,8 +18,10 @@ import torch.distributed as dist
 from nbflight.errors import FlightError
 from nbflight.job.folder import JobFolder
 from nbflight.job.kinds import NOTEBOOK_RANK
-from nbflight.masking.message import mask_keys
 from nbflight.masking.source import mask_cell
+from nbflight.protocol.recovery import Counts, GroupId, RankReport, Survey
+from nbflight.protocol.replicas import RepairDone, no_models
+from nbflight.protocol.requests import CellId, Join, JoinError
 from nbflight.protocol.states import RankState
 from nbflight.rank import autostart
 from nbflight.rank import session as sessions
@@ -35,25 +37,22 @@ from nbflight.rank.stacks import MAX_TEXT
 from nbflight.rank.stop.stopper import Stopper
 
 
-def join(
-    job_path: str,
-    rank: int,
-    world_size: int,
-    backend: str,
-    gpu: int | None,
-    namespace: dict[str, Any],
-    epoch: int = 0,
-    timeout: float | None = None,
-) -> None:
-    """With ``epoch`` above 0 it takes the place of a lost rank, and meets the others in ``recover``."""
-    folder = JobFolder(job_path)
+def join(request: Join, namespace: dict[str, Any]) -> None:
+    """Make this kernel a recorded rank, and define ``rank``, ``device`` and the like in ``namespace``."""
+    rank = request["rank"]
+    world_size = request["world_size"]
+    backend = request["backend"]
+    gpu = request["gpu"]
+    timeout = request["timeout"]
+    folder = JobFolder(request["job_path"])
     try:
         session = Session(folder, rank, world_size, NOTEBOOK_RANK)
     except OSError as error:
-        raise FlightError(
+        raise JoinError(
             f"rank {rank} cannot keep its ring in {folder.path} ({error.strerror}); set NBFLIGHT_DIR"
         ) from None
-    session.namespace, session.epoch = namespace, epoch
+    session.namespace = namespace
+    session.epoch = request["epoch"]
     session.stopper = Stopper(session, finish_cell)
     sizes = dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(world_size))
     os.environ.update(sizes, RANK=str(rank), LOCAL_RANK=str(rank if gpu is None else gpu))
@@ -63,7 +62,7 @@ def join(
         _make_world(session, backend, device, None if timeout is None else timedelta(seconds=timeout))
     except Exception as error:
         where = f"rank {rank}" if gpu is None else f"rank {rank} on GPU {gpu}"
-        raise FlightError(
+        raise JoinError(
             f"{where} could not join the {backend} group: {str(error).strip().splitlines()[0]}"
         ) from None
     namespace.update(torch=torch, dist=dist, rank=rank, world_size=world_size, device=device)
@@ -113,7 +112,9 @@ def _stopper() -> Stopper:
 
 
 def begin_cell(number: int, cell_id: str = "", source: str = "") -> None:
-    session, file, lines = _session(), f"<cell {number}>", mask_cell(source.rstrip())
+    session = _session()
+    file = f"<cell {number}>"
+    lines = mask_cell(source.rstrip())
     session.status.end_of_cell = [[file, len(lines), "<end of the cell>", lines[-1].strip()[:MAX_TEXT]]]
     session.begin_cell(number, file, source, cell_id)
     _stopper().begin_cell()
@@ -128,7 +129,8 @@ def finish_cell(meanwhile: Callable[[], None] = lambda: None) -> None:
     """NCCL only queues operations. Wait as Gloo does, so that a hang shows in the cell that made it."""
     gpu = _session().gpu
     if gpu is not None:
-        done, pause = gpu.record(c10d.current_stream(gpu.index)), 0.0002
+        done = gpu.record(c10d.current_stream(gpu.index))
+        pause = 0.0002
         try:
             while not gpu.probe(done):
                 meanwhile()
@@ -143,12 +145,20 @@ def end_cell(error: BaseException | None) -> None:
     _session().end_cell(error)
 
 
-def counts() -> dict[str, Any]:
-    """How far this rank has come, for the functions in ``steps``."""
-    session, world = _session(), kernels.world
+def sit_out(cell: CellId) -> None:
+    """Note that this rank has no part in a cell which runs on others."""
+    begin_cell(cell["number"], cell["id"])
+    end_cell(None)
+
+
+def counts() -> Counts:
+    session = _session()
+    world = kernels.world
     groups = world.all_groups() if world else []
     session.poll()
-    collectives, sent, received = {}, Counter[str](), Counter[str]()
+    collectives = {}
+    sent = Counter[str]()
+    received = Counter[str]()
     for counted in session.status.groups:
         group = counted.group
         name = f"{group.name} {group.backend} {group.ranks}"
@@ -170,27 +180,30 @@ def counts() -> dict[str, Any]:
     }
 
 
-def survey() -> dict[str, Any]:
-    """What the ranks must agree on before they rebuild."""
-    session, world = _session(), kernels.world
+def survey() -> Survey:
+    session = _session()
+    world = kernels.world
     session.aborter.restore()
     gpu_error = _gpu_error(session)
     unsettled = filterfalse(world.recovery.is_settled, world.recovery.inventory().replicas) if world else ()
     start = world.recovery.training.start if world else None
     return {
         "rank": session.rank,
-        "groups": [[group.name, list(group.ranks)] for group in (world.all_groups() if world else [])],
+        "groups": [
+            GroupId(name=group.name, ranks=list(group.ranks))
+            for group in (world.all_groups() if world else [])
+        ],
         "world": "none" if world is None else "own" if session.generation else "first",
         "groups_made": c10d.group_count(),
         "gpu_error": gpu_error,
         "unsettled": list(map(models.likeness, unsettled)),
-        "state": world.recovery.state() if world and not gpu_error else {"replicas": {}, "optimizers": {}},
+        "models": world.recovery.state() if world and not gpu_error else no_models(),
         "is_mid_step": start is not None and start.has_begun,
     }
 
 
 def _gpu_error(session: Session) -> str:
-    """After a device-side assert, for one, CUDA is of no more use to this process."""
+    """The error that has made CUDA unusable in this process, such as a device-side assert, if any."""
     try:
         if session.gpu is not None:
             session.gpu.synchronize()
@@ -199,54 +212,60 @@ def _gpu_error(session: Session) -> str:
     return ""
 
 
-def recover(surveys: list[dict[str, Any]]) -> dict[str, Any]:
-    """Rebuild the groups and mend the models. Every rank calls it, with every rank's survey."""
-    session, world = _session(), kernels.world
+def recover(surveys: list[Survey]) -> RankReport:
+    """Rebuild the groups, and reset and repair the models. Every rank calls it, with every rank's survey."""
+    session = _session()
+    world = kernels.world
     session.aborter.resume()
     if session.status.state is RankState.RAISED:
         session.status.enter(RankState.IDLE)
-    reports = [library.mend() for library in session.libraries if library is not world]
+    other_libraries = [library for library in session.libraries if library is not world]
+    others = [cast("RankReport", each) for library in other_libraries if (each := library.mend())]
     if world is None:
-        return next(filter(None, reports), {"rank": session.rank})
+        return others[0] if others else RankReport(rank=session.rank)
     is_one_world = len({each["world"] for each in surveys}) == 1
-    strayed = [] if is_one_world else [each["rank"] for each in surveys if each["world"] != "first"]
     dropped = _rebuild_groups(world, surveys) if is_one_world else []
-    broken = [group.broken for group in world.all_groups() if group.broken]
-    report = _mend_models(world, surveys, can_copy=is_one_world and not broken)
-    report["written"] = [
-        *report.get("written", []),
-        *(name for each in reports if each for name in each["written"]),
-    ]
-    report["queued"] = any(each["queued"] for each in reports if each)
+    errors = [group.broken for group in world.all_groups() if group.broken]
+    report = _recover_models(world, surveys, can_copy=is_one_world and not errors)
+    report["written"] += [name for each in others for name in each["written"]]
+    report["queued"] = any(each["queued"] for each in others)
+    report["dropped_groups"] = dropped
+    report["group_errors"] = errors
+    if not is_one_world:
+        report["destroyed_world"] = [each["rank"] for each in surveys if each["world"] != "first"]
     gc.collect()  # Old tracebacks hold aborted groups, with their threads and sockets.
-    return report | {"dropped": dropped, "strayed": strayed, "broken": broken}
+    return report
 
 
-def _mend_models(world: World, surveys: list[dict[str, Any]], can_copy: bool) -> dict[str, Any]:
-    recovery, rank = world.recovery, world.session.rank
+def _recover_models(world: World, surveys: list[Survey], can_copy: bool) -> RankReport:
+    recovery = world.recovery
+    rank = world.session.rank
     try:
-        states = [each["state"] for each in surveys] if can_copy else []
+        states = [each["models"] for each in surveys] if can_copy else []
         repair = Repair(recovery.inventory(), recovery.steps, states, dist.group.WORLD)
         behind = repair.ranks_behind()
         repair.catch_up()
         drops_step = any(each["is_mid_step"] for each in surveys if each["rank"] not in behind)
-        unsettled = {likeness for each in surveys for likeness in each["unsettled"]}
-        report = recovery.mend(unsettled, rewinds=drops_step and rank not in behind)
-        repair.where_evident()
-        state = recovery.state() if repair.sentences else surveys[rank]["state"]
+        unsettled = {kind for each in surveys for kind in each["unsettled"]}
+        report = recovery.reset(unsettled, rewinds=drops_step and rank not in behind)
+        repair.fix_explained_differences()
+        report["models"] = recovery.state() if repair.done else surveys[rank]["models"]
     finally:
         recovery.forget_inventory()
-    repaired = {"repaired": repair.sentences, "was_given_model": rank in repair.receivers}
-    return report | repaired | {"state": state, "counters": recovery.counters()}
+    report["repairs"] = repair.done
+    report["was_given_model"] = rank in repair.receivers
+    report["counters"] = recovery.counters()
+    return report
 
 
-def _rebuild_groups(world: World, surveys: list[dict[str, Any]]) -> list[str]:
-    """Returns those that were dropped instead, because a member lacks them."""
+def _rebuild_groups(world: World, surveys: list[Survey]) -> list[str]:
+    """Returns the groups that were dropped instead, because one of their ranks lacks them."""
     # Names come from this count, which drifts when only some ranks reach a new_group.
     c10d.set_group_count(max(each["groups_made"] for each in surveys))
-    held, dropped = {each["rank"]: each["groups"] for each in surveys}, []
+    held = {each["rank"]: each["groups"] for each in surveys}
+    dropped = []
     for group in world.all_groups():
-        if not all([group.name, list(group.ranks)] in held[rank] for rank in group.ranks):
+        if not all(GroupId(name=group.name, ranks=list(group.ranks)) in held[rank] for rank in group.ranks):
             dropped.append(f"{group.description or group.name} {list(group.ranks)}")
             group.drop()
             models.forget_meshes()
@@ -255,7 +274,7 @@ def _rebuild_groups(world: World, surveys: list[dict[str, Any]]) -> list[str]:
     return dropped
 
 
-def repair(source: int) -> list[str]:
+def repair(source: int) -> list[RepairDone]:
     """Copy the DDP models that have a name, and what belongs to them, from one rank. Every rank calls it."""
     if kernels.world is None:
         return []
@@ -263,7 +282,7 @@ def repair(source: int) -> list[str]:
     try:
         states = gather_states(recovery.state(), dist.group.WORLD)
         copying = Repair(recovery.inventory(), recovery.steps, states, dist.group.WORLD)
-        copying.from_rank(source)
+        copying.copy_all_from(source)
     finally:
         recovery.forget_inventory()
-    return list(map(mask_keys, copying.sentences))
+    return copying.done

@@ -1,4 +1,4 @@
-"""The watchdog's duties and the black box, while real ranks are stuck in a real collective."""
+"""The watchdog's dumps and aborts, and the black box, while real ranks are stuck in a real collective."""
 
 import os
 import shutil
@@ -107,8 +107,11 @@ def test_a_stuck_ranks_pipe_gives_a_dump_with_native_stacks_and_its_writer_gets_
         wait_for(lambda: list(ranks.folder.glob("copies/*-pipe.nbflight")), "the writer's copy")
     recording = nbflight.load(path)
     assert recording.diagnose().findings[0].culprits == [1]
-    if find_py_spy():
-        assert recording.ranks[1].native_stack or "No native stack of rank" in " ".join(recording.job.notes)
+    notes = " ".join(recording.job.notes)
+    if not find_py_spy() or "Permission" in notes or "not permitted" in notes:
+        pytest.skip("the dump is right, but py-spy is missing or may not trace here")
+    functions = [frame.function for frame in recording.ranks[1].native_stack]
+    assert any("sleep" in function for function in functions), (functions, notes)
 
 
 def test_a_monitor_that_is_killed_during_the_hang_comes_back_and_aborts(ranks, job):

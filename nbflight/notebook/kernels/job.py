@@ -14,9 +14,11 @@ from nbflight.job import kinds
 from nbflight.job.client import Client
 from nbflight.job.registry import create_job
 from nbflight.job.settings import Settings
+from nbflight.notebook.abort.outcome import LostRank
 from nbflight.notebook.kernels.devices import Placement
 from nbflight.notebook.kernels.kernel import Kernel, Request
 from nbflight.notebook.output.printer import FindingPrinter
+from nbflight.protocol import requests
 from nbflight.rank.environment import rank_environment
 
 _UNREAD_MESSAGES = 100_000  # ZeroMQ drops output beyond this, and by default beyond 1,000.
@@ -27,12 +29,12 @@ class NotebookJob:
         name = Path(os.environ.get("JPY_SESSION_NAME") or "notebook").name
         self.folder = create_job(name, kinds.NOTEBOOK, settings, placement.count)
         self.client = Client(self.folder)
-        self.bulletin = FindingPrinter()
+        self.printer = FindingPrinter()
         self.placement = placement
         self.everyone = list(range(placement.count))
         self.kernels: dict[int, Kernel] = {}
         self.epoch = 0  # Of the latest abort that has been dealt with.
-        self.lost: dict[int, str] = {}  # The ranks that keep it from being recovered from, and why.
+        self.lost: dict[int, LostRank] = {}  # The ranks that keep the groups from being rebuilt.
         self.ended = False  # By the policy "end".
         self._timeout = timeout
         self._pid = os.getpid()
@@ -53,15 +55,14 @@ class NotebookJob:
                 f"the ranks live, but {self.folder.path} was deleted and their monitor has not put it back"
             )
 
-    def launch(self, rank: int) -> Request:
+    def launch(self, rank: int) -> Request[None]:
         """Start the rank's kernel, or its next one, and ask it to join."""
         placement = self.placement
         variables = rank_environment(placement.backend, rank, placement.shared)
         threads = max((os.cpu_count() or 1) // placement.count, 1)
         environment = {"OMP_NUM_THREADS": str(threads), **os.environ, **variables}
         self.kernels[rank] = Kernel(rank, self.folder.path, environment, self._context)
-        return self.kernels[rank].call(
-            "join",
+        join = requests.Join(
             job_path=str(self.folder.path),
             rank=rank,
             world_size=placement.count,
@@ -70,6 +71,7 @@ class NotebookJob:
             epoch=self.epoch,
             timeout=self._timeout,
         )
+        return self.kernels[rank].call(requests.JOIN, join)
 
     def end(self, rank: int) -> None:
         kernel = self.kernels[rank]
@@ -77,8 +79,8 @@ class NotebookJob:
         self.report_death(kernel)
 
     def report_death(self, kernel: Kernel) -> None:
-        if kernel.returncode is not None and not kernel.mourned:
-            kernel.mourn()
+        if kernel.returncode is not None and not kernel.reaped:
+            kernel.reap()
             with suppress(FlightError):
                 self.client.rank_ended(kernel.rank, kernel.returncode)
 

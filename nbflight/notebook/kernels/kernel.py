@@ -9,11 +9,11 @@ import os
 import signal
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, cast
 
 import nest_asyncio2
 import psutil
@@ -23,8 +23,8 @@ from jupyter_client.kernelspec import KernelSpec
 from jupyter_client.manager import AsyncKernelManager
 
 from nbflight.errors import FlightError
-
-Message = dict[str, Any]
+from nbflight.notebook.kernels.messages import Message, Prompt, Reply
+from nbflight.protocol.requests import Answer, Argument, Call, CellInfo
 
 _BATCH = 200  # Messages read at a time, so that one rank's flood holds up nothing else.
 _LOST_IDLE_S = 2.0
@@ -40,14 +40,14 @@ _BOOT = (
 
 
 @dataclass
-class Request:
+class Request(Generic[Answer]):
     id: str
     what: str  # "cell 5", or the name of a call.
-    reply: Message | None = None
-    buffers: Sequence[Any] = ()
+    reply: Reply | None = None
+    buffers: Sequence[memoryview] = ()
     begun: bool = False
     drained: bool = False  # All its output has come.
-    prompt: Message | None = None  # An input() that is yet to be answered.
+    prompt: Prompt | None = None  # An input() that is yet to be answered.
     tracebacks: list[list[str]] = field(default_factory=list)
 
     @property
@@ -59,8 +59,9 @@ class Request:
         return self.reply is not None and self.reply["status"] != "ok"
 
     @property
-    def result(self) -> Any:
-        return (self.reply or {})["result"]
+    def result(self) -> Answer:
+        assert self.reply is not None
+        return cast("Answer", self.reply["result"])
 
 
 class _Manager(AsyncKernelManager):
@@ -75,9 +76,9 @@ class Kernel:
         self, rank: int, folder: Path, environment: dict[str, str], context: zmq.Context[Any]
     ) -> None:
         self.rank = rank
-        self.request = Request("", "", reply={"status": "ok"}, drained=True)
-        self.mourned = False
-        self._heard = time.monotonic()
+        self.request: Request[Any] = Request("", "", reply={"status": "ok"}, drained=True)
+        self.reaped = False
+        self._last_message_at = time.monotonic()
         for stale in folder.glob(f"k{rank}[-.]*"):
             stale.unlink()
         # What C code writes goes to a file, where it outlives a crash and needs no GIL to be passed on.
@@ -87,7 +88,8 @@ class Kernel:
         self._process = manager.provisioner.process  # type: ignore[union-attr]
         client = BlockingKernelClient(context=context)
         client.load_connection_info(manager.get_connection_info())
-        self._manager, self._session = manager, client.session
+        self._manager = manager
+        self._session = client.session
         self._shell = client.connect_shell(self._session.bsession)
         self._stdin = client.connect_stdin(self._session.bsession)
         self._control = client.connect_control()
@@ -121,17 +123,19 @@ class Kernel:
     def free(self) -> bool:
         return self.request.done and self.returncode is None
 
-    def execute(self, code: str, cell: Message, allow_stdin: bool) -> Request:
+    def execute(self, code: str, cell: CellInfo, allow_stdin: bool) -> Request[None]:
         content = {"code": code, "store_history": False, "allow_stdin": allow_stdin, "stop_on_error": False}
         return self._ask("execute_request", content, f"cell {cell['number']}", metadata={"flight": cell})
 
-    def call(self, name: str, buffers: Sequence[Any] = (), **arguments: Any) -> Request:
+    def call(
+        self, call: Call[Argument, Answer], argument: Argument, buffers: Sequence[memoryview] = ()
+    ) -> Request[Answer]:
         """Call one of the functions that ``rank_kernel`` offers."""
-        content = {"name": name, "arguments": arguments}
-        return self._ask("flight_request", content, name, buffers=list(buffers))
+        content = {"name": call.name, "argument": argument}
+        return self._ask("flight_request", content, call.name, buffers=list(buffers))
 
-    def _ask(self, kind: str, content: Message, what: str, **parts: Any) -> Request:
-        sent: Any = self._session.send(self._shell, kind, content, **parts)
+    def _ask(self, kind: str, content: Mapping[str, object], what: str, **parts: Any) -> Request[Any]:
+        sent: Any = self._session.send(self._shell, kind, dict(content), **parts)
         self.request = Request(sent["header"]["msg_id"], what, drained=kind == "flight_request")
         return self.request
 
@@ -146,19 +150,23 @@ class Kernel:
                 message = self._session.recv(socket, copy=socket is not self._shell)[1]
                 if message is None:
                     break
-                self._heard = time.monotonic()
+                self._last_message_at = time.monotonic()
                 if message["parent_header"].get("msg_id") == self.request.id:
-                    self._note(message)
-                yield message
-        if self.request.reply is not None and time.monotonic() - self._heard > _LOST_IDLE_S:
+                    self._note(cast("Message", message))
+                yield cast("Message", message)
+        if self.request.reply is not None and time.monotonic() - self._last_message_at > _LOST_IDLE_S:
             self.request.drained = True
         if text := self._read_console():
             yield {"msg_type": "stream", "content": {"name": "console", "text": text}}
 
     def _note(self, message: Message) -> None:
-        kind, content, request = message["msg_type"], message["content"], self.request
+        kind = message["msg_type"]
+        content = message["content"]
+        request = self.request
         if kind in ("execute_reply", "flight_reply"):
-            request.reply, request.buffers, request.prompt = content, message["buffers"], None
+            request.reply = content
+            request.buffers = message["buffers"]
+            request.prompt = None
         elif kind == "execute_input":
             request.begun = True
         elif kind == "status" and content["execution_state"] == "idle":
@@ -191,10 +199,10 @@ class Kernel:
     def ask_to_exit(self) -> None:
         self._session.send(self._control, "shutdown_request", {"restart": False})
 
-    def mourn(self) -> None:
+    def reap(self) -> None:
         """Its process has ended, so end what it has left, such as a loader's workers."""
         self._kill()
-        self.mourned = True
+        self.reaped = True
 
     def close(self) -> None:
         """Kill it, with whatever it has started."""
@@ -210,7 +218,7 @@ class Kernel:
         self._console.close()
 
     def _kill(self) -> None:
-        if not self.mourned:  # Long after its end, its process id may be another's.
+        if not self.reaped:  # Long after its end, its process id may be another's.
             with suppress(ProcessLookupError):
                 os.killpg(self._process.pid, signal.SIGKILL)
 

@@ -12,36 +12,38 @@ _TICK_S = 0.1
 _END_OF_FILE = "\x04"
 
 
-class _Moot(BaseException):
-    """The rank waits for the answer no longer. ipykernel would swallow an ``Exception``."""
+class _PromptCancelled(BaseException):
+    """The rank no longer waits for the answer. ipykernel would swallow an ``Exception``."""
 
 
-def relay(watch: Supervisor, kernel: Kernel) -> None:
+def relay(supervisor: Supervisor, kernel: Kernel) -> None:
     """``input()`` blocks, so a timer's signal keeps output, verdicts and aborts coming meanwhile."""
-    prompt, interrupts = kernel.request.prompt or {}, watch.interrupts
+    prompt = kernel.request.prompt
+    assert prompt is not None
+    interrupts = supervisor.interrupts
     asking = True
 
     def tick(*_: object) -> None:
         if not asking:
             return
-        watch.tick(0)
+        supervisor.tick(0)
         if (
-            watch.abort
-            or watch.interrupts > interrupts
+            supervisor.abort
+            or supervisor.interrupts > interrupts
             or not kernel.busy
             or kernel.request.prompt is not prompt
         ):
-            raise _Moot
+            raise _PromptCancelled
         signal.setitimer(signal.ITIMER_REAL, _TICK_S)
 
-    watch.tick()  # What the rank printed just before it asked.
-    watch.transcript.show(())
+    supervisor.tick()  # What the rank printed just before it asked.
+    supervisor.transcript.show(())
     with handling(signal.SIGALRM, tick) as has_timer:
         try:
             signal.setitimer(signal.ITIMER_REAL, _TICK_S * has_timer)
             line = _ask(f"[rank {kernel.rank}] {prompt['prompt']}", prompt["password"])
             asking = False
-        except _Moot:
+        except _PromptCancelled:
             return
         finally:
             signal.setitimer(signal.ITIMER_REAL, 0)

@@ -1,4 +1,7 @@
-"""What runs in a rank's process: an IPython kernel that numbers cells as the notebook does."""
+"""What runs in a rank's process: an IPython kernel that numbers cells as the notebook does.
+
+``notebook_rank`` is imported late, so that a failure to import torch is reported as the answer to JOIN.
+"""
 
 # The methods that it extends have no annotations.
 # mypy: disable-error-code="no-untyped-call"
@@ -25,7 +28,10 @@ from ipykernel.zmqshell import ZMQInteractiveShell
 
 from nbflight.errors import Aborted, FlightError
 from nbflight.notebook.kernels import transfer
+from nbflight.notebook.kernels.messages import Reply
 from nbflight.notebook.output.failures import concise, last_line
+from nbflight.protocol import requests
+from nbflight.protocol.requests import Answer, Argument, Call
 
 _PR_SET_PDEATHSIG = 1
 # Operations that nbflight issues are then shown as coming from here, and not from the kernel's event loop.
@@ -59,13 +65,6 @@ def _do_without_debugpy() -> None:
     sys.modules["debugpy"] = None  # type: ignore[assignment]
     import_module("ipykernel.debugger")
     del sys.modules["debugpy"]
-
-
-def _member() -> Any:
-    """Imported late, so that a torch that cannot be imported is an answer to ``join``."""
-    from nbflight.rank import notebook_rank as member
-
-    return member
 
 
 class _Publisher(IOPubThread):
@@ -118,7 +117,9 @@ class RankShell(ZMQInteractiveShell):
         self.compile = _CellCompiler()
 
     def expect(self, code: str, number: int, first_line: int) -> None:
-        self.compile.code, self.execution_count, self.first_line = code, number, first_line
+        self.compile.code = code
+        self.execution_count = number
+        self.first_line = first_line
         self._last_traceback = None
         self.last_execution_result = None
 
@@ -134,12 +135,16 @@ class RankShell(ZMQInteractiveShell):
         signal.signal(signal.SIGINT, self._interrupt)
 
     def _interrupt(self, _number: int, frame: FrameType | None) -> None:
-        """Raised in the kernel's own code, it would cost the notebook its reply."""
+        """Interrupts only the cell's code. In the kernel's own, it would lose the reply to the notebook."""
         self._interrupted = True
         if self._interruptible:
-            _member().interrupt(frame)
+            from nbflight.rank import notebook_rank
+
+            notebook_rank.interrupt(frame)
 
     async def run_ast_nodes(self, nodelist: Any, cell_name: str, *arguments: Any, **options: Any) -> Any:
+        from nbflight.rank import notebook_rank
+
         running = super().run_ast_nodes(nodelist, cell_name, *arguments, **options)
         if self._interruptible:  # A cell within the cell.
             return await running
@@ -149,7 +154,7 @@ class RankShell(ZMQInteractiveShell):
                 if self._interrupted:
                     raise KeyboardInterrupt
                 if not (failed := await running):
-                    _member().finish_cell()
+                    notebook_rank.finish_cell()
             finally:
                 self._interruptible = False
                 running.close()
@@ -197,37 +202,49 @@ class RankKernel(IPythonKernel):
         self.shell.listen_for_interrupts()
 
     async def do_execute(self, code: str, silent: bool, *arguments: Any, **options: Any) -> Any:
-        cell = self.get_parent("shell")["metadata"]["flight"]
+        from nbflight.rank import notebook_rank
+
+        cell: requests.CellInfo = self.get_parent("shell")["metadata"]["flight"]
         self.shell.expect(code, cell["number"], cell["first_line"])
-        _member().begin_cell(cell["number"], cell["id"], cell["source"])
+        notebook_rank.begin_cell(cell["number"], cell["id"], cell["source"])
         reply = await super().do_execute(code, silent, *arguments, **options)
         result = self.shell.last_execution_result
-        _member().end_cell(result and (result.error_before_exec or result.error_in_exec))
+        notebook_rank.end_cell(result and (result.error_before_exec or result.error_in_exec))
         return reply
 
     async def flight_request(self, stream: Any, identity: Any, request: dict[str, Any]) -> None:
-        name, arguments = request["content"]["name"], request["content"]["arguments"]
+        content = request["content"]
         buffers: list[Any] = request["buffers"]
         try:
-            call = partial(self._function(name, buffers), **arguments)
-            reply = {"status": "ok", "result": eval(_CALL, {"call": call})}
+            call = partial(self._handlers(buffers)[content["name"]], content["argument"])
+            reply = Reply(status="ok", result=eval(_CALL, {"call": call}))
         except BaseException as error:
             message = (
                 str(error) if isinstance(error, FlightError) else last_line(type(error).__name__, str(error))
             )
-            reply = {"status": "error", "message": message}
+            reply = Reply(status="error", message=message, names_rank=isinstance(error, requests.JoinError))
         sys.stdout.flush()
         sys.stderr.flush()
-        self.session.send(stream, "flight_reply", reply, request, ident=identity, buffers=buffers)  # type: ignore[union-attr]
+        self.session.send(stream, "flight_reply", dict(reply), request, ident=identity, buffers=buffers)  # type: ignore[union-attr]
 
-    def _function(self, name: str, buffers: list[Any]) -> Callable[..., Any]:
+    def _handlers(self, buffers: list[Any]) -> dict[str, Callable[[Any], object]]:
         """``buffers`` came with the request, and is left holding what goes with the reply."""
-        received, member, shell = buffers.copy(), _member(), self.shell
+        received = buffers.copy()
         buffers.clear()
-        own: dict[str, Callable[..., Any]] = {
-            "join": lambda **arguments: member.join(namespace=shell.user_ns, **arguments),
-            "sit_out": lambda number, cell_id: (member.begin_cell(number, cell_id), member.end_cell(None)),
-            "pack": lambda names: buffers.extend(transfer.pack(shell, names)),
-            "unpack": lambda: shell.push(transfer.unpack(shell, received)),
-        }
-        return own.get(name) or getattr(member, name)
+        from nbflight.rank import notebook_rank
+
+        shell = self.shell
+        handlers: dict[str, Callable[[Any], object]] = {}
+
+        def offer(call: Call[Argument, Answer], handler: Callable[[Argument], Answer]) -> None:
+            handlers[call.name] = handler
+
+        offer(requests.JOIN, lambda request: notebook_rank.join(request, shell.user_ns))
+        offer(requests.SIT_OUT, notebook_rank.sit_out)
+        offer(requests.COUNTS, lambda _: notebook_rank.counts())
+        offer(requests.SURVEY, lambda _: notebook_rank.survey())
+        offer(requests.RECOVER, notebook_rank.recover)
+        offer(requests.REPAIR, notebook_rank.repair)
+        offer(requests.PACK, lambda names: buffers.extend(transfer.pack(shell, names)))
+        offer(requests.UNPACK, lambda _: shell.push(transfer.unpack(shell, received)))
+        return handlers

@@ -12,23 +12,28 @@ from nbflight.errors import FlightError
 from nbflight.job.client import Client
 from nbflight.job.registry import find_job
 from nbflight.job.settings import Settings, notebook_policy
+from nbflight.notebook.abort import commands as recovery
 from nbflight.notebook.cells import Cell
-from nbflight.notebook.kernels import devices, recovery, transfer
+from nbflight.notebook.kernels import devices, transfer
 from nbflight.notebook.kernels.cell_run import CellRun
 from nbflight.notebook.kernels.job import NotebookJob
 from nbflight.notebook.kernels.supervisor import Supervisor
 from nbflight.notebook.magics.syntax import numbers
 from nbflight.notebook.output.printer import ASKED, abort_lines, shown_path, stuck_lines, stuck_ranks
 from nbflight.notebook.screen import Screen
+from nbflight.protocol import requests
+from nbflight.rank.abort.report import explain_repairs
 from nbflight.text.phrases import rank_list
 
 # How long idle ranks get to exit in order. Jupyter gives a kernel that shuts down only a few seconds.
-_PATIENCE_S, _HASTE_S = 15.0, 1.0
+_PATIENCE_S = 15.0
+_HASTE_S = 1.0
 
 
 class Commands:
     def __init__(self, shell: Any, screen: Screen) -> None:
-        self._shell, self._screen = shell, screen
+        self._shell = shell
+        self._screen = screen
         self._job: NotebookJob | None = None
 
     def close(self, patience_s: float = _HASTE_S) -> None:
@@ -54,8 +59,8 @@ class Commands:
         )
         self._job = job = NotebookJob(placement, settings, timeout)
         try:
-            with Supervisor(job) as watch:
-                recovery.launch(watch, job.everyone)
+            with Supervisor(job) as supervisor:
+                supervisor.launch(job.everyone)
         except BaseException:
             self.close()
             raise
@@ -63,27 +68,29 @@ class Commands:
         self._screen.show(job.folder)
 
     def stop(self) -> None:
-        own, folder = self._job, self._screen.current
+        own = self._job
+        folder = self._screen.current
         if own is None or (folder is not None and folder.id != own.folder.id):
             folder = folder or self._screen.job
-            self._screen.turn_from(folder)
-            print(f"Let go of job {folder.id}, which {'goes on running' if folder.running else 'has ended'}.")
+            self._screen.deselect(folder)
+            state = "goes on running" if folder.running else "has ended"
+            print(f"Detached from job {folder.id}, which {state}.")
             if own is not None and own.running:
-                self._screen.turn_to(own.folder)
+                self._screen.select(own.folder)
                 print("Commands now go to this notebook's ranks.")
             return
         was_running = own.running
-        self._screen.turn_from(own.folder)
+        self._screen.deselect(own.folder)
         self.close(_PATIENCE_S if was_running else _HASTE_S)
         print(f"Stopped {rank_list(own.everyone)}." if was_running else "The ranks had already ended.")
 
     def run_cell(self, wanted: str, code: str, cell: Cell) -> None:
         job = self._ranks()
         ranks = sorted(self._numbers(wanted)) if wanted else job.everyone
-        self._screen.turn_to(job.folder)
-        with Supervisor(job) as watch:
-            recovery.prepare(watch, ranks)
-            CellRun(watch, ranks, cell, self._shell).run(code)
+        self._screen.select(job.folder)
+        with Supervisor(job) as supervisor:
+            recovery.prepare(supervisor, ranks)
+            CellRun(supervisor, ranks, cell, self._shell).run(code)
 
     def show(self) -> None:
         self._screen.show(self._screen.job)
@@ -119,38 +126,40 @@ class Commands:
     def abort(self) -> None:
         folder = self._screen.job
         if self._job is not None and folder.id == self._job.folder.id:
-            with Supervisor(self._job) as watch:
-                recovery.abort_now(watch)
+            with Supervisor(self._job) as supervisor:
+                recovery.abort(supervisor)
             return
         abort = Client(folder).abort(ASKED)
         print("Aborted.", "\n".join(abort_lines(abort) + stuck_lines(stuck_ranks(abort))))
 
     def restart(self, words: list[str]) -> None:
-        with Supervisor(self._ranks()) as watch:
-            recovery.restart(watch, self._numbers(" ".join(words)))
+        with Supervisor(self._ranks()) as supervisor:
+            recovery.restart(supervisor, self._numbers(" ".join(words)))
 
     def repair(self, source: str) -> None:
-        job, rank = self._ranks(), self._one_rank(source)
-        with Supervisor(job) as watch:
-            recovery.prepare(watch, job.everyone)
-            replies = watch.call(job.everyone, "repair", source=rank)
-        lines = dict.fromkeys(line for reply in replies for line in reply.result)
+        job = self._ranks()
+        rank = self._one_rank(source)
+        with Supervisor(job) as supervisor:
+            recovery.prepare(supervisor, job.everyone)
+            replies = supervisor.call(job.everyone, requests.REPAIR, rank)
+        lines = explain_repairs(done for reply in replies for done in reply.result)
         if not lines:
             raise FlightError("nothing was copied: no variable holds a DDP model on all of its ranks")
         print("\n".join(lines))
 
     def push(self, words: list[str]) -> None:
         job = self._ranks()
-        with Supervisor(job) as watch:
-            recovery.prepare(watch, job.everyone)
-            watch.call(job.everyone, "unpack", transfer.pack(self._shell, _names(words)))
+        with Supervisor(job) as supervisor:
+            recovery.prepare(supervisor, job.everyone)
+            supervisor.call(job.everyone, requests.UNPACK, None, transfer.pack(self._shell, _names(words)))
 
     def pull(self, words: list[str], source: str | None) -> None:
-        job, names = self._ranks(), _names(words)
+        job = self._ranks()
+        names = _names(words)
         ranks = job.everyone if source is None else [self._one_rank(source)]
-        with Supervisor(job) as watch:
-            recovery.prepare(watch, ranks)
-            replies = watch.call(ranks, "pack", names=names)
+        with Supervisor(job) as supervisor:
+            recovery.prepare(supervisor, ranks)
+            replies = supervisor.call(ranks, requests.PACK, names)
         pulled = [transfer.unpack(self._shell, reply.buffers) for reply in replies]
         lists = {name: [values[name] for values in pulled] for name in names}
         self._shell.push(lists if source is None else pulled[0])

@@ -70,7 +70,7 @@ def _parser() -> _Parser:
         return added
 
     _add_start(command("start", "Start the ranks and show the live view.", "Run code on them with %%ranks."))
-    command("stop", "End the ranks, or let go of an attached job.", "The ranks' variables are lost.")
+    command("stop", "End the ranks, or detach from an attached job.", "The ranks' variables are lost.")
     _add_looking(command)
     _add_rescuing(command)
     _add_moving(command)

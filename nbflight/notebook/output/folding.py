@@ -31,32 +31,32 @@ Folded = dict[int, Piece]  # By rank.
 
 class OutputFolder:
     def __init__(self) -> None:
-        self._lanes: dict[int, _Lane] = defaultdict(_Lane)
+        self._queues: dict[int, _RankQueue] = defaultdict(_RankQueue)
 
     def add(self, rank: int, piece: Piece) -> None:
-        self._lanes[rank].admit(piece)
+        self._queues[rank].admit(piece)
 
     def take(self, now: float, writing: Collection[int]) -> Iterator[Folded]:
-        """What need wait no longer, given the ranks that may still write more."""
-        for rank, lane in self._lanes.items():
-            if rank not in writing or now - lane.flood_began > _TAIL_EVERY_S:
-                lane.release_tail()
+        """Yields the output that is ready to be shown. ``writing`` has the ranks that may write more."""
+        for rank, queue in self._queues.items():
+            if rank not in writing or now - queue.flood_began > _TAIL_EVERY_S:
+                queue.release_tail()
         while (folded := self._next()) and self._ready(folded, now, writing):
             for rank in folded:
-                self._lanes[rank].pop()
+                self._queues[rank].pop()
             yield folded
 
     def _next(self) -> Folded:
         heads: dict[Hashable, Folded] = defaultdict(dict)
-        for rank, lane in sorted(self._lanes.items()):
-            if lane.pieces:
-                heads[lane.pieces[0].key][rank] = lane.pieces[0]
+        for rank, queue in sorted(self._queues.items()):
+            if queue.pieces:
+                heads[queue.pieces[0].key][rank] = queue.pieces[0]
         # A piece that another rank has further on goes later, so that they can still be folded.
         unawaited = [folded for key, folded in heads.items() if not self._comes_later(key, folded)]
         return min(unawaited or heads.values(), key=_rough_time, default={})
 
     def _comes_later(self, key: Hashable, folded: Folded) -> bool:
-        return any(key in lane.keys for rank, lane in self._lanes.items() if rank not in folded)
+        return any(key in queue.keys for rank, queue in self._queues.items() if rank not in folded)
 
     def _ready(self, folded: Folded, now: float, writing: Collection[int]) -> bool:
         if any(now - piece.time >= HOLD_S for piece in folded.values()):
@@ -69,7 +69,7 @@ def _rough_time(folded: Folded) -> int:
     return int(min(piece.time for piece in folded.values()) // (4 * HOLD_S))
 
 
-class _Lane:
+class _RankQueue:
     """One rank's pieces. Of a flood it keeps the start and, now and then, the latest few."""
 
     def __init__(self) -> None:
@@ -115,7 +115,8 @@ class _Lane:
 
     def _start_over(self) -> None:
         self._tail.clear()
-        self._flooded, self._allowance = 0, _BURST
+        self._flooded = 0
+        self._allowance = _BURST
         if len(self.pieces) > _BURST:
             self.pieces.clear()
             self.keys.clear()

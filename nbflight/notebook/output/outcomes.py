@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
-from typing import Any
 
 from nbflight.job.processes import describe_end
 from nbflight.notebook.kernels.kernel import Kernel
+from nbflight.notebook.kernels.messages import Reply
 from nbflight.notebook.output.failures import last_line
 from nbflight.notebook.output.page import label
 from nbflight.notebook.output.printer import by_text
@@ -61,7 +61,7 @@ class Outcomes:
         )
 
     def take_tracebacks(self, early: bool) -> list[str]:
-        """Those that have not been shown yet."""
+        """The tracebacks that have not been shown yet. ``early`` is while other ranks still run."""
         errors = self._unshown(early)
         alike: dict[tuple[str, ...], dict[int, str]] = {}
         for rank, error in errors.items():
@@ -80,18 +80,18 @@ class Outcomes:
                 fatal = request.reply.get("traceback")
                 yield from ((rank, lines) for lines in request.tracebacks if lines != fatal)
 
-    def _errors(self) -> dict[int, dict[str, Any]]:
+    def _errors(self) -> dict[int, Reply]:
         return {
-            rank: request.reply or {}
+            rank: request.reply
             for rank, request in self._requests.items()
-            if request.failed and request.done
+            if request.reply is not None and request.failed and request.done
         }
 
     def _deaths(self) -> dict[int, str]:
         ended = {kernel.rank: kernel.returncode for kernel in self._kernels}
         return {rank: f"died ({describe_end(code)})" for rank, code in ended.items() if code is not None}
 
-    def _unshown(self, early: bool) -> dict[int, dict[str, Any]]:
+    def _unshown(self, early: bool) -> dict[int, Reply]:
         return {
             rank: error
             for rank, error in self._errors().items()

@@ -7,11 +7,11 @@ import uuid
 from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any
 
 from IPython.core.getipython import get_ipython
 from IPython.display import clear_output, publish_display_data
 
+from nbflight.notebook.kernels.messages import Display, Message
 from nbflight.notebook.output.folding import Folded
 from nbflight.text.phrases import rank_list
 
@@ -36,8 +36,8 @@ class Page:
     # A front end can only clear the whole cell, so what the other ranks wrote is written again.
     _entries: deque[_Entry] = field(default_factory=lambda: deque(maxlen=_REMEMBERED))
     _bars: list[_Entry] = field(default_factory=list)
-    _updates: dict[str, tuple[int, dict[str, Any]]] = field(default_factory=dict)
-    _latest: dict[str, dict[str, Any]] = field(default_factory=dict)
+    _updates: dict[str, tuple[int, Display]] = field(default_factory=dict)
+    _latest: dict[str, Display] = field(default_factory=dict)
     _stream: str = "stdout"
 
     def add(self, folded: Iterable[Folded]) -> None:
@@ -59,13 +59,13 @@ class Page:
         self._write(self._entries[-1])
         self._refresh()
 
-    def update(self, rank: int, bundle: dict[str, Any]) -> None:
+    def update(self, rank: int, bundle: Display) -> None:
         """Only the latest of many updates is sent. It also replaces a display that is yet to be shown."""
         display_id = bundle["transient"].get("display_id", "")
         self._updates[display_id] = rank, bundle
         self._latest[display_id] = bundle
 
-    def pass_on(self, message: dict[str, Any]) -> None:
+    def pass_on(self, message: Message) -> None:
         """A rank's widgets, such as tqdm's, are drawn and kept up to date. Nothing goes back to them."""
         if kernel := getattr(get_ipython(), "kernel", None):
             parts = {
@@ -95,23 +95,24 @@ class Page:
                 entry.pieces, self._latest.get(first.content["transient"].get("display_id"), first.content)
             )
         elif any(piece.open for piece in entry.pieces.values()):
-            entry.display_id, entry.text = uuid.uuid4().hex, self._lines(entry.pieces)
+            entry.display_id = uuid.uuid4().hex
+            entry.text = self._lines(entry.pieces)
             publish_display_data({"text/plain": entry.text}, transient={"display_id": entry.display_id})
             self._bars.append(entry)
         elif text := self._lines(entry.pieces):
             self._print("stderr" if first.content[0] == "stderr" else "stdout", text + "\n")
 
-    def _display(self, ranks: Iterable[int], bundle: dict[str, Any]) -> None:
+    def _display(self, ranks: Iterable[int], bundle: Display) -> None:
         if set(bundle["data"]) != {"text/plain"}:
             self._print("stdout", self._label(ranks).rstrip() + "\n")
         publish_display_data(**self._labelled(ranks, bundle))
 
-    def _labelled(self, ranks: Iterable[int], bundle: dict[str, Any]) -> dict[str, Any]:
+    def _labelled(self, ranks: Iterable[int], bundle: Display) -> Display:
         if set(bundle["data"]) != {"text/plain"}:
             return bundle
         label = self._label(ranks)
-        text = "\n".join(label + line for line in bundle["data"]["text/plain"].split("\n"))
-        return bundle | {"data": {"text/plain": text}}
+        text = "\n".join(label + line for line in str(bundle["data"]["text/plain"]).split("\n"))
+        return Display(data={"text/plain": text}, metadata=bundle["metadata"], transient=bundle["transient"])
 
     def _refresh(self) -> None:
         for entry in self._bars:

@@ -1,28 +1,26 @@
-"""Words for what the monitor says: what is new since the last look, the ranks' states, an abort."""
+"""Turns the monitor's status into text for a cell: new findings, dumps and messages, and an abort."""
 
 from __future__ import annotations
 
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from nbflight.diagnosis.findings import Diagnosis, Finding, faults, finding_key
 from nbflight.diagnosis.report import describe
-from nbflight.job.messages import AbortReport
+from nbflight.job.messages import AbortReport, JobStatus
 from nbflight.notebook.interrupts import SURE_AFTER_S
+from nbflight.protocol.abort import AbortStep
 from nbflight.text.escaping import printable
 from nbflight.text.phrases import rank_list, sentence
-
-Status = Any
 
 ASKED = "the user asked for it"
 
 
 class FindingPrinter:
-    """Tells each finding, dump and message of one job once."""
+    """Prints each new finding, dump and message of one job once, however often the job is polled."""
 
-    def __init__(self, tells_aborts: bool = False) -> None:
-        self._told_elsewhere = ("dump",) if tells_aborts else ("dump", "abort")
+    def __init__(self, prints_abort_dumps: bool = False) -> None:
+        self._printed_elsewhere = ("dump",) if prints_abort_dumps else ("dump", "abort")
         self._hung = False
         self._standing: dict[str, Finding] = {}
         self._epoch = 0
@@ -32,49 +30,54 @@ class FindingPrinter:
     def suspects(self) -> bool:
         return any(not finding.proven for finding in self._standing.values())
 
-    def news(self, status: Status, way_out: str = "", verdicts: bool = True) -> list[str]:
-        """``way_out`` follows the verdict on a hang. Without ``verdicts``, they count as told."""
-        abort = status["abort"] or {"epoch": 0, "phase": "done"}
+    def new_lines(self, status: JobStatus, hang_advice: str = "", shows_verdicts: bool = True) -> list[str]:
+        """``hang_advice`` follows the verdict on a hang. Verdicts that are not shown now never will be."""
+        abort = status["abort"]
+        epoch = abort["epoch"] if abort else 0
         found = []
-        if abort["epoch"] != self._epoch:  # What it ended is over, but was not withdrawn.
-            found = self._untold([Finding(**finding) for finding in abort.get("findings", ())], status)
-            self._epoch, self._standing = abort["epoch"], {}
-        found += (self._findings(status) if abort["phase"] == "done" else []) + self._dumps(status)
+        if epoch != self._epoch:  # The findings that an abort has ended are over, but were not withdrawn.
+            causes = abort["findings"] if abort else []
+            found = self._describe_new([Finding.from_dict(finding) for finding in causes], status)
+            self._epoch = epoch
+            self._standing = {}
+        if abort is None or abort["phase"] == AbortStep.DONE:
+            found += self._findings(status)
+        found += self._dumps(status)
         hangs = bool(self._standing and waiting_ranks(status, SURE_AFTER_S))
-        found += [way_out] if way_out and hangs and not self._hung else []
+        found += [hang_advice] if hang_advice and hangs and not self._hung else []
         self._hung = hangs
-        return self._messages(status) + found * verdicts
+        return self._messages(status) + (found if shows_verdicts else [])
 
-    def _findings(self, status: Status) -> list[str]:
+    def _findings(self, status: JobStatus) -> list[str]:
         found = {finding_key(finding): finding for finding in faults_in(status)}
-        lines = self._untold(list(found.values()), status)
+        lines = self._describe_new(list(found.values()), status)
         if not found and self.suspects:
             lines.append("The job has moved on, so that suspicion is withdrawn.")
         self._standing = found
         return lines
 
-    def _untold(self, findings: list[Finding], status: Status) -> list[str]:
+    def _describe_new(self, findings: list[Finding], status: JobStatus) -> list[str]:
         fresh = [finding for finding in findings if finding_key(finding) not in self._standing]
         return [describe(Diagnosis("fault", len(status["ranks"]), fresh))] if fresh else []
 
-    def _messages(self, status: Status) -> list[str]:
+    def _messages(self, status: JobStatus) -> list[str]:
         fresh = [message for message in status["messages"] if message["n"] > self._message]
         self._message = max((message["n"] for message in fresh), default=self._message)
         return [message["text"] for message in fresh]
 
-    def _dumps(self, status: Status) -> list[str]:
+    def _dumps(self, status: JobStatus) -> list[str]:
         fresh = [dump for dump in status["dumps"] if dump["n"] > self._dump]
         self._dump = max((dump["n"] for dump in fresh), default=self._dump)
-        unasked = [dump for dump in fresh if dump["label"] not in self._told_elsewhere]
+        unasked = [dump for dump in fresh if dump["label"] not in self._printed_elsewhere]
         return [f"A dump was kept: {shown_path(dump['path'])}" for dump in unasked]
 
 
-def faults_in(status: Status) -> list[Finding]:
-    findings = [Finding(**finding) for finding in status["diagnosis"]["findings"]]
+def faults_in(status: JobStatus) -> list[Finding]:
+    findings = [Finding.from_dict(finding) for finding in status["diagnosis"]["findings"]]
     return faults(Diagnosis(status["diagnosis"]["status"], len(status["ranks"]), findings))
 
 
-def waiting_ranks(status: Status, longer_than_s: float) -> list[int]:
+def waiting_ranks(status: JobStatus, longer_than_s: float) -> list[int]:
     return [rank["rank"] for rank in status["ranks"] if (rank["waiting_s"] or 0) > longer_than_s]
 
 

@@ -6,8 +6,8 @@ import json
 import re
 import time
 from collections.abc import Collection
-from typing import Any
 
+from nbflight.notebook.kernels.messages import Display, Message
 from nbflight.notebook.output.folding import OutputFolder, Piece
 from nbflight.notebook.output.page import Page
 
@@ -25,8 +25,9 @@ class Transcript:
         self._open: dict[tuple[int, str], Piece] = {}  # Lines without their end, such as progress bars.
         self._clearing: set[int] = set()  # Ranks whose output is to be cleared when they next write.
 
-    def add(self, rank: int, message: dict[str, Any]) -> None:
-        kind, content = message["msg_type"], message["content"]
+    def add(self, rank: int, message: Message) -> None:
+        kind = message["msg_type"]
+        content = message["content"]
         if kind == "stream":
             self.write(rank, content["name"], content["text"])
         elif kind in ("display_data", "execute_result"):
@@ -46,7 +47,8 @@ class Transcript:
         now = time.monotonic()
         for line in lines:
             if piece := self._open.pop((rank, stream), None):
-                piece.content, piece.open = (stream, _overwritten(piece.content[1] + line)), False
+                piece.content = stream, _overwritten(piece.content[1] + line)
+                piece.open = False
             else:
                 content = stream, _overwritten(line).rstrip("\r")
                 self._folder.add(
@@ -61,7 +63,7 @@ class Transcript:
         piece.content = stream, _overwritten(piece.content[1] + rest)
 
     def say(self, text: str, stream: str = "stderr") -> None:
-        """nbflight's own words, after all that the ranks have written so far."""
+        """Show nbflight's own text, after all that the ranks have written so far."""
         self.show(())
         self._page.say(text, stream)
 
@@ -73,12 +75,12 @@ class Transcript:
             piece.open = False
         self.show(())
 
-    def _bundle(self, rank: int, content: dict[str, Any]) -> dict[str, Any]:
+    def _bundle(self, rank: int, content: Display) -> Display:
         name = (content.get("transient") or {}).get("display_id")
         transient = {"display_id": f"{self._job_id}-{rank}-{name}"} if name else {}
         return {"data": content["data"], "metadata": content["metadata"], "transient": transient}
 
-    def _display(self, rank: int, bundle: dict[str, Any]) -> None:
+    def _display(self, rank: int, bundle: Display) -> None:
         self._clear_if_due(rank)
         self._folder.add(rank, Piece("display", json.dumps(bundle), bundle, time.monotonic(), _DISPLAY_COST))
 

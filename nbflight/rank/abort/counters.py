@@ -1,4 +1,4 @@
-"""The whole numbers that the user's variables hold. Some of them count training steps."""
+"""The integers that the user's variables hold. Some of them count training steps."""
 
 from __future__ import annotations
 
@@ -31,9 +31,12 @@ def _is_counter(value: Any) -> bool:
 
 
 def _fields(value: Any) -> list[tuple[str, Any]]:
-    kind, fields, form = type(value), {}, ".{}"
+    kind = type(value)
+    fields = {}
+    form = ".{}"
     if kind is dict:
-        fields, form = value, "[{!r}]"
+        fields = value
+        form = "[{!r}]"
     elif not f"{kind.__module__}.".startswith(_LIBRARIES):
         with suppress(AttributeError, TypeError):
             fields = object.__getattribute__(value, "__dict__")

@@ -33,7 +33,8 @@ def _free_in_cgroups(root: Path) -> Iterator[int]:
     for _, controllers, path in (line.split(":", 2) for line in lines):
         if controllers and "memory" not in controllers.split(","):
             continue
-        files, own = _VERSION_1 if controllers else _VERSION_2, PurePosixPath(path.lstrip("/"))
+        files = _VERSION_1 if controllers else _VERSION_2
+        own = PurePosixPath(path.lstrip("/"))
         # In a container the top folder can be the container's own cgroup, and the others missing.
         for group in (own, *own.parents):
             with suppress(OSError, ValueError):  # ValueError: its limit is "max".

@@ -25,7 +25,7 @@ class Stopper:
         """``wait_for_gpu`` calls its argument now and then while it waits."""
         self._session = session
         self._wait_for_gpu = wait_for_gpu
-        self._board: StopFile | None = None
+        self._stop_file: StopFile | None = None
         self._trap = LineTrap()
         self._reset()
 
@@ -40,13 +40,13 @@ class Stopper:
     def begin_cell(self) -> None:
         self._reset()
         with suppress(OSError):  # Without it the notebook sees no training, and interrupts at once.
-            self._board = StopFile(self._session.folder.path)
+            self._stop_file = StopFile(self._session.folder.path)
 
     def end_cell(self) -> None:
         self._trap.clear()
-        if self._board is not None:
-            self._board.close()
-            self._board = None
+        if self._stop_file is not None:
+            self._stop_file.close()
+            self._stop_file = None
 
     def note_forward(self, has_optimizer: bool) -> None:
         self._exchange(has_optimizer)
@@ -71,32 +71,36 @@ class Stopper:
 
     def _exchange(self, has_optimizer: bool) -> StopOrder | None:
         """Publishes this rank's progress, and returns the order that it is yet to obey."""
-        now, head = time.monotonic(), self._session.recorder.ring.head
+        now = time.monotonic()
+        head = self._session.recorder.ring.head
         if not self._active_at:
             self._active_at = now
             self._first_head = self._head_at_step = head
         self._gap_s = max(self._gap_s, now - self._active_at)
         self._active_at = now
         self.has_stopped = False
-        if self._board is None:
+        if self._stop_file is None:
             return None
-        gap_s, obeyed = max(self._gap_s, self._earlier_gap_s), self._progress.obeyed
+        gap_s = max(self._gap_s, self._earlier_gap_s)
+        obeyed = self._progress.obeyed
         self._publish(
             TrainingProgress(
                 self._steps, self._passes, obeyed, now, gap_s, head != self._first_head, has_optimizer
             )
         )
-        while (order := self._board.order()).state == DECIDING and time.monotonic() < now + _DECISION_WAIT_S:
+        while (
+            order := self._stop_file.order()
+        ).state == DECIDING and time.monotonic() < now + _DECISION_WAIT_S:
             time.sleep(0.001)
         return order if order.state == ORDERED and order.number > obeyed else None
 
     def _publish(self, progress: TrainingProgress) -> None:
         self._progress = progress
-        if self._board is not None:
-            self._board.publish(self._session.rank, progress)
+        if self._stop_file is not None:
+            self._stop_file.publish(self._session.rank, progress)
 
     def _stop_after_iteration(self, frames: list[FrameType], order: StopOrder) -> None:
-        """That of the innermost loop around both the latest backward pass and the present call."""
+        """Stop when the innermost loop around the last backward pass and this call begins again."""
         conditions: dict[FrameType, Condition] = {}
         backward_call = self._backward_call or [(frame.f_code, frame.f_lasti) for frame in frames]
         for frame, (code, offset) in zip(frames, backward_call, strict=False):
@@ -125,7 +129,7 @@ class Stopper:
 
     def interrupt(self, frame: FrameType | None) -> None:
         """Raise KeyboardInterrupt now or, in an optimizer's step, as soon as that is over."""
-        if self._board is not None and 0 < self._progress.obeyed == self._board.order().number:
+        if self._stop_file is not None and 0 < self._progress.obeyed == self._stop_file.order().number:
             return  # It stopped by itself while the signal was on its way.
         self._trap.clear()
         if self._may_raise(frame):

@@ -18,7 +18,7 @@ class Average(NamedTuple):
     pairs: dict[int, torch.nn.Parameter]  # For a place in ``tensors``, the parameter that it follows.
 
     def distance(self) -> float:
-        """From the model. Each update makes it smaller."""
+        """How far the copy is from the model. Each update brings it closer."""
         gaps = (self.tensors[at].detach() - self._parameter(at) for at in self.pairs)
         return sum(float(gap.abs().sum(dtype=torch.float64)) for gap in gaps)
 
@@ -26,7 +26,8 @@ class Average(NamedTuple):
         """True if ``value`` lies between that tensor and its parameter, as the result of an update does."""
         if at not in self.pairs:
             return True
-        own, parameter = self.tensors[at].detach(), self._parameter(at)
+        own = self.tensors[at].detach()
+        parameter = self._parameter(at)
         slack = _ROUNDING * torch.finfo(own.dtype).eps * torch.maximum(own.abs(), parameter.abs())
         low, high = torch.minimum(own, parameter) - slack, torch.maximum(own, parameter) + slack
         return bool(((low <= value) & (value <= high)).all())
@@ -54,7 +55,7 @@ def averages_of(inventory: Inventory, model: Any) -> dict[str, Average]:
 
 
 def _contents(value: Any, most: int) -> tuple[list[Any], list[torch.Tensor]]:
-    """What may follow the parameters, and what else belongs to it."""
+    """The values in it that may be copies of a model's parameters, and its buffers."""
     kind = type(value)
     if issubclass(kind, torch.nn.Module) and "_parameters" in vars(value):
         is_replicated = issubclass(kind, DistributedDataParallel)

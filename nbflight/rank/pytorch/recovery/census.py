@@ -1,6 +1,6 @@
 """Knows which of the user's GPU tensors had been computed before a hang.
 
-One that was made behind the hang holds nothing yet, so a copy of it that is taken then is worth nothing.
+A tensor whose computation is queued behind the hang holds no value yet, so its rescued copy is useless.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ class Census:
         self._count()
 
     def note_event(self) -> None:
-        """Counts again at a training run's first events, and then ever more seldom."""
+        """Lists the tensors again at the first events of training, and then at each power of two."""
         self._events += 1
         if self._events <= _EARLY_EVENTS or self._events.bit_count() == 1:
             self._count()

@@ -23,7 +23,8 @@ _KINDS = (torch.nn.Module, torch.optim.Optimizer, GradScaler)
 class Inventory:
     def __init__(self, session: Session) -> None:
         # By type and not isinstance, which would run the __class__ of every proxy in the process.
-        everything, schedules = gc.get_objects(), models.schedule_kinds()
+        everything = gc.get_objects()
+        schedules = models.schedule_kinds()
         wanted = {kind for kind in set(map(type, everything)) if issubclass(kind, (*_KINDS, *schedules))}
         found = [thing for thing in everything if type(thing) in wanted]
         self.modules = [thing for thing in found if isinstance(thing, torch.nn.Module)]
@@ -47,7 +48,7 @@ class Inventory:
         return Reach(variables_of(self._session))
 
     def name_of(self, thing: Any) -> str | None:
-        """The shortest path to it. A model that only wraps it, as a compiled one does, lends its name."""
+        """The shortest path from a variable to it. A compiled model has its wrapper's name."""
         path = self.reach.path_to(thing)
         return None if path is None else str(path).removesuffix("._orig_mod")
 

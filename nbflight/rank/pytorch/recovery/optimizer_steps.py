@@ -19,6 +19,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from nbflight.protocol.replicas import StepInputs
 from nbflight.rank import stacks
 from nbflight.rank.cuda import driver
 from nbflight.rank.pytorch.private import c10d, models
@@ -38,17 +39,17 @@ class Step(NamedTuple):
     done: driver.Event
     set_schedulers_back: Callable[[], None]
     start: StepStart | None
-    earlier_inputs: list[Any]  # Those of the step before.
+    earlier_inputs: StepInputs  # Those of the step before.
 
 
 @dataclass
 class _History:
-    """Of one optimizer."""
+    """The steps that one optimizer has taken."""
 
     taken: int = 0
     passes: int = 0  # Backward passes in this process, at its last step.
-    shared_passes: int = -1  # Likewise.
-    inputs: list[Any] = field(default_factory=list)  # See OptimizerSteps.inputs.
+    shared_passes: int = -1  # Those of them that communicated.
+    inputs: StepInputs = field(default_factory=list)  # Of its last step.
     steps_alone: bool = False
 
 
@@ -56,7 +57,7 @@ class _Begun(NamedTuple):
     optimizer_id: int = 0
     states: int = 0
     operations: int = 0
-    inputs: tuple[Any, ...] = ()
+    inputs: tuple[float, ...] = ()
 
 
 class OptimizerSteps:
@@ -82,9 +83,9 @@ class OptimizerSteps:
             hook.remove()
 
     def is_stepping(self, frame: FrameType | None) -> bool:
-        """A step that is half done can be neither kept nor undone.
+        """True if ``frame`` is inside an optimizer's step, which can be neither kept nor undone half way.
 
-        Its closure comes before that. Lightning runs the whole forward and backward pass there.
+        The step's closure does not count. Lightning runs the whole forward and backward pass there.
         """
         inner: set[CodeType | None] = set()
         for caller in stacks.outwards(frame):
@@ -95,7 +96,7 @@ class OptimizerSteps:
         return False
 
     def is_between_closures(self) -> bool:
-        """L-BFGS moves the parameters between the calls of its closure, which cannot be let run on."""
+        """True inside a step of L-BFGS, which changes the parameters between the calls of its closure."""
         frames = stacks.outwards(stacks.main_frame())
         return any(frame.f_code.co_filename == _LBFGS for frame in frames)
 
@@ -120,7 +121,7 @@ class OptimizerSteps:
         """True if it has ever applied gradients that were computed without communicating, as in local SGD."""
         return self._history(optimizer).steps_alone
 
-    def inputs(self, optimizer: Any) -> list[Any]:
+    def inputs(self, optimizer: Any) -> StepInputs:
         """What a step would start from: the backward passes, the changes to the gradients, and the rates."""
         with c10d.no_torch_function():
             gradients = (each.grad for group in optimizer.param_groups for each in group["params"])
@@ -131,12 +132,12 @@ class OptimizerSteps:
         rates = [rate for group in optimizer.param_groups if type(rate := group.get("lr")) is float]
         return [self._training.passes - self._history(optimizer).passes, *versions, *rates]
 
-    def last_inputs(self, optimizer: Any) -> list[Any]:
-        """[] if that step issued operations, so that no rank can repeat it alone."""
+    def last_inputs(self, optimizer: Any) -> StepInputs:
+        """The inputs of its last step, or [] if that step communicated, so that no rank can repeat it."""
         return self._history(optimizer).inputs
 
     def forget_passes(self) -> None:
-        """Their gradients have been dropped."""
+        """Count the backward passes so far for no later step, since their gradients were dropped."""
         for history in self._histories.values():
             history.passes = self._training.passes
 
@@ -160,8 +161,10 @@ class OptimizerSteps:
         self._begun = _Begun(id(optimizer), len(optimizer.state), operations, tuple(self.inputs(optimizer)))
 
     def _note(self, optimizer: Any) -> None:
-        begun, self._begun = self._begun, _Begun()
-        history, operations = self._history(optimizer), self._session.recorder.ring.head
+        begun = self._begun
+        self._begun = _Begun()
+        history = self._history(optimizer)
+        operations = self._session.recorder.ring.head
         history.taken += 1
         history.steps_alone |= (
             history.passes != self._training.passes and history.shared_passes == self._training.shared_passes
@@ -183,10 +186,11 @@ class OptimizerSteps:
                 gpu = driver.gpu(stepped[0].get_device())
                 stream = c10d.current_stream(gpu.index)
                 if not gpu.is_capturing(stream):
-                    done, way_back = gpu.record(stream), schedulers.way_back(optimizer)
+                    done = gpu.record(stream)
+                    undo = schedulers.make_undo(optimizer)
                     start = self._training.start
                     self.queued.append(
-                        Step(optimizer, stepped, begun.states, gpu, done, way_back, start, earlier_inputs)
+                        Step(optimizer, stepped, begun.states, gpu, done, undo, start, earlier_inputs)
                     )
 
     def poll(self) -> None:

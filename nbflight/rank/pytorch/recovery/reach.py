@@ -91,7 +91,7 @@ class Reach:
         return self.found[id(thing)][1] if id(thing) in self.found else None
 
     def tensors(self) -> list[tuple[torch.Tensor, Path]]:
-        """Dense ones. A subclass such as DTensor gives the plain tensors inside it."""
+        """The dense tensors that were found. A subclass such as DTensor gives the plain tensors inside it."""
         return [
             (part, path)
             for value, path in self.found.values()
@@ -123,8 +123,8 @@ def _parts(value: Any) -> list[tuple[str, bool, Any]]:
         return [("", True, each) for each in (list(frame.f_locals.values()) if frame else ())]
     if issubclass(kind, torch.nn.Module):
         fields = dict(vars(value))
-        members = [fields.pop(name, {}) for name in ("_parameters", "_buffers", "_modules")]
-        return [(f".{name}", True, each) for some in members for name, each in some.items()] + _attributes(
+        contents = [fields.pop(name, {}) for name in ("_parameters", "_buffers", "_modules")]
+        return [(f".{name}", True, each) for some in contents for name, each in some.items()] + _attributes(
             fields
         )
     if issubclass(kind, torch.optim.Optimizer) and models.is_zero(value):
@@ -168,5 +168,6 @@ def _is_users(owner: Any) -> bool:
     """True for a class or a module that is not part of an installed package."""
     if issubclass(type(owner), type):
         return bool(vars(owner).get("__module__") == "__main__")
-    file, name = str(vars(owner).get("__file__") or "/lib/python"), f"{vars(owner).get('__name__')}."
+    file = str(vars(owner).get("__file__") or "/lib/python")
+    name = f"{vars(owner).get('__name__')}."
     return "/lib/python" not in file and not name.startswith(("torch.", *_INTERNALS))

@@ -1,4 +1,4 @@
-"""Keeps a rank's models and optimizers whole through an abort, and reports what it could not keep."""
+"""Keeps a rank's models and optimizers intact through an abort, and reports what it could not keep."""
 
 from __future__ import annotations
 
@@ -10,10 +10,11 @@ from weakref import WeakKeyDictionary, WeakSet
 import torch
 from torch.nn.modules.module import register_module_forward_pre_hook
 
-from nbflight.masking.message import mask_keys, mask_message
-from nbflight.rank.abort import report as aftermath
+from nbflight.masking.message import mask_message
+from nbflight.protocol.recovery import RankReport
+from nbflight.protocol.replicas import Models, no_models
 from nbflight.rank.abort.counters import all_counters, plain_counters
-from nbflight.rank.abort.repair_plan import State
+from nbflight.rank.abort.report import explain, explain_differences, explain_repairs
 from nbflight.rank.pytorch.backends.raw_communicators import RawCommunicators
 from nbflight.rank.pytorch.private import c10d, fsdp, models
 from nbflight.rank.pytorch.recovery import replicas
@@ -36,7 +37,7 @@ class Recovery:
         self._session = session
         self.training = Training(session, self._compare_before_use)
         self.steps = OptimizerSteps(session, self.training, between_steps)
-        self.report: dict[str, Any] | None = None  # Of the last abort, until the models are mended.
+        self.report: RankReport | None = None  # Of the last abort, until the models are reset.
         self._snapshot: Snapshot | None = None
         self._failure = ""
         self._was_in_step = False
@@ -46,11 +47,11 @@ class Recovery:
         self._raw_communicators = RawCommunicators()
         self._hook: Any = None
         self._inventory: Inventory | None = None
-        # The models that the last reset left their buckets, with when the rank had last changed its state.
+        # The DDP models that kept their buckets at the last reset, each with the rank's `since_ns` then.
         self._kept_buckets: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
         # Outside a notebook's ranks: DDP models that are yet to be compared, and the report on their abort.
         self._uncompared: WeakSet[Any] = WeakSet()
-        self._last_report: dict[str, Any] = {}
+        self._last_report = RankReport(rank=session.rank)
         self._patches = replicas.follow(session)
         wait_before_saving()
 
@@ -62,7 +63,7 @@ class Recovery:
         self._remove_hook()
 
     def inventory(self) -> Inventory:
-        """Searching the heap is slow, so one search serves from the restoring to the mending."""
+        """Searching the heap is slow, so one search serves from ``restore`` until the models are reset."""
         self._inventory = self._inventory or Inventory(self._session)
         return self._inventory
 
@@ -82,42 +83,49 @@ class Recovery:
             self._snapshot, self._failure = copying.outcome()
             self.steps.frozen = True
         if self._session.aborter.missed_hold():
-            self._snapshot, self._failure = None, self._failure or _MISSED_HOLD
+            self._snapshot = None
+            self._failure = self._failure or _MISSED_HOLD
 
     def restore(self, written: list[int]) -> None:
         session = self._session
         self._inventory = None
         reach = self.inventory().reach
-        report = self.report or {"rank": session.rank, "addresses": [], "undone": 0}
-        report["addresses"] += written
+        report = self.report or RankReport(rank=session.rank, written_addresses=[], undone_steps=0)
+        report["written_addresses"] += written
         self._written += filter(holds_any(written), (models.storage_of(each) for each, _ in reach.tensors()))
-        report["raw"] = [*report.get("raw", []), *self._raw_communicators.take_places()]
+        report["raw_communicators"] = [
+            *report.get("raw_communicators", []),
+            *self._raw_communicators.take_places(),
+        ]
         if self._snapshot is not None:
             self._doubtful += self._snapshot.put_back(self.training.census.before_hang())
             left_out = holds_any([each.data_ptr() for each in self._snapshot.left_out])
             report["unsaved"] = sorted({*names_of_tensors(reach, left_out), *reach.unsearched})
-            report["rescued"] = self._snapshot.size
-            report["undone"] += self.steps.undo_queued()
+            report["rescued_bytes"] = self._snapshot.size
+            report["undone_steps"] += self.steps.undo_queued()
         elif self._failure:
-            report["lost"] = self._failure
+            report["rescue_failure"] = self._failure
             report["at_risk"] = names_of_tensors(reach, lambda storage: storage.device.type != "cpu")
         if self._was_in_step or self.steps.is_stepping(sys._getframe()):
             report["half_stepped"] = True
-        self._snapshot, self._failure, self.steps.frozen, self.report = None, "", False, report
+        self._snapshot = None
+        self._failure = ""
+        self.steps.frozen = False
+        self.report = report
         if not session.role.runs_cells:
             self._rewind(report)  # Now, since the script will draw its next batch before it calls a module.
             if self._hook is None:
                 # A script that catches Aborted gives no other sign that the aborted step has been left.
-                self._hook = register_module_forward_pre_hook(self._mend_script)
+                self._hook = register_module_forward_pre_hook(self._reset_in_script)
 
     @c10d.untraced
-    def _mend_script(self, *_: Any) -> None:
+    def _reset_in_script(self, *_: Any) -> None:
         if torch.compiler.is_compiling():  # It is being traced as part of the program's own function.
             return
         # The pass may be an evaluation, and buckets made in inference mode could never be trained with.
         with torch.inference_mode(False):
-            report = self.mend_alone()
-        for sentence in aftermath.explain([report]):
+            report = self._reset_alone()
+        for sentence in explain([report]):
             warn(sentence)
 
     def _remove_hook(self) -> None:
@@ -126,25 +134,29 @@ class Recovery:
             self._hook = None
 
     def is_settled(self, model: Any) -> bool:
-        """A reset has DDP arrange its buckets once more, but nothing has changed until another cell runs."""
+        """True if the DDP model's buckets are final, or it kept them at a reset and no cell has run since."""
         return (
             models.is_settled(model)
             or self._kept_buckets.get(model) == self._session.status.fields["since_ns"]
         )
 
-    def state(self) -> State:
-        damage = (self.report or {}) | {"mid_pass": self.training.is_mid_pass}
+    def state(self) -> Models:
+        report = self.report or RankReport(rank=self._session.rank)
+        is_mid_pass = self.training.is_mid_pass
         try:
-            return replicas.Describer(self.inventory(), self.steps, damage).state()
+            return replicas.Describer(self.inventory(), self.steps, report, is_mid_pass).state()
         except Exception as error:  # An unusual model must not keep the groups from being rebuilt.
             why = mask_message(f"{type(error).__name__}: {error}", {type(error).__name__.lower()})
             warn(f"[rank {self._session.rank}] the models could not be compared with other ranks': {why}")
-            return {"replicas": {}, "optimizers": {}}
+            return no_models()
 
     def mend_alone(self) -> dict[str, Any]:
-        """Where no notebook brings the ranks together. They next meet when a DDP model is trained."""
+        return dict(self._reset_alone())
+
+    def _reset_alone(self) -> RankReport:
+        """Reset the models where no notebook leads the ranks. Replicas are compared when next trained."""
         self._uncompared = WeakSet(self.inventory().replicas)
-        self._last_report = self.mend(None, rewinds=self._session.role.runs_cells)
+        self._last_report = self.reset(None, rewinds=self._session.role.runs_cells)
         self.forget_inventory()
         return self._last_report
 
@@ -154,51 +166,56 @@ class Recovery:
         self._uncompared.discard(model)
         if models.is_joining(model):  # A rank that has run out of input answers only DDP's own collectives.
             return
-        inventory, group = Inventory(self._session), model.process_group
-        inventory.replicas, inventory.fsdp_states = [model], []
+        group = model.process_group
+        inventory = Inventory(self._session)
+        inventory.replicas = [model]
+        inventory.fsdp_states = []
         states = gather_states(replicas.Describer(inventory, self.steps, self._last_report).state(), group)
         repair = Repair(inventory, self.steps, states, group)
-        repair.where_evident()
-        if repair.sentences:
-            states = gather_states(replicas.Describer(inventory, self.steps, {}).state(), group)
-        for sentence in map(
-            mask_keys, [*repair.sentences, *aftermath.differences(states, in_notebook=False)]
-        ):
+        repair.fix_explained_differences()
+        if repair.done:
+            undamaged = RankReport(rank=self._session.rank)
+            states = gather_states(replicas.Describer(inventory, self.steps, undamaged).state(), group)
+        for sentence in [*explain_repairs(repair.done), *explain_differences(states, self._session.role)]:
             warn(sentence)
 
-    def mend(self, unsettled: set[str] | None, rewinds: bool) -> dict[str, Any]:
+    def reset(self, unsettled: set[str] | None, rewinds: bool) -> RankReport:
         """Drop the step that was under way. Call it once the program has left that step.
 
-        ``unsettled`` has the likeness of each DDP model that is not settled on some rank, if that is known.
+        ``unsettled`` has each kind of DDP model whose buckets are not final on some rank. None is unknown.
         """
         self._remove_hook()
-        report, self.report = self.report or {"rank": self._session.rank}, None
+        report = self.report or RankReport(rank=self._session.rank)
+        self.report = None
         inventory = self.inventory()
         parameters: list[torch.Tensor] = [each for model in inventory.replicas for each in model.parameters()]
         parameters += [each for optimizer in inventory.optimizers for each in parameters_of(optimizer)]
-        report["gradients"] = any(parameter.grad is not None for parameter in parameters)
+        report["had_gradients"] = any(parameter.grad is not None for parameter in parameters)
         report["awaits_update"] = any(map(models.awaits_update, inventory.scalers))
-        report["unmended"] = self._reset_models(inventory, unsettled)
+        report["not_reset"] = self._reset_models(inventory, unsettled)
         for parameter in parameters:
             parameter.grad = None
         if rewinds:
             self._rewind(report)
         self.training.start = None
         self.steps.forget_passes()
-        report["graphs"], self.graphs_reset = bool(self.graphs_reset), 0
+        report["graphs_reset"] = bool(self.graphs_reset)
+        self.graphs_reset = 0
         report["written"], report["computed"] = self._name_untrusted()
         return report
 
     def _name_untrusted(self) -> tuple[list[str], list[str]]:
-        """After the reset, until which FSDP's modules held gathered parameters."""
-        kinds, self._written, self._doubtful = (self._written, self._doubtful), [], []
+        """Names the written and the doubtful tensors. Call it after FSDP has freed its gathered ones."""
+        kinds = self._written, self._doubtful
+        self._written = []
+        self._doubtful = []
         reach = Reach(variables_of(self._session) if any(kinds) else {})
         addresses = ([each.data_ptr() for each in storages if each.nbytes()] for storages in kinds)
         written, computed = (names_of_tensors(reach, holds_any(each)) for each in addresses)
         return written, [name for name in computed if name not in written]
 
     def _reset_models(self, inventory: Inventory, unsettled: set[str] | None) -> list[str]:
-        """Returns those that could not be reset."""
+        """Returns the name and the error of each model that could not be reset."""
         settled = [
             model
             for model in inventory.replicas
@@ -221,23 +238,24 @@ class Recovery:
                 failures.append(f"{name or type(thing).__name__} ({mask_message(str(error))})")
         return list(dict.fromkeys(failures))
 
-    def _rewind(self, report: dict[str, Any]) -> None:
+    def _rewind(self, report: RankReport) -> None:
         """Go back to the dropped step's start, and name the variables that stay ahead of it."""
-        start, namespace = self.training.start, self._session.namespace
+        start = self.training.start
+        namespace = self._session.namespace
         if start is None or not (start.has_begun or self._session.role.follows_notebook):
             return
         start.rewind()
         report["rewound"] = start.has_begun
-        report["loaders"] = sorted(
+        report["loaders_ahead"] = sorted(
             name for name, count in start.batches.items() if models.batches_given(namespace.get(name)) > count
         )
-        if report.get("undone") and start.counters is not None:
+        if report.get("undone_steps") and start.counters is not None:
             now = plain_counters(namespace)
             moved = ((name, then, now.get(name, then)) for name, then in sorted(start.counters.items()))
-            report["ahead"] = {name: [then, value] for name, then, value in moved if value != then}
+            report["counters_ahead"] = {name: [then, value] for name, then, value in moved if value != then}
 
     def counters(self) -> dict[str, int]:
-        """The whole numbers among the variables that the latest cell has changed."""
+        """The integers among the variables that the latest cell has changed."""
         before = self.training.counters_at_cell
         return {
             name: value

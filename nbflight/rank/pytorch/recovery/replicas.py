@@ -12,7 +12,8 @@ from zlib import crc32
 import torch
 import torch.distributed as dist
 
-from nbflight.rank.abort.repair_plan import Optimizer, Replica, State
+from nbflight.protocol.recovery import RankReport
+from nbflight.protocol.replicas import Models, OptimizerSummary, Replica
 from nbflight.rank.patches import Patches
 from nbflight.rank.pytorch.private import c10d, fsdp, models
 from nbflight.rank.pytorch.recovery import schedulers
@@ -60,10 +61,11 @@ class Trained(NamedTuple):
 
 
 def optimizers_by_identity(inventory: Inventory, steps: OptimizerSteps) -> dict[str, Trained]:
-    """Those that have a name. Alike ones are told apart by the order in which they were made."""
+    """The optimizers that have a name. Similar ones are told apart by the order in which they were made."""
     named = models_by_identity(inventory)
     owners = {id(each): identity for identity, (_, model) in named.items() for each in model.parameters()}
-    found, alike = {}, Counter[str]()
+    found = {}
+    alike = Counter[str]()
     for optimizer in steps.oldest_first(inventory.optimizers):
         parameters = parameters_of(optimizer)
         model = next((owners[id(each)] for each in parameters if id(each) in owners), "")
@@ -78,28 +80,31 @@ def optimizers_by_identity(inventory: Inventory, steps: OptimizerSteps) -> dict[
 
 
 def replicated_optimizers(optimizers: dict[str, Trained], model: str) -> list[Any]:
-    """Those of a DDP model that have the same state on every rank."""
+    """The optimizers of a DDP model that have the same state on every rank."""
     own = (each.optimizer for _, each in sorted(optimizers.items()) if each.model == model)
     return [each for each in own if not models.is_zero(each)]
 
 
 def helpers_of(inventory: Inventory, optimizer: Any) -> dict[str, Any]:
-    """Its schedulers in the order in which they were made, and then all loss scalers, by name."""
+    """The optimizer's schedulers, oldest first, and then all loss scalers, by name."""
     own = [each for each in schedulers.of(optimizer) if hasattr(each, "last_epoch")]
     scalers = inventory.named([each for each in inventory.scalers if each.is_enabled()])
     return {name: each for each in own if (name := inventory.name_of(each))} | scalers
 
 
 class Describer:
-    def __init__(self, inventory: Inventory, steps: OptimizerSteps, damage: dict[str, Any]) -> None:
-        """``damage`` is what the rank's report says of the last abort."""
+    def __init__(
+        self, inventory: Inventory, steps: OptimizerSteps, report: RankReport, is_mid_pass: bool = False
+    ) -> None:
+        """``report`` says what the last abort has damaged on this rank."""
         self._inventory = inventory
         self._steps = steps
-        self._damage = damage
-        self._is_sound = not (damage.get("lost") or damage.get("half_stepped"))
+        self._report = report
+        self._is_mid_pass = is_mid_pass
+        self._is_intact = not (report.get("rescue_failure") or report.get("half_stepped"))
         self._rank = dist.get_rank()
 
-    def state(self) -> State:
+    def state(self) -> Models:
         trained = optimizers_by_identity(self._inventory, self._steps)
         replicas = {
             identity: self._replica(name, model, replicated_optimizers(trained, identity))
@@ -113,7 +118,7 @@ class Describer:
             each for each in models.replicated(model) if isinstance(each, torch.nn.Parameter)
         ]
         tensors = shared + [tensor for each in optimizers for tensor in state_of(each, shared)]
-        is_hit = holds_any(self._damage.get("addresses", []))
+        is_hit = holds_any(self._report.get("written_addresses", []))
         parts = [part for each in shared for part in models.plain_parts(each)]
         averages = averages_of(self._inventory, model)
         return {
@@ -122,26 +127,26 @@ class Describer:
             "ranks": dist.get_process_group_ranks(model.process_group),
             "digest": digest(tensors),
             "steps": [self._steps.count(each) for each in optimizers],
-            "is_sound": self._is_sound
+            "is_intact": self._is_intact
             and are_finite(parts)
             and not any(map(is_hit, map(models.storage_of, parts))),
             "steps_alone": any(map(self._steps.steps_alone, optimizers)),
             "averages": {label: digest(each.tensors) for label, each in averages.items()},
         }
 
-    def _optimizer(self, trained: Trained, owner: Replica | None) -> Optimizer:
+    def _optimizer(self, trained: Trained, owner: Replica | None) -> OptimizerSummary:
         optimizer = trained.optimizer
         helpers = helpers_of(self._inventory, optimizer)
         scalers = [each for each in helpers.values() if not hasattr(each, "last_epoch")]
         gradients = [each.grad for each in parameters_of(optimizer) if each.grad is not None]
         parts = [part for each in gradients for part in models.plain_parts(each)]
-        can_step = owner is None and not (scalers or self._damage.get("mid_pass")) and are_finite(parts)
+        can_step = owner is None and not (scalers or self._is_mid_pass) and are_finite(parts)
         return {
             "rank": self._rank,
             "name": trained.name,
             "ranks": trained.ranks,
             "is_sharded": owner is None,
-            "is_sound": self._is_sound if owner is None else owner["is_sound"],
+            "is_intact": self._is_intact if owner is None else owner["is_intact"],
             "steps_alone": self._steps.steps_alone(optimizer),
             "steps": self._steps.count(optimizer),
             "last_step": self._steps.last_inputs(optimizer),
@@ -149,7 +154,7 @@ class Describer:
             "helper_names": list(helpers),
             "helpers": list(map(_describe, helpers.values())),
             "epochs": max((getattr(each, "last_epoch", 0) for each in helpers.values()), default=0),
-            "awaits_update": self._damage.get("awaits_update") or any(map(models.awaits_update, scalers)),
+            "awaits_update": self._report.get("awaits_update") or any(map(models.awaits_update, scalers)),
         }
 
 
@@ -167,6 +172,6 @@ def digest(tensors: Iterable[torch.Tensor]) -> int:
 
 
 def _sum(tensor: torch.Tensor) -> int:
-    """Of its bits, in integers that wrap: exact in any order and on any GPU, with no wider copy."""
+    """Sums its bits as integers that wrap. That is exact in any order and on any GPU, and copies nothing."""
     kind = _INTEGERS.get(tensor.element_size())
     return 0 if kind is None else int(tensor.detach().reshape(-1).view(kind).sum(dtype=kind))

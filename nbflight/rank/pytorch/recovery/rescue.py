@@ -41,7 +41,8 @@ class Rescue(threading.Thread):
         limit = time.monotonic() + self._session.settings.rescue_wait * 0.9
         while self.is_alive() and time.monotonic() < min(self._deadline, limit):
             self.join(0.05)
-        self._is_late, failure = True, self._failure
+        self._is_late = True
+        failure = self._failure
         if failure and self._snapshot is not None:
             self._snapshot.give_up()
         return None if failure else self._snapshot, failure
@@ -56,7 +57,8 @@ class Rescue(threading.Thread):
             # A GPU that moves is working off its queue, to which nothing is added, so it will stop.
             still_s = _STEP_S
             while not self._attempt(snapshot, still_s):
-                self._failure, still_s = "the GPU kept changing it", min(2 * still_s, _LONGEST_STILLNESS_S)
+                self._failure = "the GPU kept changing it"
+                still_s = min(2 * still_s, _LONGEST_STILLNESS_S)
                 if self._is_late:
                     return
             self._failure = ""
@@ -64,7 +66,7 @@ class Rescue(threading.Thread):
             self._failure = str(error) or type(error).__name__
 
     def _attempt(self, snapshot: Snapshot, still_s: float) -> bool:
-        """The copy is of one moment only if the streams stood still all the while."""
+        """Takes the copy. Returns True if it is consistent, because the streams stood still meanwhile."""
         self._deadline = time.monotonic() + _BASE_WAIT_S + snapshot.size / _SLOWEST_BYTES_PER_S
         self._steps.drop_done()
         self._training.marks.probe()
@@ -76,6 +78,6 @@ class Rescue(threading.Thread):
 
 
 def ranks_on_host(session: Session) -> int:
-    """Each has a ring in the job's folder, whatever launched it, unless its container has its own folder."""
+    """Counts the rings in the job's folder. LOCAL_WORLD_SIZE covers containers with a folder each."""
     ranks = {path.name.split("-")[1] for path in session.folder.path.glob(f"rank-*{layout.SUFFIX}")}
     return max(len(ranks), int(os.environ.get("LOCAL_WORLD_SIZE", "1")))

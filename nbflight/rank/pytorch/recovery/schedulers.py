@@ -41,23 +41,23 @@ def of(optimizer: Any) -> list[Any]:
     return [each for each in _known.values() if vars(each).get("optimizer") is optimizer]
 
 
-def way_back(optimizer: Any) -> Callable[[], None]:
-    """Returns what puts the optimizer's schedulers, and the settings that they change, back as now."""
+def make_undo(optimizer: Any) -> Callable[[], None]:
+    """Returns a function that sets the optimizer's schedulers, and what they change, back to as now."""
     fields = [(vars(each), dict(vars(each))) for each in of(optimizer)]
     fields += [
         (group, {key: _kept(group[key]) for key in _SCHEDULED if key in group})
         for group in optimizer.param_groups
     ]
 
-    def go_back() -> None:
+    def undo() -> None:
         for owner, values in fields:
             owner.update(values)
 
-    return go_back
+    return undo
 
 
 def settings_of(optimizer: Any) -> list[dict[str, Any]]:
-    """Those that schedulers change, for each group of parameters, in a form that another rank can take."""
+    """What schedulers change in each group of parameters, in a form that can be sent to another rank."""
     groups = [{key: group[key] for key in _SCHEDULED if key in group} for group in optimizer.param_groups]
     return [
         {key: each.cpu() if torch.is_tensor(each) else each for key, each in group.items()}

@@ -67,7 +67,8 @@ class Snapshot:
 
         Such a one held nothing when it was copied, so it is put back only if it has been changed in place.
         """
-        free_stream, doubtful = cache(Gpu.free_stream), []
+        free_stream = cache(Gpu.free_stream)
+        doubtful = []
         for gpu, address, copy in self._pieces():
             with gpu.current():
                 is_old = StorageWeakRef(self._storages[address]) in before_hang

@@ -41,9 +41,8 @@ class StepStart:
         self._seed = torch.initial_seed()
         self._statistics: dict[int, list[_Statistics]] = {}  # By the model's id.
         self.batches = {name: count for name, each in variables if (count := models.batches_given(each)) >= 0}
-        self.counters: dict[str, int] | None = (
-            None  # The whole numbers among the variables, at its first pass.
-        )
+        # The integers among the variables, at the first pass of this step.
+        self.counters: dict[str, int] | None = None
         self.forwards = self.passes = 0
 
     @property

@@ -84,7 +84,7 @@ class Training:
             for root in list(self._roots)
         )
 
-    def _tell(self, note: Callable[..., None], *arguments: Any) -> None:
+    def _notify(self, note: Callable[..., None], *arguments: Any) -> None:
         is_main = threading.current_thread() is threading.main_thread()
         if self._is_on and is_main and self._session.recorder.on and not self._is_captured():
             self._session.guarded(note, *arguments)
@@ -98,7 +98,7 @@ class Training:
         def init(optimizer: Any, *arguments: Any, **options: Any) -> None:
             original(optimizer, *arguments, **options)
             if not torch.compiler.is_compiling():
-                self._tell(self._note_optimizer, optimizer)
+                self._notify(self._note_optimizer, optimizer)
 
         return c10d.untraced(init)
 
@@ -106,7 +106,7 @@ class Training:
         def run_backward(*arguments: Any, **options: Any) -> Any:
             if self._is_in_backward or not options.get("accumulate_grad"):
                 return original(*arguments, **options)
-            tell(self._note_backward)
+            notify(self._note_backward)
             self._is_in_backward = True  # A checkpoint's pass runs inside this one.
             operations = ring.head
             try:
@@ -115,14 +115,15 @@ class Training:
                 self.shared_passes += ring.head != operations or not self._session.recorder.on
                 self._is_in_backward = False
 
-        tell, ring = c10d.untraced(self._tell), self._session.recorder.ring
+        notify = c10d.untraced(self._notify)
+        ring = self._session.recorder.ring
         return c10d.untraced(run_backward, callees_too=False)
 
     def _wrap_ddp(self, original: Any) -> Any:
         def pre_forward(model: Any, /, *arguments: Any, **options: Any) -> Any:
             if not torch.compiler.is_compiling():
                 self._before_ddp_forward(model)
-                self._tell(self._note_forward, model, model)
+                self._notify(self._note_forward, model, model)
             return original(model, *arguments, **options)
 
         return c10d.untraced(pre_forward)
@@ -130,7 +131,7 @@ class Training:
     def _wrap_fsdp(self, original: Any) -> Any:
         def root_pre_forward(state: Any, module: Any, *arguments: Any, **options: Any) -> Any:
             if not torch.compiler.is_compiling() and fsdp.begins_pass(state):
-                self._tell(self._note_forward, state, module)
+                self._notify(self._note_forward, state, module)
             return original(state, module, *arguments, **options)
 
         return c10d.untraced(root_pre_forward)
@@ -177,7 +178,7 @@ class Training:
         return start
 
     def note_step(self, optimizer: Any) -> None:
-        self._tell(self._note_step, optimizer)
+        self._notify(self._note_step, optimizer)
 
     def _note_step(self, optimizer: Any) -> None:
         self.optimizers.setdefault(optimizer, 0)

@@ -238,7 +238,7 @@ def test_tensors_outside_the_model_are_kept_and_what_moved_on_is_named(ranks, ba
     )
     error = hang_and_abort(ranks, "%%ranks\nfor _ in range(1 if rank == 1 else 2): step(leave=rank == 1)")
     assert ranks.rank_values("state() == before") == [True] * 3
-    assert "`batches` has already given the dropped step's batch" in error
+    assert "`batches` has already yielded the dropped step's batch" in error
     assert "ema" not in error
     assert "Meter" not in error
     assert ("Do not trust `doubled` on ranks 0, 2" in error) == (backend == "nccl")
