@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import argparse
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from nbflight.errors import FlightError
 from nbflight.job import registry
@@ -16,8 +16,10 @@ from nbflight.job.messages import JobStatus
 _WATCH_INTERVAL_S = 0.5
 
 
-def add_commands(commands: Any) -> None:
-    def add(name: str, handler: Any, summary: str, of_job: bool = True) -> Any:
+def add_commands(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
+    def add(
+        name: str, handler: Callable[[argparse.Namespace], int], summary: str, of_job: bool = True
+    ) -> argparse.ArgumentParser:
         parser = commands.add_parser(name, help=summary, description=f"{summary.capitalize()}.")
         if of_job:
             parser.add_argument(
@@ -84,7 +86,8 @@ def _watch(client: Client) -> None:
         status: JobStatus | None = None
         while client.folder.running or client.folder.wait_until_restored():
             try:
-                status, notice = client.status(), ""
+                status = client.status()
+                notice = ""
             except FlightError as error:
                 notice = f"This is stale: {error}." if client.folder.running else ""
             update(status, notice)
@@ -96,7 +99,8 @@ def _dump(arguments: argparse.Namespace) -> int:
     from nbflight.formats import nbflight_file
     from nbflight.monitor import black_box
 
-    folder, out = registry.find_job(arguments.job), arguments.out
+    folder = registry.find_job(arguments.job)
+    out = arguments.out
     if out and out.endswith("/"):
         with suppress(OSError):
             Path(out).expanduser().mkdir(parents=True, exist_ok=True)

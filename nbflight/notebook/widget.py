@@ -10,8 +10,7 @@ import html
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
-from typing import Any
+from typing import cast
 
 import anywidget
 import traitlets
@@ -25,6 +24,7 @@ from nbflight.recording.model import Recording
 from nbflight.view import BUNDLES
 from nbflight.view.commands import COMMANDS
 from nbflight.view.feed import Feed
+from nbflight.view.messages import Cursor, KernelMessage, Update, WidgetRequest
 
 PUSH_INTERVAL_S = 0.5
 VERDICT_INTERVAL_S = 1.0
@@ -48,9 +48,9 @@ class _View(anywidget.AnyWidget):
 
     _esm = (BUNDLES / "widget.js").read_text(encoding="utf-8")
 
-    def __init__(self, verdict: str, commands: dict[str, Callable[..., Any]], **state: Any) -> None:
+    def __init__(self, verdict: str, answer: Callable[[WidgetRequest], object], **state: object) -> None:
         super().__init__(**state)
-        self._commands = commands
+        self._answer = answer
         self._verdict = verdict
         self._verdict_output = DisplayHandle()
         self.on_msg(self._receive)
@@ -67,12 +67,13 @@ class _View(anywidget.AnyWidget):
         markup = f'<pre class="nbflight-verdict">{html.escape(self._verdict)}</pre>'
         return {"text/plain": self._verdict, "text/html": markup}
 
-    def _receive(self, _widget: object, message: dict[str, Any], _buffers: object) -> None:
+    def _receive(self, _widget: object, message: WidgetRequest, _buffers: object) -> None:
+        reply = KernelMessage(request=message["request"])
         try:
-            reply = {"result": self._commands[message["name"]](*message["arguments"])}
+            reply["result"] = self._answer(message)
         except FlightError as error:
-            reply = {"error": str(error)}
-        self.send({"request": message["request"]} | reply)
+            reply["error"] = str(error)
+        self.send(reply)
 
 
 class ReplayWidget(_View):
@@ -80,7 +81,8 @@ class ReplayWidget(_View):
 
     def __init__(self, recording: Recording) -> None:
         feed = Feed.of(recording)
-        super().__init__(describe(feed.snapshot()[1]), {"view": feed.answer}, first=feed.answer({}))
+        verdict = describe(feed.snapshot()[1])
+        super().__init__(verdict, lambda request: feed.answer(request["query"]), first=feed.update())
 
 
 class LiveWidget(_View):
@@ -91,10 +93,7 @@ class LiveWidget(_View):
         self._client = Client(folder)
         self._pusher = _Pusher(self._client, self.send)
         self._faults: object = None
-        commands: dict[str, Callable[..., Any]] = {
-            name: partial(run, self._client) for name, run in COMMANDS.items()
-        }
-        super().__init__("No verdict yet.", {**commands, "hello": self._pusher.greet}, job=folder.id)
+        super().__init__("No verdict yet.", self._run, job=folder.id)
         threading.Thread(target=self._watch, name="nbflight-widget", daemon=True).start()
 
     def _ipython_display_(self) -> None:
@@ -108,18 +107,23 @@ class LiveWidget(_View):
         self._closed.set()
         super().close()
 
+    def _run(self, request: WidgetRequest) -> object:
+        if request["name"] == "hello":
+            return self._pusher.subscribe(request["needs_pushes"])
+        return COMMANDS[request["name"]](self._client)
+
     def _watch(self) -> None:
         while not self._closed.wait(PUSH_INTERVAL_S if self._pusher.needed else VERDICT_INTERVAL_S):
             try:
-                self._keep_verdict()
+                self._update_saved_verdict()
                 self._pusher.push()
             except FlightError:
                 # Otherwise it is the monitor that is in trouble, and the view says that its data is stale.
                 if not self._client.folder.running:
-                    self.send({"ended": True})
+                    self.send(KernelMessage(ended=True))
                     return
 
-    def _keep_verdict(self) -> None:
+    def _update_saved_verdict(self) -> None:
         status = self._client.status()
         diagnosis = status["diagnosis"]
         # A suspicion's wording counts the seconds, and each update would mark the notebook as unsaved.
@@ -128,27 +132,29 @@ class LiveWidget(_View):
         ]
         faults = diagnosis["status"], keys
         if faults != self._faults:
-            self._faults, self._verdict = faults, status["verdict"]
+            self._faults = faults
+            self._verdict = status["verdict"]
             self._verdict_output.update(self._verdict_bundle(), raw=True)
 
 
 class _Pusher:
     """Sends updates as messages, until a view says that it can reach the server itself."""
 
-    def __init__(self, client: Client, send: Callable[[dict[str, Any]], None]) -> None:
-        self._client, self._send = client, send
-        self._asked: bool | None = None  # None until a view has been heard from.
-        self._cursor = None
+    def __init__(self, client: Client, send: Callable[[KernelMessage], None]) -> None:
+        self._client = client
+        self._send = send
+        self._is_wanted: bool | None = None  # None until a view has been heard from.
+        self._cursor: Cursor | None = None
         self._start_over = False
         self._serial = 0
 
     @property
     def needed(self) -> bool:
-        return self._asked is not False
+        return self._is_wanted is not False
 
-    def greet(self, needs_pushes: bool) -> bool:
-        """Whether there is still a job to hear of."""
-        self._asked = self._asked or needs_pushes
+    def subscribe(self, needs_pushes: bool) -> bool:
+        """Notes whether a view needs updates from here. Returns False if the job has ended."""
+        self._is_wanted = self._is_wanted or needs_pushes
         self._start_over |= needs_pushes
         return self._client.folder.running
 
@@ -157,9 +163,10 @@ class _Pusher:
             return
         self._serial += 1
         # A view that appears while a cell runs has missed the first update and cannot ask for it, so
-        # everything is sent again, ever more seldom.
-        if self._start_over or (self._asked is None and self._serial.bit_count() == 1):
-            self._cursor, self._start_over = None, False
-        update = self._client.view({"cursor": self._cursor})
+        # everything is sent again, at intervals that double.
+        if self._start_over or (self._is_wanted is None and self._serial.bit_count() == 1):
+            self._cursor = None
+            self._start_over = False
+        update = cast(Update, self._client.view({"cursor": self._cursor}))
         self._cursor = update["cursor"]
         self._send({"update": update, "serial": self._serial})

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from functools import lru_cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from nbflight.errors import FlightError
 
@@ -12,8 +12,8 @@ if TYPE_CHECKING:
     from nbflight.view.feed import Feed
 
 
-class NotOfferedError(FlightError):
-    """It says the same of a file that is absent and one that is out of bounds."""
+class NoSuchFileError(FlightError):
+    """The file is absent or may not be served. The message does not say which, so that it reveals nothing."""
 
 
 def locate(root: str, name: object, allow_hidden: bool) -> Path:
@@ -26,10 +26,10 @@ def locate(root: str, name: object, allow_hidden: bool) -> Path:
             return path
     except (OSError, ValueError, RuntimeError):
         pass
-    raise NotOfferedError(f"there is no file {name!r} inside the server's root folder")
+    raise NoSuchFileError(f"there is no file {name!r} inside the server's root folder")
 
 
-def answer(path: Path, query: dict[str, Any]) -> dict[str, Any]:
+def answer(path: Path, query: dict[str, object]) -> dict[str, object]:
     status = path.stat()
     return _feed(path, (status.st_mtime_ns, status.st_size)).answer(query)
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 import asyncio
 import json
 import threading
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from http import HTTPStatus
-from typing import Any
+from typing import TypeVar, cast
 
 from jupyter_server.auth.decorator import authorized
 from jupyter_server.base.handlers import APIHandler
@@ -18,31 +18,36 @@ from nbflight.errors import FlightError
 from nbflight.job.client import Client
 from nbflight.server import files, jobs
 from nbflight.view.commands import COMMANDS
+from nbflight.view.messages import ErrorReply, RunningJobs
 
-_Method = Callable[..., Any]
+_Method = TypeVar("_Method", bound=Callable[..., Awaitable[None]])
 
 
 def _guarded(action: str, resource: str = "nbflight") -> Callable[[_Method], _Method]:
     """Requires the server's credentials, and then its authorizer's consent."""
-    authorize: Any = authorized
-    return lambda method: web.authenticated(authorize(action, resource)(method))
+
+    def guard(method: _Method) -> _Method:
+        authorize = cast("Callable[[str, str], Callable[[_Method], _Method]]", authorized)
+        return cast(_Method, web.authenticated(authorize(action, resource)(method)))
+
+    return guard
 
 
 class _Route(APIHandler):
     # An open tab polls for ever, which must not keep an idle server from being culled.
     _track_activity = False
 
-    async def answer(self, work: Callable[[], Any]) -> None:
+    async def answer(self, work: Callable[[], object]) -> None:
         try:
             await self.finish(await _in_thread(lambda: json.dumps(work())))
         except jobs.EndedError as error:
             await self._refuse(HTTPStatus.GONE, error)
-        except files.NotOfferedError as error:
+        except files.NoSuchFileError as error:
             await self._refuse(HTTPStatus.NOT_FOUND, error)
         except FlightError as error:
             await self._refuse(HTTPStatus.BAD_REQUEST, error)
 
-    def json_object(self) -> dict[str, Any]:
+    def json_object(self) -> dict[str, object]:
         body = self.get_json_body() or {}
         if not isinstance(body, dict):
             raise web.HTTPError(HTTPStatus.BAD_REQUEST, "The body must be a JSON object.")
@@ -50,13 +55,13 @@ class _Route(APIHandler):
 
     async def _refuse(self, status: HTTPStatus, error: FlightError) -> None:
         self.set_status(status)
-        await self.finish(json.dumps({"message": str(error)}))
+        await self.finish(json.dumps(ErrorReply(message=str(error))))
 
 
 class _Jobs(_Route):
     @_guarded("read")
     async def get(self) -> None:
-        await self.answer(lambda: {"jobs": jobs.summaries()})
+        await self.answer(lambda: RunningJobs(jobs=jobs.summaries()))
 
 
 class _Job(_Route):

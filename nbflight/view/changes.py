@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from bisect import bisect_left
-from typing import Any
+from collections.abc import Iterable
 
 import numpy as np
 
 from nbflight.diagnosis.findings import Diagnosis
 from nbflight.protocol.states import OpState
 from nbflight.recording.model import Recording, Table
+from nbflight.view.messages import Position
 
 
 class SentOperations:
@@ -18,19 +19,21 @@ class SentOperations:
     def __init__(self, recording: Recording, limit: int) -> None:
         self._rows = recording.operations
         # NumPy's searchsorted would copy a whole column, and a poll's cost must not grow with history.
-        self._ids, ranks = self._rows["id"], self._rows["rank"]
+        self._ids = self._rows["id"]
+        ranks = self._rows["rank"]
         bounds = [bisect_left(ranks, rank) for rank in range(recording.world_size + 1)]
-        self._starts, self._ends = bounds[:-1], bounds[1:]
+        self._starts = bounds[:-1]
+        self._ends = bounds[1:]
         self._limit = limit
 
-    def changes(self, cursor: dict[str, Any], diagnosis: Diagnosis) -> tuple[Table, dict[str, Any]]:
-        """The rows that are new or have changed, and the cursor that follows them."""
-        following = list(cursor.get("next") or [0] * len(self._starts))
-        watched = self._find(cursor.get("open", []))
+    def changes(self, cursor: Position | None, diagnosis: Diagnosis) -> tuple[Table, Position]:
+        """The rows that are new or have changed since ``cursor``, and the position after them."""
+        following = list(cursor["next"]) if cursor else [0] * len(self._starts)
+        watched = self._find(cursor["open"] if cursor else [])
         parts = [np.array([row for row, entry in watched if self._open_entry(row) != entry], np.int64)]
         if not cursor:
-            # The first divergence can be older than the window.
-            evidence = self._find([list(pair) for finding in diagnosis.findings for pair in finding.evidence])
+            # A finding's evidence can be older than the latest operations.
+            evidence = self._find(pair for finding in diagnosis.findings for pair in finding.evidence)
             parts.append(np.array([row for row, _ in evidence], np.int64))
         for rank, (start, end) in enumerate(zip(self._starts, self._ends, strict=True)):
             if end > start and self._ids[end - 1] >= following[rank]:
@@ -44,12 +47,13 @@ class SentOperations:
     def _seek(self, rank: int, operation: int) -> int:
         return bisect_left(self._ids, operation, self._starts[rank], self._ends[rank])
 
-    def _find(self, entries: list[list[int]]) -> list[tuple[int, list[int]]]:
+    def _find(self, entries: Iterable[tuple[int, ...]]) -> list[tuple[int, tuple[int, ...]]]:
+        """The row of each entry that is still recorded. An entry begins with a rank and an id."""
         rows = ((self._seek(entry[0], entry[1]), entry) for entry in entries)
         return [
             (row, entry) for row, entry in rows if row < self._ends[entry[0]] and self._ids[row] == entry[1]
         ]
 
-    def _open_entry(self, row: int) -> list[int]:
+    def _open_entry(self, row: int) -> tuple[int, int, int, int]:
         operation = self._rows[row]
-        return [int(operation[name]) for name in ("rank", "id", "state", "flags")]
+        return int(operation["rank"]), int(operation["id"]), int(operation["state"]), int(operation["flags"])

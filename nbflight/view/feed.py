@@ -1,8 +1,4 @@
-"""Answers a browser's queries about one job or one recording.
-
-``{"cursor": C}`` gives what has changed since the answer that carried ``C``, and ``{}`` everything.
-``{"at": T}`` gives the states and findings of a recording as they were at that time.
-"""
+"""Answers a browser's queries about one job or one recording."""
 
 from __future__ import annotations
 
@@ -10,26 +6,28 @@ import json
 import threading
 import time
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import cast
 
 from nbflight.diagnosis.findings import Diagnosis
 from nbflight.diagnosis.verdict import diagnose
 from nbflight.errors import FlightError
+from nbflight.protocol.codec import from_json
 from nbflight.recording.model import Recording
 from nbflight.recording.rewind import rewind, time_span
-from nbflight.view import wire
+from nbflight.view import encoding
 from nbflight.view.catalog import Catalog
 from nbflight.view.changes import SentOperations
-from nbflight.view.wire import Json
+from nbflight.view.messages import Cursor, Moment, Query, Sections, Update
 
-# What a browser holds, which keeps its memory level however long the job runs.
+# How many operations a browser keeps, so that its memory does not grow with the length of the job.
 MAX_OPERATIONS = 250_000
 MIN_PER_RANK = 50
 MAX_PER_LIVE_RANK = 10_000
 
 
 class Feed:
-    """Keeps nothing about any one browser, so any number of them can come and go."""
+    """Serves any number of browsers. It keeps no state for them: each query says what its sender has."""
 
     def __init__(self, snapshot: Callable[[], tuple[Recording, Diagnosis]], live: bool) -> None:
         self.snapshot = snapshot
@@ -43,19 +41,29 @@ class Feed:
         snapshot = recording, diagnose(recording)
         return cls(lambda: snapshot, live=False)
 
-    def answer(self, query: Json) -> Json:
+    def answer(self, query: Mapping[str, object]) -> dict[str, object]:
+        """Takes a ``Query`` that has not been checked, and gives an ``Update`` or a ``Moment``."""
+        try:
+            asked = from_json(query, Query)
+            return dict(self.moment(asked["at"]) if "at" in asked else self.update(asked.get("cursor")))
+        except (TypeError, ValueError, LookupError, OverflowError) as error:
+            raise FlightError(f"The view's query cannot be answered: {error!r}") from error
+
+    def update(self, cursor: Cursor | None = None) -> Update:
+        """What has changed since the update that carried ``cursor``. Without a cursor, everything."""
         with self._lock:
             recording, diagnosis = self.snapshot()
             catalog = self._catalog_for(recording)
-            try:
-                if "at" in query:
-                    return _moment(recording, catalog.origin_ns, float(query["at"]))
-                cursor = query.get("cursor") or {}
-                return self._update(
-                    recording, diagnosis, catalog, cursor if cursor.get("token") == catalog.token else {}
-                )
-            except (TypeError, ValueError, LookupError, AttributeError, OverflowError) as error:
-                raise FlightError(f"The view's query cannot be answered: {error!r}") from error
+            is_current = cursor is not None and cursor["token"] == catalog.token
+            return self._update(recording, diagnosis, catalog, cursor if is_current else None)
+
+    def moment(self, at: float) -> Moment:
+        """The states and findings as they were ``at`` milliseconds after the recording began."""
+        with self._lock:
+            recording, _ = self.snapshot()
+            origin_ns = self._catalog_for(recording).origin_ns
+            past = rewind(recording, origin_ns + round(at * 1e6))
+            return encoding.moment(past, diagnose(past), origin_ns, at)
 
     def _catalog_for(self, recording: Recording) -> Catalog:
         subject = recording.job.id, recording.job.attempt, recording.world_size
@@ -66,32 +74,34 @@ class Feed:
         self._subject = subject
         return self._catalog
 
-    def _update(self, recording: Recording, diagnosis: Diagnosis, catalog: Catalog, cursor: Json) -> Json:
+    def _update(
+        self, recording: Recording, diagnosis: Diagnosis, catalog: Catalog, cursor: Cursor | None
+    ) -> Update:
         limit = max(MIN_PER_RANK, MAX_OPERATIONS // max(recording.world_size, 1))
         limit = min(limit, MAX_PER_LIVE_RANK) if self._live else limit
         rows, position = SentOperations(recording, limit).changes(cursor, diagnosis)
-        operations = wire.operations(rows, recording, catalog)
-        catalog.settle()
+        operations = encoding.operations(rows, recording, catalog)
+        catalog.fix_capacity()
         origin_ns = catalog.origin_ns
-        sections = wire.setting(recording, origin_ns) | wire.moment(recording, diagnosis, origin_ns)
+        sections = encoding.sections(recording, diagnosis, origin_ns)
         digests = {name: zlib.crc32(json.dumps(section).encode()) for name, section in sections.items()}
-        seen = cursor.get("digests", {})
+        seen = cursor["digests"] if cursor else {}
+        changed = {name: section for name, section in sections.items() if digests[name] != seen.get(name)}
         return {
-            "cursor": position
-            | {"token": catalog.token, "entries": len(catalog.entries), "digests": digests},
+            "cursor": {
+                **position,
+                "token": catalog.token,
+                "entries": len(catalog.entries),
+                "digests": digests,
+            },
             "reset": not cursor,
             "live": self._live,
             "origin": origin_ns / 1e6,
-            "now": wire.milliseconds(recording.job.taken_ns or time_span(recording)[1], origin_ns) or 0,
+            "now": encoding.milliseconds(recording.job.taken_ns or time_span(recording)[1], origin_ns) or 0,
             "limit": limit,
             "total": len(recording.operations),
-            "entries": catalog.entries[cursor.get("entries", 0) :],
+            "entries": catalog.entries[cursor["entries"] if cursor else 0 :],
             "operations": operations,
-            "heartbeats": wire.heartbeat_ages(recording),
-            "sections": {name: sections[name] for name in sections if digests[name] != seen.get(name)},
+            "heartbeats": encoding.heartbeat_ages(recording),
+            "sections": cast(Sections, changed),
         }
-
-
-def _moment(recording: Recording, origin_ns: int, at: float) -> Json:
-    past = rewind(recording, origin_ns + round(at * 1e6))
-    return {"at": at} | wire.moment(past, diagnose(past), origin_ns)

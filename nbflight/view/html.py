@@ -15,7 +15,8 @@ from nbflight.recording.model import Recording
 from nbflight.recording.rewind import time_span
 from nbflight.view import BUNDLES
 from nbflight.view.feed import Feed
-from nbflight.view.moments import telling_moments
+from nbflight.view.messages import Export
+from nbflight.view.moments import key_moments
 
 # The policy lets the page make no request, and run no script but its own.
 _PAGE = """<!doctype html>
@@ -39,8 +40,8 @@ def write(recording: Recording, path: str | os.PathLike[str]) -> None:
     feed = Feed.of(recording)
     diagnosis = feed.snapshot()[1]
     origin_ns = time_span(recording)[0]
-    times = [(time_ns - origin_ns) / 1e6 for time_ns in telling_moments(recording, diagnosis)]
-    contents = {"update": feed.answer({}), "moments": [feed.answer({"at": time}) for time in times]}
+    times = [(time_ns - origin_ns) / 1e6 for time_ns in key_moments(recording, diagnosis)]
+    contents: Export = {"update": feed.update(), "moments": [feed.moment(time) for time in times]}
     script = (BUNDLES / "page.js").read_bytes()
     page = _PAGE.format(
         digest=base64.b64encode(hashlib.sha256(script).digest()).decode(),

@@ -16,19 +16,19 @@ _OPERATIONS_A_RANK = 300  # A rank costs about as much as this many.
 _JUST_AFTER_NS = 1_000_000
 
 
-def telling_moments(recording: Recording, diagnosis: Diagnosis) -> list[int]:
-    """The times at which the story turns, and then evenly spaced ones."""
+def key_moments(recording: Recording, diagnosis: Diagnosis) -> list[int]:
+    """The times at which the verdict is likely to change, and evenly spaced ones between them."""
     first, last = time_span(recording)
     weight = 1 + len(recording.operations) + _OPERATIONS_A_RANK * recording.world_size
     room = min(max(_OPERATIONS_IN_ALL // weight, MIN_MOMENTS), MAX_MOMENTS)
     stall_ns = round(recording.job.stall_after_s * 1e9)
     onsets = [finding.since_ns for finding in diagnosis.findings] + _long_waits(recording, stall_ns)
-    turns = [time_ns + delay for time_ns in onsets for delay in (0, stall_ns)]
-    turns += [mark.time_ns for mark in reversed(recording.marks) if mark.kind != "cell"]
-    turns += [wait.since_ns for wait in diagnosis.waits[:4]]
-    turns += [change.time_ns for change in reversed(recording.changes)]
-    # Ranks turn within a millisecond or so of each other, and one moment does for them all.
-    rounded = ((time_ns // _JUST_AFTER_NS + 2) * _JUST_AFTER_NS for time_ns in turns)
+    events = [time_ns + delay for time_ns in onsets for delay in (0, stall_ns)]
+    events += [mark.time_ns for mark in reversed(recording.marks) if mark.kind != "cell"]
+    events += [wait.since_ns for wait in diagnosis.waits[:4]]
+    events += [change.time_ns for change in reversed(recording.changes)]
+    # Ranks change state within a millisecond or so of each other, and one moment covers them all.
+    rounded = ((time_ns // _JUST_AFTER_NS + 2) * _JUST_AFTER_NS for time_ns in events)
     chosen = list(dict.fromkeys(time_ns for time_ns in rounded if first < time_ns < last))[: room * 2 // 3]
     spare = room - len(chosen)
     return sorted({*chosen, *(first + (last - first) * step // spare for step in range(spare))})

@@ -8,10 +8,10 @@ from __future__ import annotations
 import html
 from collections.abc import Iterator, Sequence
 from itertools import cycle
-from typing import Any
 
 import numpy as np
 import plotly.graph_objects as go
+from plotly.basedatatypes import BaseTraceType
 
 from nbflight.protocol.states import OpState
 from nbflight.recording.labels import group_label, place_with_source
@@ -24,16 +24,22 @@ from nbflight.text.phrases import shorten
 
 __all__ = ["bandwidth", "call_sites", "duration", "lateness", "timeline"]
 
-_MAX_BARS, _MAX_BAR_RANKS, _MAX_LANES = 5000, 32, 3
-_MAX_ROWS, _COLUMNS = 256, 400
-_MAX_NAMES, _MAX_SITES = 7, 15
+_MAX_BARS = 5000
+_MAX_BAR_RANKS = 32
+_MAX_TRACKS = 3
+_MAX_ROWS = 256
+_COLUMNS = 400
+_MAX_NAMES = 7
+_MAX_SITES = 15
 _SIZES_PER_DOUBLING = 4
-_BLUE, _ORANGE, _RED = "#0072b2", "#e69f00", "#c62828"
+_BLUE = "#0072b2"
+_ORANGE = "#e69f00"
+_RED = "#c62828"
 _COLOURS = (_BLUE, _ORANGE, "#009e73", "#cc79a7", "#56b4e9", "#7e57c2", "#8c6d31", "#607d8b")
 _UNTIMED = "No operation with a known duration on all of its ranks"
 
 
-def timeline(recording: Recording) -> Any:
+def timeline(recording: Recording) -> go.Figure:
     """A bar for each operation or, for a large recording, how much of each moment a rank spent in them."""
     operations = recording.operations
     first_ns, last_ns = time_span(recording)
@@ -54,7 +60,7 @@ def timeline(recording: Recording) -> Any:
     return figure.update_yaxes(range=[recording.world_size - 0.5, -0.5], **_rank_axis(recording))
 
 
-def lateness(recording: Recording) -> Any:
+def lateness(recording: Recording) -> go.Figure:
     """How long after the first of its peers each rank arrives at an operation."""
     late_ms = measure(recording).late_s * 1000
     ranks, (high,), mean = _summarise(recording.operations["rank"], late_ms, (0.95,))
@@ -78,19 +84,19 @@ def lateness(recording: Recording) -> Any:
     return figure.update_xaxes(**_rank_axis(recording)).update_yaxes(rangemode="tozero")
 
 
-def duration(recording: Recording) -> Any:
+def duration(recording: Recording) -> go.Figure:
     """Transfer time against message size, without the time spent waiting for peers."""
     measures = measure(recording)
     return _by_size(recording, measures.size_bytes, measures.transfer_s * 1000, "Duration", "ms")
 
 
-def bandwidth(recording: Recording) -> Any:
+def bandwidth(recording: Recording) -> go.Figure:
     """Bus bandwidth against message size, comparable with the figures of nccl-tests."""
     measures = measure(recording)
     return _by_size(recording, measures.size_bytes, measures.bus_bytes_per_s / 1e9, "Bus bandwidth", "GB/s")
 
 
-def call_sites(recording: Recording) -> Any:
+def call_sites(recording: Recording) -> go.Figure:
     """The lines of the user's code whose operations took longest, as seconds for the average rank."""
     measures = measure(recording)
     frames = [*map(user_frame, recording.stacks), None]  # The last is what an index of NONE picks.
@@ -115,7 +121,7 @@ def call_sites(recording: Recording) -> Any:
     return figure.update_yaxes(tickvals=list(range(len(top))), ticktext=labels, autorange="reversed")
 
 
-def _figure(title: str, traces: Sequence[Any], empty: str, x: str, y: str) -> Any:
+def _figure(title: str, traces: Sequence[BaseTraceType], empty: str, x: str, y: str) -> go.Figure:
     figure = go.Figure(traces)
     figure.update_layout(title=title, xaxis_title=x, yaxis_title=y, template="plotly_white", showlegend=True)
     if not traces:
@@ -130,12 +136,12 @@ def _text(untrusted: str) -> str:
     return escaped.replace("$", "&#36;").replace("%", "&#37;")
 
 
-def _rank_axis(recording: Recording) -> dict[str, Any]:
+def _rank_axis(recording: Recording) -> dict[str, object]:
     return {"showgrid": False, "zeroline": False, "dtick": 1 if recording.world_size <= 16 else None}
 
 
 def _by_name(recording: Recording, chosen: Table) -> Iterator[tuple[str, Table, str]]:
-    """The chosen operations, parted by name, each part with its colour. Rare names share one part."""
+    """The chosen operations, split by name, each part with its colour. Rare names share one part."""
     names, index = np.unique(
         np.array([call.op for call in recording.signatures], object), return_inverse=True
     )
@@ -148,10 +154,10 @@ def _by_name(recording: Recording, chosen: Table) -> Iterator[tuple[str, Table, 
             yield label, part & chosen, _COLOURS[number]
 
 
-def _bars(recording: Recording, begin: Table, end: Table) -> Iterator[Any]:
+def _bars(recording: Recording, begin: Table, end: Table) -> Iterator[go.Bar]:
     operations = recording.operations
-    lane = np.minimum(lanes(operations["rank"], begin, end), _MAX_LANES - 1)
-    height = 0.8 / (lane.max(initial=0) + 1)
+    track = np.minimum(lanes(operations["rank"], begin, end), _MAX_TRACKS - 1)
+    height = 0.8 / (track.max(initial=0) + 1)
     hover = np.array(_descriptions(recording), object)
     done = operations["state"] == OpState.COMPLETED
     # An outline keeps an operation in sight when it is narrower than a pixel.
@@ -163,7 +169,7 @@ def _bars(recording: Recording, begin: Table, end: Table) -> Iterator[Any]:
         hatched = {"color": _RED, "pattern": {"shape": "/"}, "line": {"color": _RED, "width": 1}}
         parts.append(("not completed", ~done, hatched))
     for name, part, marker in parts:
-        y = operations["rank"][part] - 0.4 + (lane[part] + 0.5) * height
+        y = operations["rank"][part] - 0.4 + (track[part] + 0.5) * height
         extent = {"base": begin[part], "x": (end - begin)[part], "y": y, "width": height * 0.9}
         yield go.Bar(
             name=name, orientation="h", marker=marker, hovertext=hover[part], hoverinfo="text", **extent
@@ -183,7 +189,7 @@ def _descriptions(recording: Recording) -> list[str]:
     ]
 
 
-def _occupancy(recording: Recording, begin: Table, end: Table) -> Any:
+def _occupancy(recording: Recording, begin: Table, end: Table) -> go.Heatmap:
     """Ranks against time. Where ranks share a row it shows the least busy, since a culprit is not waiting."""
     step = max(float(end.max()), 1e-6) / _COLUMNS
     ranks, rank = np.unique(recording.operations["rank"], return_inverse=True)
@@ -213,7 +219,7 @@ def _occupancy(recording: Recording, begin: Table, end: Table) -> Any:
     )
 
 
-def _by_size(recording: Recording, size: Table, values: Table, title: str, unit: str) -> Any:
+def _by_size(recording: Recording, size: Table, values: Table, title: str, unit: str) -> go.Figure:
     traces = []
     ranks = np.array([len(group.ranks) for group in recording.groups], int)[recording.operations["group"]]
     for name, part, colour, dash in _by_name_and_ranks(recording, (size > 0) & np.isfinite(values), ranks):
@@ -243,7 +249,7 @@ def _by_size(recording: Recording, size: Table, values: Table, title: str, unit:
     )
 
 
-def _size_axis(sizes: Table) -> dict[str, Any]:
+def _size_axis(sizes: Table) -> dict[str, object]:
     """Ticks at powers of four, which is where tensors' sizes tend to be."""
     low, high = int(np.log2(sizes.min())) // 2, min(-int(-np.log2(sizes.max()) // 2), 24)
     powers = range(2 * low, 2 * high + 1, 2)

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from rich.console import Console, Group, RenderableType
 from rich.live import Live
@@ -13,13 +12,13 @@ from rich.table import Table
 from rich.text import Text
 
 from nbflight.job.folder import JobFolder
+from nbflight.job.messages import JobStatus, RankSummary
 from nbflight.text.escaping import printable
 from nbflight.text.phrases import duration, numbers
 
 _FOLD_ABOVE = 16
 _SHOWN = 5
 _STATES = {"gil": "GIL held", "stopped": "suspended", "unknown": "not heard from"}
-Status = Any
 
 
 def show(view: RenderableType) -> None:
@@ -29,29 +28,32 @@ def show(view: RenderableType) -> None:
 
 
 @contextmanager
-def live() -> Iterator[Callable[[Status | None, str], None]]:
-    """Redraws a terminal in place. Anything else gets the status again when a state or a finding changes."""
-    console, shown = Console(), [None, None]
+def live() -> Iterator[Callable[[JobStatus | None, str], None]]:
+    """On a terminal, redraws in place. To a pipe or a file, prints when a state or a finding changes."""
+    console = Console()
+    printed: object = None
 
-    def update(status: Status | None, notice: str) -> None:
+    def update(status: JobStatus | None, notice: str) -> None:
+        nonlocal printed
         view = Group(*([status_view(status)] if status else []), Text(printable(notice), "bold yellow"))
-        gist = [status and _gist(status), notice]
+        essentials = status and _essentials(status), notice
         if console.is_terminal:
             screen.update(view, refresh=True)
-        elif gist != shown:
-            shown[:] = gist  # type: ignore[assignment]
+        elif essentials != printed:
+            printed = essentials
             show(view)
 
     with Live(console=console, auto_refresh=False) as screen:
         yield update
 
 
-def _gist(status: Status) -> Any:
+def _essentials(status: JobStatus) -> object:
+    """The parts of a status whose change is worth printing it again."""
     findings = [(finding["kind"], finding["culprits"]) for finding in status["diagnosis"]["findings"]]
     return findings, [rank["state"] for rank in status["ranks"]], status["messages"][-1:]
 
 
-def _table(headings: Iterable[str], rows: Iterable[tuple[Iterable[Any], str]]) -> Table:
+def _table(headings: Iterable[str], rows: Iterable[tuple[Iterable[object], str]]) -> Table:
     table = Table(*headings, box=None, pad_edge=False)
     for cells, style in rows:
         table.add_row(*(Text(printable(str(cell))) for cell in cells), style=style)
@@ -74,8 +76,9 @@ def job_list(jobs: list[JobFolder]) -> RenderableType:
     return _table(("JOB", "STATE", "KIND", "AGE", "NAME"), [(row, "") for row in rows])
 
 
-def status_view(status: Status) -> RenderableType:
-    job, diagnosis = status["job"], status["diagnosis"]
+def status_view(status: JobStatus) -> RenderableType:
+    job = status["job"]
+    diagnosis = status["diagnosis"]
     attempt = f", attempt {job['attempt']}" if job["attempt"] else ""
     title = Text(printable(f"Job {job['id']}: {job['name']}, {job['world_size']} ranks{attempt}"), "bold")
     if not status["ranks"]:
@@ -86,28 +89,29 @@ def status_view(status: Status) -> RenderableType:
         for alike in _fold(status["ranks"], culprits)
     ]
     ranks = _table(("RANK", "STATE", "OPERATIONS", "HEARTBEAT", "HOST", "PID"), rows)
-    # Under a terminal of its own, the job's findings and dumps are among its messages too.
+    # Messages of the kind "echo" repeat the findings and dumps, which are shown here anyway.
     news = [message["text"] for message in status["messages"] if message["kind"] == "event"][-_SHOWN:]
     news += [printable(f"Dump: {dump['path']}") for dump in status["dumps"][-_SHOWN:]]
     verdict = Text(status["verdict"], "red" if diagnosis["status"] == "fault" else "")
     return Group(title, verdict, Text(), ranks, *([Text(), Text("\n".join(news))] if news else []))
 
 
-def _fold(ranks: list[Status], culprits: set[int]) -> Iterable[list[Status]]:
-    folded: dict[Any, list[Status]] = {}
+def _fold(ranks: list[RankSummary], culprits: set[int]) -> Iterable[list[RankSummary]]:
+    folded: dict[Hashable, list[RankSummary]] = {}
     for rank in ranks:
         alike = rank["state"], rank["ended"], rank["waiting_in"], rank["rank"] in culprits
         folded.setdefault(alike if len(ranks) > _FOLD_ABOVE else rank["rank"], []).append(rank)
     return folded.values()
 
 
-def _row(alike: list[Status], blamed: bool) -> list[Any]:
-    first, hosts = alike[0], {rank["host"] for rank in alike}
+def _row(alike: list[RankSummary], blamed: bool) -> list[object]:
+    first = alike[0]
+    hosts = {rank["host"] for rank in alike}
     state = _STATES.get(first["state"], first["state"])
     if first["ended"] and first["state"] in ("running", "idle", "gil", "stopped"):
         state = "ended"
     elif first["state"] == "running" and first["waiting_in"]:
-        state = f"waiting in {first['waiting_in']} for {duration(first['waiting_s'] * 1e9)}"
+        state = f"waiting in {first['waiting_in']} for {duration((first['waiting_s'] or 0) * 1e9)}"
     ages = [rank["heartbeat_age_s"] for rank in alike if rank["heartbeat_age_s"] is not None]
     return [
         numbers([rank["rank"] for rank in alike]) + (" (culprit)" if blamed else ""),

@@ -169,11 +169,11 @@ def test_what_is_not_recorded_is_flagged_and_never_called_healthy(show):
     expect(view.locator(".nbf-badge")).to_have_text("? Inconclusive")
     expect(view.locator(".nbf-verdict")).to_contain_text("On rank 2, symmetric memory is not recorded")
 
-    canvas, stories = view.locator("canvas"), set()
+    canvas, descriptions = view.locator("canvas"), set()
     for x in range(60, int(canvas.bounding_box()["width"]), 40):
         canvas.hover(position={"x": x, "y": 30})
-        stories.update(view.get_by_role("tooltip").locator("div").all_inner_texts())
-    assert {story for story in stories if story.startswith("On rank 2")} == {
+        descriptions.update(view.get_by_role("tooltip").locator("div").all_inner_texts())
+    assert {text for text in descriptions if text.startswith("On rank 2")} == {
         "On rank 2, Abort may not be able to free or rebuild group 1.",
         "On rank 2, group 1 no longer limits recording or Abort.",
         "On rank 2, symmetric memory is not recorded. A hang there is not seen.",

@@ -11,7 +11,7 @@ from nbflight.errors import FlightError
 from nbflight.recording.rewind import rewind, time_span
 from nbflight.view import catalog, feed
 from nbflight.view.feed import Feed
-from nbflight.view.moments import MAX_MOMENTS, telling_moments
+from nbflight.view.moments import MAX_MOMENTS, key_moments
 from tests.support.synthetic import synthetic_recording
 
 TYPES = {"rank": "<i4", "id": "<f8", "state": "u1", "signature": "<i4", "stack": "<i4", "issued": "<f8"}
@@ -132,7 +132,7 @@ def test_a_bad_query_is_refused(query):
 def test_an_export_has_the_moment_when_a_wait_becomes_a_hang():
     recording = synthetic_recording(4, 40, "missing")
     diagnosis = diagnose(recording)
-    moments = telling_moments(recording, diagnosis)
+    moments = key_moments(recording, diagnosis)
     verdict_ns = next(time_ns for time_ns in moments if diagnose(rewind(recording, time_ns)).findings)
     assert len(moments) <= MAX_MOMENTS
     assert verdict_ns - diagnosis.findings[0].since_ns == pytest.approx(5e9, abs=5e6)

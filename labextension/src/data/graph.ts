@@ -1,10 +1,11 @@
-/** The wait-for graph, with ranks that stand alike in it joined into one node. */
+/** The wait-for graph, in which ranks with the same state and the same arrows share a node. */
 
-import { groupBy, type Standing } from "./standing";
-import type { Wait } from "./wire";
+import { groupBy } from "./group-by";
+import type { Wait } from "./messages";
+import type { RankStatus } from "./rank-status";
 
 export interface GraphNode {
-  members: Standing[];
+  members: RankStatus[];
   /** How many arrows from a root cause it is. */
   depth: number;
 }
@@ -15,21 +16,21 @@ export interface GraphEdge {
   wait: Wait;
 }
 
-/** Up to this many waits, each has its own arrows. Beyond it, like waits of sibling groups share them. */
+/** Up to this many waits, each has its own arrows. With more, waits in the same operation of different groups share them. */
 const DETAILED_UP_TO = 12;
 
-export function waitForGraph(standings: Standing[], waits: Wait[]): { nodes: GraphNode[]; edges: GraphEdge[] } {
-  const depths = depthsOf(standings, waits);
+export function waitForGraph(statuses: RankStatus[], waits: Wait[]): { nodes: GraphNode[]; edges: GraphEdge[] } {
+  const depths = depthsOf(statuses, waits);
   const places = new Map<number, Set<string>>([...depths.keys()].map((rank) => [rank, new Set()]));
   waits.forEach((wait, index) => {
     const name = waits.length > DETAILED_UP_TO ? `${wait.op} ${wait.seq}` : index;
     for (const rank of wait.ranks) places.get(rank)?.add(`in ${name}`);
     for (const rank of wait.waits_for) places.get(rank)?.add(`needed by ${name}`);
   });
-  const likeness = ({ rank, role, state }: Standing) =>
+  const groupKey = ({ rank, role, state }: RankStatus) =>
     [depths.get(rank), role, state.state, ...[...(places.get(rank) ?? [])].sort()].join();
-  const involved = standings.filter(({ rank }) => depths.has(rank));
-  const nodes = groupBy(involved, likeness).map((members) => ({ members, depth: depths.get(members[0].rank) ?? 0 }));
+  const involved = statuses.filter(({ rank }) => depths.has(rank));
+  const nodes = groupBy(involved, groupKey).map((members) => ({ members, depth: depths.get(members[0].rank) ?? 0 }));
   return { nodes, edges: edgesOf(nodes, waits) };
 }
 
@@ -50,7 +51,7 @@ function edgesOf(nodes: GraphNode[], waits: Wait[]): GraphEdge[] {
 }
 
 /** Breadth first, from the ranks that wait for nobody; in a cycle, from a culprit. */
-function depthsOf(standings: Standing[], waits: Wait[]): Map<number, number> {
+function depthsOf(statuses: RankStatus[], waits: Wait[]): Map<number, number> {
   const blocked = new Set(waits.flatMap((wait) => (wait.waits_for.length ? wait.ranks : [])));
   const involved = new Set(waits.flatMap((wait) => [...wait.ranks, ...wait.waits_for]));
   const depths = new Map([...involved].filter((rank) => !blocked.has(rank)).map((rank) => [rank, 0]));
@@ -59,7 +60,7 @@ function depthsOf(standings: Standing[], waits: Wait[]): Map<number, number> {
     const reached = new Set(left.filter((wait) => wait.waits_for.some((rank) => depths.has(rank))));
     if (!reached.size) {
       const stuck = left.flatMap((wait) => wait.waits_for);
-      depths.set(stuck.find((rank) => standings[rank]?.role === "culprit") ?? stuck[0], 0);
+      depths.set(stuck.find((rank) => statuses[rank]?.role === "culprit") ?? stuck[0], 0);
       depth = 0;
     }
     for (const wait of reached) for (const rank of wait.ranks) if (!depths.has(rank)) depths.set(rank, depth);

@@ -1,14 +1,15 @@
-import type { Meeting } from "./meetings";
+import type { Reference } from "./columns";
+import type { MatchedOperation } from "./matching";
+import { type Frame, type Group, NONE, SCHEDULED, type Signature, STARTED, TIMED } from "./messages";
 import type { Store } from "./store";
-import { type Frame, type Group, type Reference, SCHEDULED, type Signature, STARTED, TIMED } from "./wire";
 
-/** One rank's operation as it stood at some time, in the form that text is made from. */
+/** One rank's operation as it was at some time. */
 export interface Operation {
   rank: number;
   id: number;
   row: number;
   seq: number;
-  meeting: Meeting;
+  match: MatchedOperation;
   group: Group;
   signature: Signature;
   stack: Frame[];
@@ -25,57 +26,56 @@ export interface Operation {
 }
 
 export function operationAt(store: Store, rank: number, row: number, now: number): Operation {
-  const lane = store.lanes[rank];
-  const { columns } = lane;
-  const open = lane.end(row) > now;
-  const begin = Math.min(lane.begin(row), now);
-  const end = Math.min(lane.end(row), now);
-  const ready = Math.min(Math.max(lane.ready(row), begin), end);
+  const history = store.histories[rank];
+  const { columns } = history;
+  const open = history.end(row) > now;
+  const begin = Math.min(history.begin(row), now);
+  const end = Math.min(history.end(row), now);
+  const ready = Math.min(Math.max(history.ready(row), begin), end);
   const begun = columns.started[row] <= now || !(columns.flags[row] & TIMED);
-  const known = open ? !(store.timeless && now >= store.now) : !Number.isNaN(columns.ended[row]);
+  const known = open ? !(store.lacksDumpTime && now >= store.now) : !Number.isNaN(columns.ended[row]);
   return {
     rank,
     row,
     id: columns.id[row],
     seq: columns.seq[row],
-    meeting: lane.meetings[row],
+    match: history.matches[row],
     group: store.group(columns.group[row]),
     signature: store.signature(columns.signature[row]),
     stack: store.stack(columns.stack[row]),
     state: open && columns.state[row] > STARTED ? (begun ? STARTED : SCHEDULED) : columns.state[row],
     open,
-    queued: lane.isQueued(row) || columns.started[row] > now,
+    queued: history.isQueued(row) || columns.started[row] > now,
     issued: columns.issued[row],
     begin,
     end,
     waited: known ? ready - begin : NaN,
-    transfer: known && lane.ready(row) <= now ? end - ready : NaN,
+    transfer: known && history.ready(row) <= now ? end - ready : NaN,
     gpu: open ? NaN : columns.gpu[row] || NaN,
   };
 }
 
 export function lookUp(store: Store, [rank, id]: Reference, now: number): Operation | null {
-  const row = store.lanes[rank]?.find(id) ?? -1;
-  return row < 0 || store.lanes[rank].columns.issued[row] > now ? null : operationAt(store, rank, row, now);
+  const row = store.histories[rank]?.find(id) ?? -1;
+  return row < 0 || store.histories[rank].columns.issued[row] > now ? null : operationAt(store, rank, row, now);
 }
 
-export function membersOf(store: Store, meeting: Meeting): number[] {
-  const ranks = meeting.pair ?? store.group(meeting.group).ranks;
-  // Gloo's dumps do not list a group's ranks.
-  const all = ranks.length ? ranks : [...store.lanes.keys()].filter((r) => store.lanes[r].meetings.includes(meeting));
-  return all.filter((rank) => rank < store.lanes.length).sort((a, b) => a - b);
+/** The ranks that take part in an operation, or should. */
+export function membersOf(store: Store, { channel }: MatchedOperation): number[] {
+  const ranks = channel.pair?.filter((rank) => rank !== NONE && store.histories[rank]);
+  return [...new Set(ranks ?? store.ranksOfGroup(channel.group))].sort((a, b) => a - b);
 }
 
-/** A rank's part in a meeting, or why there is none to show. */
-export function partOf(store: Store, meeting: Meeting, rank: number, now: number): Operation | Absence {
-  const lane = store.lanes[rank];
-  const row = lane.meetings.lastIndexOf(meeting);
-  if (row >= 0) return lane.columns.issued[row] > now ? "missing" : operationAt(store, rank, row, now);
+/** A rank's call of an operation, or why there is none to show. */
+export function callOf(store: Store, match: MatchedOperation, rank: number, now: number): Operation | Absence {
+  const history = store.histories[rank];
+  const row = history.matches.lastIndexOf(match);
+  if (row >= 0) return history.columns.issued[row] > now ? "missing" : operationAt(store, rank, row, now);
   if (store.sections.states.ranks[rank].state === "unrecorded") return "unknown";
-  const wentOn = (other: Meeting) =>
-    other.group === meeting.group && other.seq > meeting.seq && `${other.pair}` === `${meeting.pair}`;
-  const beforeWindow = lane.length > 0 && lane.columns.id[0] > 1 && lane.columns.issued[0] > meeting.firstIssue;
-  return beforeWindow || lane.meetings.some(wentOn) ? "unknown" : "missing";
+  if (match.position === null) return "unknown";
+  const wentOn = (other: MatchedOperation) => other.channel === match.channel && other.seq > match.seq;
+  const isTooOld = history.length > 0 && history.columns.id[0] > 1 && history.columns.issued[0] > match.firstIssue;
+  return isTooOld || history.matches.some(wentOn) ? "unknown" : "missing";
 }
 
 /** "unknown": its record is no longer held, or never was. */

@@ -1,44 +1,48 @@
+import { type Columns, decodeBase64, makeColumns } from "./columns";
 import { familyOf } from "./families";
-import { Lane } from "./lane";
-import { Meetings } from "./meetings";
+import { type Channel, Channels, type MatchedOperation } from "./matching";
 import {
-  type Columns,
+  type Cursor,
   type Frame,
   type Group,
   LOST,
-  makeColumns,
   NONE,
+  REJECTED,
   type Sections,
   type Signature,
   STARTED,
   type Update,
-  unpack,
-} from "./wire";
+} from "./messages";
+import { RankHistory } from "./rank-history";
 
 /** All that the browser holds of one job. It is made from a full update and kept current by the later ones. */
 export class Store {
-  readonly lanes: Lane[];
-  readonly meetings = new Meetings();
-  readonly entries: Update["entries"] = [];
-  readonly sections: Sections;
+  readonly histories: RankHistory[];
+  readonly sections: Required<Sections>;
   readonly live: boolean;
   readonly origin: number;
-  /** The groups that have been seen, by their index in `entries`, and the names of the operations. */
-  readonly groups = new Set<number>();
+  /** The index of each group that has been used, with the ranks that used it. */
+  readonly groups = new Map<number, Set<number>>();
+  /** The names of the operations that have been used. */
   readonly ops = new Set<string>();
+  /** For each entry that is a signature, its index in FAMILIES. */
+  readonly families: number[] = [];
   heartbeats = new Float32Array(0);
   now = 0;
-  /** The number of operations in the recording, of which the lanes may hold only the latest. */
+  /** The number of operations in the recording, of which the browser may hold only the latest. */
   total = 0;
-  /** For each entry that is a signature, its family. */
-  private readonly families: number[] = [];
-  private open: Update["cursor"]["open"] = [];
+  /** Goes up whenever the bars of the timeline may have changed. */
+  version = 0;
+  private readonly entries: Update["entries"] = [];
+  private readonly channels = new Channels();
+  private open: Cursor["open"] = [];
+  private blocked: MatchedOperation[] = [];
 
   constructor(first: Update) {
-    this.sections = first.sections as Sections;
+    this.sections = first.sections as Required<Sections>;
     this.live = first.live;
     this.origin = first.origin;
-    this.lanes = this.sections.hosts.map(() => new Lane());
+    this.histories = this.sections.processes.map(() => new RankHistory());
     this.apply(first);
   }
 
@@ -47,26 +51,32 @@ export class Store {
     for (const entry of update.entries) {
       this.entries.push(entry);
       this.families.push("op" in entry ? familyOf(entry.op) : NONE);
+      if ("op" in entry) this.ops.add(entry.op);
     }
-    this.heartbeats = new Float32Array(unpack(update.heartbeats));
-    // PyTorch's dumps do not say when they were taken, and an open operation needs some width.
-    this.now = this.timeless ? update.now + Math.max(1, update.now / 8) : update.now;
+    this.heartbeats = new Float32Array(decodeBase64(update.heartbeats));
+    // Without the time of the dump the recording ends as its last operation begins, and that one needs some width.
+    this.now = this.lacksDumpTime ? update.now + Math.max(1, update.now / 8) : update.now;
     this.total = update.total;
-    const changed = this.take(update);
+    const changed = this.addOperations(makeColumns((name) => decodeBase64(update.operations[name])));
     this.closeForgotten(update.cursor.open, changed);
-    for (const lane of changed) {
-      lane.trim(update.limit, this.meetings);
-      lane.arrange(this.families);
+    const scratch = new Uint8Array(this.entries.length + 1);
+    for (const history of changed) {
+      history.trim(update.limit);
+      history.summarise(scratch);
     }
-    if (changed.size) for (const lane of this.lanes) lane.noteArrivals();
+    if (!changed.size && !update.sections.diagnosis) return;
+    this.matchInexactChannels();
+    this.markBlocked();
+    this.version++;
   }
 
-  get timeless(): boolean {
-    return this.sections.job.source === "pytorch";
+  /** True for PyTorch's dumps, which do not say when they were taken. */
+  get lacksDumpTime(): boolean {
+    return !this.sections.job.has_dump_time;
   }
 
   get held(): number {
-    return this.lanes.reduce((sum, lane) => sum + lane.length, 0);
+    return this.histories.reduce((sum, history) => sum + history.length, 0);
   }
 
   group(index: number): Group {
@@ -81,43 +91,65 @@ export class Store {
     return index === NONE ? [] : (this.entries[index] as Frame[]);
   }
 
-  /** An update's rows are sorted by rank and id, so a rank's changed ones come before its new ones. */
-  private take(update: Update): Set<Lane> {
-    const ranks = new Int32Array(unpack(update.operations.rank));
-    const columns = makeColumns((name) => unpack(update.operations[name]));
-    const changed = new Set<Lane>();
-    for (let from = 0, to = 0; from < ranks.length; from = to) {
-      const rank = ranks[from];
-      const lane = this.lanes[rank];
-      while (ranks[to] === rank) to++;
-      for (; from < to && !lane.follows(columns.id[from]); from++) {
-        const row = lane.find(columns.id[from]);
-        if (row >= 0) lane.replace(row, columns, from);
+  /** Gloo's dumps do not list a group's ranks. For them, these are the ranks that are seen to use it. */
+  ranksOfGroup(index: number): number[] {
+    const { ranks } = this.group(index);
+    return (ranks.length ? ranks : [...(this.groups.get(index) ?? [])]).filter((rank) => this.histories[rank]);
+  }
+
+  /** The rows are sorted by rank and id, so a rank's changed operations come before its new ones. */
+  private addOperations(columns: Columns): Set<RankHistory> {
+    const changed = new Set<RankHistory>();
+    const channelOf = (index: number) => this.channelOf(columns, index);
+    for (let from = 0, to = 0; from < columns.rank.length; from = to) {
+      const rank = columns.rank[from];
+      const history = this.histories[rank];
+      while (to < columns.rank.length && columns.rank[to] === rank) to++;
+      for (; from < to && !history.isNew(columns.id[from]); from++) {
+        const row = history.find(columns.id[from]);
+        if (row >= 0) history.replace(row, columns, from);
       }
-      lane.append(columns, from, to, (index) => this.meet(rank, columns, index));
-      changed.add(lane);
+      history.append(columns, from, to, channelOf);
+      changed.add(history);
     }
     return changed;
   }
 
-  private meet(rank: number, columns: Columns, index: number) {
-    const groupIndex = columns.group[index];
-    const signature = this.signature(columns.signature[index]);
-    this.groups.add(groupIndex);
-    this.ops.add(signature.op);
-    const [id, seq] = [columns.id[index], columns.seq[index]];
-    return this.meetings.join({ rank, id, seq, groupIndex, group: this.group(groupIndex), signature });
+  private channelOf(columns: Columns, index: number): Channel {
+    const rank = columns.rank[index];
+    const group = columns.group[index];
+    if (columns.group[index - 1] !== group || columns.rank[index - 1] !== rank || !this.groups.has(group)) {
+      if (!this.groups.get(group)?.add(rank)) this.groups.set(group, new Set([rank]));
+    }
+    const channel = this.channels.of(rank, group, this.group(group), this.signature(columns.signature[index]));
+    if (!columns.seq[index] && !(columns.flags[index] & REJECTED)) this.channels.markInexact(channel);
+    return channel;
   }
 
-  /** An operation that left the monitor's window while open would otherwise look stuck for ever. */
-  private closeForgotten(open: Update["cursor"]["open"], changed: Set<Lane>): void {
+  private matchInexactChannels(): void {
+    if (!this.channels.inexact.size) return;
+    for (const channel of this.channels.inexact) channel.matches.clear();
+    for (const history of this.histories) history.matchInexactChannels();
+  }
+
+  private markBlocked(): void {
+    for (const match of this.blocked) match.isBlocked = false;
+    this.blocked = this.sections.diagnosis.waits.flatMap(({ waits_for, evidence: [[rank, id]] }) => {
+      const history = this.histories[rank];
+      return (waits_for.length > 0 && history.matches[history.find(id)]) || [];
+    });
+    for (const match of this.blocked) match.isBlocked = true;
+  }
+
+  /** An operation that the monitor dropped while it was open would otherwise look stuck for ever. */
+  private closeForgotten(open: Cursor["open"], changed: Set<RankHistory>): void {
     const stillOpen = new Set(open.map(([rank, id]) => `${rank}:${id}`));
     for (const [rank, id] of this.open) {
-      const lane = this.lanes[rank];
-      const row = stillOpen.has(`${rank}:${id}`) ? -1 : lane.find(id);
-      if (row < 0 || lane.columns.state[row] > STARTED) continue;
-      lane.columns.state[row] = LOST;
-      changed.add(lane);
+      const history = this.histories[rank];
+      const row = stillOpen.has(`${rank}:${id}`) ? -1 : history.find(id);
+      if (row < 0 || history.columns.state[row] > STARTED) continue;
+      history.columns.state[row] = LOST;
+      changed.add(history);
     }
     this.open = open;
   }

@@ -18,7 +18,7 @@ const container = {
       const versions = Object.values(scope[name]);
       shared.set(name, (await (versions.find(({ loaded }) => loaded) ?? versions[0]).get())());
     }
-    const { plugin } = await import("../lab/plugin"); // Only now can its imports be met.
+    const { plugin } = await import("../lab/plugin"); // Its imports need the shared packages above.
     return () => ({ __esModule: true, default: plugin });
   },
 };

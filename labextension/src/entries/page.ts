@@ -1,13 +1,14 @@
-/** The HTML export. nbflight/formats/html.py writes the page around it. */
+/** The HTML export. nbflight/view/html.py writes the page around it. */
 
-import { type Moment, type Update, unpack } from "../data/wire";
+import { decodeBase64 } from "../data/columns";
+import type { Export } from "../data/messages";
 import { View } from "../view/view";
 
-const packed = unpack(document.getElementById("recording")?.textContent ?? "");
+const packed = decodeBase64(document.getElementById("recording")?.textContent ?? "");
 const stream = new Blob([packed]).stream().pipeThrough(new DecompressionStream("gzip"));
-const { update, moments }: { update: Update; moments: Moment[] } = await new Response(stream).json();
+const { update, moments }: Export = await new Response(stream).json();
 
 new View(document.body, {
-  start: (sink) => sink.update(update),
-  moment: async (at) => moments.findLast((moment) => (moment.at ?? 0) <= at) ?? moments[0],
+  start: (listener) => listener.update(update),
+  moment: async (at) => moments.findLast((moment) => moment.at <= at) ?? moments[0],
 });

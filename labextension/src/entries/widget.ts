@@ -1,9 +1,9 @@
+import type { DataSource } from "../sources/data-source";
 import { ask, type Model, pushedSource, replaySource } from "../sources/kernel";
 import { jobSource, request } from "../sources/server";
-import type { Source } from "../sources/source";
 import { View } from "../view/view";
 
-async function sourceFor(model: Model): Promise<Source> {
+async function sourceFor(model: Model): Promise<DataSource> {
   const first = model.get("first");
   if (first) return replaySource(model, first);
   const job = model.get("job") ?? "";
@@ -12,7 +12,7 @@ async function sourceFor(model: Model): Promise<Source> {
   } catch {
     return pushedSource(model); // No server extension, or the kernel is on another machine.
   }
-  void ask(model, "hello", false);
+  void ask(model, "hello");
   return jobSource(job);
 }
 

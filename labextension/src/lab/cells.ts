@@ -22,7 +22,7 @@ export function offerJumps(app: JupyterFrontEnd, notebooks: INotebookTracker): v
   });
 }
 
-/** Every notebook has a cell 5, so for want of an id the line must match too, up to its first masked string. */
+/** Finds the cell by its id. Without one, both the execution count and the line's unmasked start must match. */
 function indexOf({ content }: NotebookPanel, { cellId, executionCount, line, source }: Jump): number {
   return content.widgets.findIndex(({ model }) => {
     if (cellId) return model.id === cellId;

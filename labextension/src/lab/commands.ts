@@ -2,14 +2,15 @@
 
 import type { JupyterFrontEnd } from "@jupyterlab/application";
 import { Dialog, InputDialog, Notification, showDialog } from "@jupyterlab/apputils";
+import type { RunningJob } from "../data/messages";
 import { jobSource } from "../sources/server";
 import { ABORT_WARNING, abort, dump } from "../view/commands";
-import { messageOf } from "../view/words";
-import type { Job, JobList } from "./jobs";
-import type { JobPanels, Named } from "./panels";
+import { messageOf } from "../view/format";
+import type { JobList } from "./jobs";
+import type { JobName, JobPanels } from "./panels";
 
 export function addJobCommands(app: JupyterFrontEnd, list: JobList, panels: JobPanels): string[] {
-  const add = (name: string, label: string, act: (job: Job) => unknown) => {
+  const add = (name: string, label: string, act: (job: RunningJob) => unknown) => {
     const execute = async () => {
       const job = await choose(list, panels.current(), name === "show");
       if (job) await act(job);
@@ -24,8 +25,12 @@ export function addJobCommands(app: JupyterFrontEnd, list: JobList, panels: JobP
   ];
 }
 
-/** The job whose tab is in front, and never another in its place. With no such tab, the user says which. */
-async function choose(list: JobList, current: Named | undefined, onlyLooks: boolean): Promise<Job | undefined> {
+/** The job whose tab is in front; if it has ended, none. With no such tab, the user is asked. */
+async function choose(
+  list: JobList,
+  current: JobName | undefined,
+  isHarmless: boolean,
+): Promise<RunningJob | undefined> {
   await list.refresh();
   const { jobs, problem } = list;
   const candidates = current ? jobs.filter(({ id }) => id === current.id) : jobs;
@@ -34,13 +39,13 @@ async function choose(list: JobList, current: Named | undefined, onlyLooks: bool
     Notification.info(problem || none, { autoClose: 4000 });
     return undefined;
   }
-  if (current || (onlyLooks && jobs.length === 1)) return candidates[0];
+  if (current || (isHarmless && jobs.length === 1)) return candidates[0];
   const items = jobs.map(({ id, name, status }) => `${name} (${id}, ${status})`);
   const { value } = await InputDialog.getItem({ title: "Which job?", items });
   return jobs[items.indexOf(value ?? "")];
 }
 
-async function confirm({ name, id }: Job): Promise<boolean> {
+async function confirm({ name, id }: RunningJob): Promise<boolean> {
   const { button } = await showDialog({
     title: `Abort ${name} (${id})?`,
     body: ABORT_WARNING,
@@ -51,7 +56,7 @@ async function confirm({ name, id }: Job): Promise<boolean> {
 }
 
 /** The outcome is a dialog, because a notification would cut a long path short. */
-async function run(command: typeof dump, job: Job): Promise<void> {
+async function run(command: typeof dump, job: RunningJob): Promise<void> {
   const busy = Notification.emit("Waiting for the ranks…", "in-progress", { autoClose: false });
   const body = await command(jobSource(job.id).commands).catch(messageOf);
   Notification.dismiss(busy);

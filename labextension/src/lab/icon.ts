@@ -1,8 +1,8 @@
 import { LabIcon } from "@jupyterlab/ui-components";
 
-/** Three lanes, one of which stops short. */
+/** Three rows of a timeline, one of which stops short. */
 export const icon = new LabIcon({
-  name: "nbflight:lanes",
+  name: "nbflight:timeline",
   svgstr:
     '<svg xmlns="http://www.w3.org/2000/svg" width="16" viewBox="0 0 24 24">' +
     '<path class="jp-icon3 jp-icon-selectable" fill="#616161" ' +

@@ -1,21 +1,14 @@
+import type { RunningJob, RunningJobs } from "../data/messages";
+import { pause } from "../sources/data-source";
 import { request } from "../sources/server";
-import { pause } from "../sources/source";
-import { messageOf } from "../view/words";
+import { messageOf } from "../view/format";
 
 const POLL_MS = 1500;
 const RETRY_MS = 10_000;
 
-export interface Job {
-  id: string;
-  name: string;
-  ranks: number;
-  status: "healthy" | "fault" | "inconclusive" | "unknown";
-  finding: string;
-}
-
 /** This user's running jobs, kept current. */
 export class JobList {
-  jobs: Job[] = [];
+  jobs: RunningJob[] = [];
   problem = "";
   private readonly watchers: (() => void)[] = [];
 
@@ -29,7 +22,7 @@ export class JobList {
 
   async refresh(): Promise<void> {
     try {
-      const { jobs } = await request<{ jobs: Job[] }>("jobs");
+      const { jobs } = await request<RunningJobs>("jobs");
       this.jobs = jobs.reverse().sort((a, b) => Number(b.status === "fault") - Number(a.status === "fault"));
       this.problem = "";
     } catch (error) {

@@ -1,17 +1,17 @@
 import type { ILayoutRestorer, JupyterFrontEnd } from "@jupyterlab/application";
 import { WidgetTracker } from "@jupyterlab/apputils";
 import { Widget } from "@lumino/widgets";
+import type { RunningJob } from "../data/messages";
+import type { DataSource } from "../sources/data-source";
 import { jobSource } from "../sources/server";
-import type { Source } from "../sources/source";
 import { View } from "../view/view";
 import { icon } from "./icon";
-import type { Job } from "./jobs";
 
 const OPEN = "nbflight:open-job";
 
 /** The view, as a Lumino widget. */
 export class Panel extends Widget {
-  constructor(source: Source) {
+  constructor(source: DataSource) {
     super();
     this.addClass("nbf-panel");
     const view = new View(this.node, source);
@@ -28,19 +28,19 @@ export class Panel extends Widget {
   }
 }
 
-export type Named = Pick<Job, "id" | "name">;
+export type JobName = Pick<RunningJob, "id" | "name">;
 
 export interface JobPanels {
-  open(job: Named): void;
+  open(job: JobName): void;
   /** The job whose panel is in front. */
-  current(): Named | undefined;
+  current(): JobName | undefined;
 }
 
 /** A tab for each job that the user opens. They come back after a reload. */
 export function addJobPanels(app: JupyterFrontEnd, restorer: ILayoutRestorer | null): JobPanels {
   const tracker = new WidgetTracker<Widget>({ namespace: "nbflight-jobs" });
-  const jobs = new WeakMap<Widget, Named>();
-  const create = (job: Named) => {
+  const jobs = new WeakMap<Widget, JobName>();
+  const create = (job: JobName) => {
     const tab = new Panel(jobSource(job.id));
     Object.assign(tab.title, { label: `${job.name} (live)`, icon, closable: true });
     tab.id = `nbflight-job-${job.id}`;
@@ -51,11 +51,11 @@ export function addJobPanels(app: JupyterFrontEnd, restorer: ILayoutRestorer | n
     app.shell.add(tab, single ? "right" : "main");
     return tab;
   };
-  const open = ({ id, name }: Named) => {
+  const open = ({ id, name }: JobName) => {
     const tab = tracker.find((widget) => jobs.get(widget)?.id === id) ?? create({ id, name });
     app.shell.activateById(tab.id);
   };
-  app.commands.addCommand(OPEN, { execute: (job) => open(job as Named) });
+  app.commands.addCommand(OPEN, { execute: (job) => open(job as JobName) });
   void restorer?.restore(tracker, { command: OPEN, args: (tab) => ({ ...jobs.get(tab) }), name: (tab) => tab.id });
   return { open, current: () => (app.shell.currentWidget ? jobs.get(app.shell.currentWidget) : undefined) };
 }

@@ -1,16 +1,22 @@
 /** The sidebar and the status bar item. */
 
 import { Widget } from "@lumino/widgets";
+import type { RunningJob } from "../data/messages";
 import { type Child, h, patch } from "../view/dom";
-import { count } from "../view/words";
+import { count } from "../view/format";
 import { icon } from "./icon";
-import type { Job, JobList } from "./jobs";
+import type { JobList } from "./jobs";
 
-const STATUS_WORDS = { healthy: "✓ healthy", fault: "▲ fault", inconclusive: "? inconclusive", unknown: "no answer" };
+const STATUS_WORDS: Record<string, string> = {
+  healthy: "✓ healthy",
+  fault: "▲ fault",
+  inconclusive: "? inconclusive",
+  unknown: "no answer",
+};
 const NO_JOBS = "No job is running. Start one with %flight start in a notebook, or nbflight run in a terminal.";
 
-export function sidebar(list: JobList, open: (job: Job) => void): Widget {
-  const entry = (job: Job) =>
+export function sidebar(list: JobList, open: (job: RunningJob) => void): Widget {
+  const entry = (job: RunningJob) =>
     h(
       "button.job",
       { "data-status": job.status, onclick: () => open(job), title: "Open the live view" },
@@ -29,13 +35,13 @@ export function sidebar(list: JobList, open: (job: Job) => void): Widget {
 }
 
 /** It speaks for the first job, and those with a fault come first. */
-export function statusItem(list: JobList, open: (job: Job) => void): Widget {
+export function statusItem(list: JobList, open: (job: RunningJob) => void): Widget {
   return showing(list, "nbf-status-item", () => {
     const [job] = list.jobs;
     if (!job) return null;
     const size = list.jobs.length > 1 ? count(list.jobs.length, "job") : count(job.ranks, "rank");
-    const unjudged = list.jobs.find(({ status }) => status !== "healthy");
-    const calm = unjudged ? `${size} · ${STATUS_WORDS[unjudged.status]}` : size;
+    const unhealthy = list.jobs.find(({ status }) => status !== "healthy");
+    const overview = unhealthy ? `${size} · ${STATUS_WORDS[unhealthy.status]}` : size;
     return h(
       "button",
       {
@@ -43,7 +49,7 @@ export function statusItem(list: JobList, open: (job: Job) => void): Widget {
         title: job.finding || job.name,
         onclick: () => open(job),
       },
-      job.finding ? `${job.status === "fault" ? "▲" : "△"} ${job.finding}` : `nbflight: ${calm}`,
+      job.finding ? `${job.status === "fault" ? "▲" : "△"} ${job.finding}` : `nbflight: ${overview}`,
     );
   });
 }

@@ -1,14 +1,14 @@
-import { oddOnes } from "../data/likeness";
-import { type Absence, membersOf, type Operation, partOf, userFrame } from "../data/operation";
-import { groupBy } from "../data/standing";
-import { STATE_NAMES } from "../data/wire";
+import { groupBy } from "../data/group-by";
+import { differingRanks } from "../data/majority";
+import { type Absence, callOf, membersOf, type Operation, userFrame } from "../data/operation";
 import { button, type Child, h } from "../view/dom";
+import { argumentsOf, count, duration, instant, numbered, ROLE_SIGNS, ranges } from "../view/format";
 import { ranksOf, type Scene } from "../view/scene";
-import { argumentsOf, count, duration, instant, numbered, ROLE_SIGNS, ranges } from "../view/words";
 import { placeOf, stackOf } from "./frames";
 
 const UNFOLDED_UP_TO = 8;
 const MAX_ROWS = 24;
+const STATE_NAMES = ["scheduled", "started", "completed", "failed", "aborted", "end unknown"];
 const HEADINGS = ["Rank", "State", "Call", "Line", "Issued", "Waited", "Transfer", "GPU"];
 
 interface Part {
@@ -44,16 +44,16 @@ export function stateOf({ state, queued }: Operation): string {
 
 function table(scene: Scene, selected: Operation): Child {
   const { store, now } = scene;
-  const ranks = selected.seq ? membersOf(store, selected.meeting) : [selected.rank];
-  const parts = ranks.map((rank) => ({ rank, operation: partOf(store, selected.meeting, rank, now) }));
-  const odd = oddOnes(parts.map(({ operation }) => operation));
-  const likeness = ({ rank, operation }: Part) => {
+  const ranks = selected.match.position === null ? [selected.rank] : membersOf(store, selected.match);
+  const parts = ranks.map((rank) => ({ rank, operation: callOf(store, selected.match, rank, now) }));
+  const odd = differingRanks(parts.map(({ operation }) => operation));
+  const groupKey = ({ rank, operation }: Part) => {
     if (parts.length <= UNFOLDED_UP_TO || rank === selected.rank) return rank;
     if (typeof operation === "string") return operation;
-    const { signature, stack } = store.lanes[rank].columns;
+    const { signature, stack } = store.histories[rank].columns;
     return [operation.state, signature[operation.row], stack[operation.row]].join();
   };
-  const rows = groupBy(parts, likeness);
+  const rows = groupBy(parts, groupKey);
   return h(
     "table",
     {},
@@ -70,7 +70,7 @@ function table(scene: Scene, selected: Operation): Child {
 
 function row(scene: Scene, members: Part[], odd: Set<number>): Child {
   const [{ rank, operation }] = members;
-  const blamed = members.every((member) => scene.standings[member.rank].role === "culprit");
+  const blamed = members.every((member) => scene.statuses[member.rank].role === "culprit");
   const label = `${ranges(ranksOf(members), 3)}${blamed ? ` ${ROLE_SIGNS.culprit}` : ""}`;
   if (typeof operation === "string") return absentRow(scene, label, members, operation);
   const frame = userFrame(operation.stack);
@@ -98,7 +98,7 @@ function row(scene: Scene, members: Part[], odd: Set<number>): Child {
 }
 
 function absentRow(scene: Scene, label: string, members: Part[], absence: Absence): Child {
-  const frame = absence === "missing" && members.length === 1 && scene.standings[members[0].rank].frame;
+  const frame = absence === "missing" && members.length === 1 && scene.statuses[members[0].rank].frame;
   return h(
     "tr",
     { "data-odd": absence === "missing" },

@@ -1,7 +1,7 @@
-import type { Frame } from "../data/wire";
+import type { Frame } from "../data/messages";
 import { type Child, h } from "../view/dom";
+import { count } from "../view/format";
 import type { Scene } from "../view/scene";
-import { count } from "../view/words";
 
 /** "cell 5, line 12", as a link where JupyterLab can go there. */
 export function placeOf({ actions }: Scene, frame: Frame): Child {

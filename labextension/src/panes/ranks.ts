@@ -1,8 +1,8 @@
-import { fold, type Standing } from "../data/standing";
-import { NONE } from "../data/wire";
+import { NONE } from "../data/messages";
+import { fold, type RankStatus } from "../data/rank-status";
 import { type Child, h } from "../view/dom";
+import { capitalised, count, duration, numbered, ROLE_SIGNS, rankList, size, stateName } from "../view/format";
 import { elapsed, FOLD_ABOVE, ranksOf, type Scene } from "../view/scene";
-import { capitalised, count, duration, numbered, ROLE_SIGNS, rankList, size, stateName } from "../view/words";
 
 const LATE_HEARTBEAT_S = 1;
 
@@ -16,11 +16,11 @@ export function rankCards(scene: Scene): Child {
   ];
 }
 
-export function roleTag({ role }: Standing): Child {
+export function roleTag({ role }: RankStatus): Child {
   return role && h("span.role", { "data-role": role }, `${ROLE_SIGNS[role]} ${role}`);
 }
 
-export function doing(scene: Scene, { rank, state, wait }: Standing): string {
+export function activityOf(scene: Scene, { rank, state, wait }: RankStatus): string {
   const waiting = wait && ["running", "unknown"].includes(state.state);
   const time = elapsed(scene, waiting ? wait.since : state.since);
   const timed = !Number.isNaN(time) && (waiting || ["gil", "stopped", "unreachable"].includes(state.state));
@@ -32,16 +32,16 @@ export function doing(scene: Scene, { rank, state, wait }: Standing): string {
 
 /** All that a PyTorch dump says of a rank that is not waiting. */
 function lastCall({ store, now }: Scene, rank: number): string | false {
-  const { columns, length } = store.lanes[rank];
+  const { columns, length } = store.histories[rank];
   const row = columns.issued.subarray(0, length).findLastIndex((time) => time <= now);
   return row >= 0 && `last called ${numbered(store.signature(columns.signature[row]).op, columns.seq[row])}`;
 }
 
-function card(scene: Scene, members: Standing[]): Child {
+function card(scene: Scene, members: RankStatus[]): Child {
   const [first] = members;
-  const [host, pid, library, device] = scene.store.sections.hosts[first.rank];
+  const { host, pid, library, device } = scene.store.sections.processes[first.rank];
   const ranks = ranksOf(members);
-  const status = doing(scene, first);
+  const status = activityOf(scene, first);
   const about = [capitalised(rankList(ranks, 40)), status, host, pid && `pid ${pid}`, device, library];
   return h(
     "div.card",

@@ -1,14 +1,14 @@
 /** One group's operations lined up by number, ranks against operations, to be read like a diff. */
 
 import { FAMILIES, familyOf } from "../data/families";
-import { oddOnes } from "../data/likeness";
-import type { Meeting } from "../data/meetings";
-import { type Absence, lookUp, membersOf, type Operation, partOf } from "../data/operation";
-import { groupBy } from "../data/standing";
-import { ABORTED, FAILED } from "../data/wire";
+import { groupBy } from "../data/group-by";
+import { differingRanks } from "../data/majority";
+import type { MatchedOperation } from "../data/matching";
+import { ABORTED, FAILED } from "../data/messages";
+import { type Absence, callOf, lookUp, membersOf, type Operation } from "../data/operation";
 import { button, type Child, h } from "../view/dom";
+import { argumentsOf, count, numbered, ROLE_SIGNS, rankList } from "../view/format";
 import { FOLD_ABOVE, passes, ranksOf, type Scene } from "../view/scene";
-import { argumentsOf, count, numbered, ROLE_SIGNS, rankList } from "../view/words";
 import { stateOf } from "./details";
 
 const COLUMN_WIDTH = 104;
@@ -23,16 +23,16 @@ interface Cell {
 export function sequence(scene: Scene, width: number): Child {
   const { store, choices, actions } = scene;
   const group = groupToShow(scene);
-  const meetings = group === undefined ? [] : meetingsOf(scene, group);
-  if (group === undefined || !meetings.length) return h("div.empty", {}, "No operations to show.");
+  const matches = group === undefined ? [] : matchesOf(scene, group);
+  if (group === undefined || !matches.length) return h("div.empty", {}, "No operations to show.");
   const size = Math.max(2, Math.floor((width - LABEL_WIDTH) / COLUMN_WIDTH));
-  const anchor = choices.anchor ?? evidence(scene)?.meeting.key;
-  const centre = meetings.findIndex(({ key }) => key === anchor);
-  const end = Math.min(meetings.length, Math.max(size, centre < 0 ? Infinity : centre + Math.ceil(size / 2)));
+  const anchor = choices.anchor ?? evidence(scene)?.match;
+  const centre = typeof anchor === "object" ? matches.indexOf(anchor) : -1;
+  const end = Math.min(matches.length, Math.max(size, centre < 0 ? Infinity : centre + Math.ceil(size / 2)));
   const start = Math.max(0, end - size);
   const page = (label: string, to: number, disabled: boolean) => {
-    const target = meetings[Math.max(0, to + Math.floor(size / 2))];
-    return button(label, () => actions.choose({ group, anchor: target?.key ?? "latest" }), { disabled });
+    const target = matches[Math.max(0, to + Math.floor(size / 2))];
+    return button(label, () => actions.choose({ group, anchor: target ?? "latest" }), { disabled });
   };
   return h(
     "div.sequence",
@@ -41,10 +41,10 @@ export function sequence(scene: Scene, width: number): Child {
       "header",
       {},
       h("b", {}, store.group(group).label),
-      h("span.faint", {}, `${start + 1} to ${end} of ${count(meetings.length, "operation")}`),
-      h("div.tools", {}, page("← Earlier", start - size, start === 0), page("Later →", end, end === meetings.length)),
+      h("span.faint", {}, `${start + 1} to ${end} of ${count(matches.length, "operation")}`),
+      h("div.tools", {}, page("← Earlier", start - size, start === 0), page("Later →", end, end === matches.length)),
     ),
-    h("div.scroll", {}, table(scene, meetings.slice(start, end))),
+    h("div.scroll", {}, table(scene, matches.slice(start, end))),
   );
 }
 
@@ -53,42 +53,44 @@ function evidence({ store, moment, waits, now }: Scene): Operation | null {
   return reference ? lookUp(store, reference, now) : null;
 }
 
-/** The filter's group, or else the most telling one. */
+/** The filter's group, or else the one that the findings are about. */
 function groupToShow(scene: Scene): number | undefined {
-  const latest = scene.store.lanes.find((lane) => lane.length)?.meetings.at(-1);
-  return scene.choices.group ?? ((scene.selected ?? evidence(scene))?.meeting ?? latest)?.group;
+  const latest = scene.store.histories.find((history) => history.length)?.matches.at(-1);
+  return scene.choices.group ?? ((scene.selected ?? evidence(scene))?.match ?? latest)?.group;
 }
 
-function meetingsOf({ store, choices, now }: Scene, group: number): Meeting[] {
-  const found = new Set<Meeting>();
+function matchesOf({ store, choices, now }: Scene, group: number): MatchedOperation[] {
+  const found = new Set<MatchedOperation>();
   const { ranks } = store.group(group);
-  for (const rank of ranks.length ? ranks : store.lanes.keys()) {
-    const lane = store.lanes[rank];
-    if (!lane || !passes(choices, rank)) continue;
-    for (let row = 0; row < lane.length; row++) {
-      if (lane.columns.group[row] !== group || lane.meetings[row].firstIssue > now) continue;
-      if (!choices.op || store.signature(lane.columns.signature[row]).op === choices.op) found.add(lane.meetings[row]);
+  for (const rank of ranks.length ? ranks : store.histories.keys()) {
+    const history = store.histories[rank];
+    if (!history || !passes(choices, rank)) continue;
+    for (let row = 0; row < history.length; row++) {
+      if (history.columns.group[row] !== group || history.matches[row].firstIssue > now) continue;
+      if (!choices.op || store.signature(history.columns.signature[row]).op === choices.op)
+        found.add(history.matches[row]);
     }
   }
   return [...found].sort((a, b) => a.firstIssue - b.firstIssue || a.seq - b.seq);
 }
 
-function table(scene: Scene, meetings: Meeting[]): Child {
-  const columns = meetings.map((meeting) => column(scene, meeting));
+function table(scene: Scene, matches: MatchedOperation[]): Child {
+  const columns = matches.map((match) => column(scene, match));
   const ranks = [...new Set(columns.flatMap((cells) => [...cells.keys()]))].sort((a, b) => a - b);
   const lines = ranks
     .filter((rank) => passes(scene.choices, rank))
     .map((rank) => ({ rank, cells: columns.map((cells) => cells.get(rank) ?? { part: undefined, odd: false }) }));
-  const likeness = ({ rank, cells }: (typeof lines)[number]) =>
-    lines.length > FOLD_ABOVE ? `${scene.standings[rank].role}${cells.map(look)}` : rank;
-  const rows = groupBy(lines, likeness);
-  const heading = ({ pair, seq }: Meeting) => h("th", {}, `${pair ? `${pair.join("→")} ` : ""}#${seq}`);
+  const groupKey = ({ rank, cells }: (typeof lines)[number]) =>
+    lines.length > FOLD_ABOVE ? `${scene.statuses[rank].role}${cells.map(look)}` : rank;
+  const rows = groupBy(lines, groupKey);
+  const heading = ({ channel: { pair }, seq }: MatchedOperation) =>
+    h("th", {}, `${pair ? `${pair.join("→")} ` : ""}#${seq}`);
   return h(
     "table",
     {},
-    h("tr", {}, h("th", { style: `width: ${LABEL_WIDTH - 24}px` }), meetings.map(heading)),
+    h("tr", {}, h("th", { style: `width: ${LABEL_WIDTH - 24}px` }), matches.map(heading)),
     rows.slice(0, MAX_ROWS).map((members) => {
-      const { role } = scene.standings[members[0].rank];
+      const { role } = scene.statuses[members[0].rank];
       const label = [h("span.sign", { "data-role": role }, ROLE_SIGNS[role]), rankList(ranksOf(members), 2)];
       return h(
         "tr",
@@ -101,10 +103,10 @@ function table(scene: Scene, meetings: Meeting[]): Child {
   );
 }
 
-function column({ store, now }: Scene, meeting: Meeting): Map<number, Cell> {
-  const ranks = membersOf(store, meeting);
-  const parts = ranks.map((rank) => partOf(store, meeting, rank, now));
-  const odd = oddOnes(parts);
+function column({ store, now }: Scene, match: MatchedOperation): Map<number, Cell> {
+  const ranks = membersOf(store, match);
+  const parts = ranks.map((rank) => callOf(store, match, rank, now));
+  const odd = differingRanks(parts);
   return new Map(ranks.map((rank, index) => [rank, { part: parts[index], odd: odd.has(rank) }]));
 }
 
@@ -126,7 +128,7 @@ function cell({ actions, selected }: Scene, one: Cell): Child {
     "button.cell",
     {
       "data-look": look(one),
-      "aria-pressed": `${selected?.meeting === part.meeting}`,
+      "aria-pressed": `${selected?.match === part.match}`,
       style: `--colour: ${FAMILIES[familyOf(signature.op)].colour}`,
       title: `${numbered(signature.op, seq)}(${call}): ${stateOf(part)}`,
       onclick: () => actions.choose({ selected: [rank, id] }),

@@ -1,21 +1,22 @@
+import { groupBy } from "../data/group-by";
 import { lookUp } from "../data/operation";
-import { groupBy, type Standing } from "../data/standing";
+import type { RankStatus } from "../data/rank-status";
 import { type Child, h } from "../view/dom";
+import { capitalised, count, rankList } from "../view/format";
 import { ranksOf, type Scene } from "../view/scene";
-import { capitalised, count, rankList } from "../view/words";
 import { stackOf } from "./frames";
-import { doing, roleTag } from "./ranks";
+import { activityOf, roleTag } from "./ranks";
 
 const MAX_PLACES = 24;
 
 /** Where each rank is now. Ranks at the same place are shown once, and the culprits first. */
 export function stacks(scene: Scene): Child {
-  const place = (one: Standing) => {
+  const place = (one: RankStatus) => {
     const { state, stack, native, detail } = one.state;
     const frames = stackNow(scene, one).map(({ file, line }) => `${file}:${line}`);
     return [one.role, state, detail, stack, native, one.wait?.op, frames].join();
   };
-  const blamed = ([{ role }]: Standing[]) => Number(role === "culprit");
+  const blamed = ([{ role }]: RankStatus[]) => Number(role === "culprit");
   const places = groupBy(scene.rows.flat(), place).sort((a, b) => blamed(b) - blamed(a));
   return h(
     "div.places",
@@ -26,13 +27,13 @@ export function stacks(scene: Scene): Child {
 }
 
 /** PyTorch's dumps have no current stacks, but a rank that waits has its operation's. */
-function stackNow({ store, moment, now }: Scene, { rank, state, wait }: Standing) {
+function stackNow({ store, moment, now }: Scene, { rank, state, wait }: RankStatus) {
   const current = moment.states.stacks[state.stack];
   const reference = current.length ? undefined : wait?.evidence.find(([owner]) => owner === rank);
   return (reference && lookUp(store, reference, now)?.stack) ?? current;
 }
 
-function block(scene: Scene, members: Standing[]): Child {
+function block(scene: Scene, members: RankStatus[]): Child {
   const [first] = members;
   const stack = stackNow(scene, first);
   const native = scene.moment.states.stacks[first.state.native];
@@ -45,7 +46,7 @@ function block(scene: Scene, members: Standing[]): Child {
       {},
       h("b", {}, capitalised(rankList(ranksOf(members)))),
       roleTag(first),
-      h("span.faint", {}, doing(scene, first)),
+      h("span.faint", {}, activityOf(scene, first)),
     ),
     stack.length ? stackOf(scene, stack) : h("div.faint", {}, "No stack is known."),
     locals.length > 0 &&

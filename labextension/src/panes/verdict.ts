@@ -1,9 +1,9 @@
+import type { Finding } from "../data/messages";
 import { lookUp } from "../data/operation";
-import type { Finding } from "../data/wire";
 import type { ConnectionState } from "../view/connection";
 import { type Child, h } from "../view/dom";
+import { capitalised, count, duration, instant, rankList, waitSentence } from "../view/format";
 import { elapsed, type Scene } from "../view/scene";
-import { capitalised, count, duration, instant, rankList, waitSentence } from "../view/words";
 import { placeOf } from "./frames";
 
 const FINDINGS_SHOWN = 3;
@@ -16,7 +16,7 @@ export function verdict(scene: Scene, connection: ConnectionState): Child {
     "div.verdict",
     { "data-tone": tone },
     h("div.caption", {}, h("span.badge", { role: "status" }, label), h("span", {}, caption(scene, connection))),
-    scene.moment.diagnosis.status !== "fault" && calm(scene),
+    scene.moment.diagnosis.status !== "fault" && summaryWithoutFault(scene),
     findings.slice(0, FINDINGS_SHOWN).map((one) => finding(scene, one)),
     rest.length > 0 &&
       h(
@@ -38,12 +38,12 @@ function headline({ moment, waits }: Scene): [tone: string, label: string] {
 
 function caption({ store, choices, moment, now }: Scene, connection: ConnectionState): string {
   const { name, attempt, reason } = store.sections.job;
-  const taken = store.timeless ? "PyTorch dumps" : new Date(store.origin + store.now).toLocaleString();
+  const taken = store.lacksDumpTime ? "PyTorch dumps" : new Date(store.origin + store.now).toLocaleString();
   const when = choices.at === null ? taken : `as of ${instant(moment.at ?? now, 1)}`;
   const why = moment.diagnosis.findings.reduce((text, { summary }) => text.replace(summary, ""), reason).trim();
   return [
     name,
-    count(store.lanes.length, "rank"),
+    count(store.histories.length, "rank"),
     attempt > 0 && `attempt ${attempt}`,
     store.live ? connection : when,
     choices.at === null && why,
@@ -56,7 +56,7 @@ function caption({ store, choices, moment, now }: Scene, connection: ConnectionS
 }
 
 /** Who waits for whom, long before it could be called a fault. */
-function calm(scene: Scene): Child {
+function summaryWithoutFault(scene: Scene): Child {
   const { waits, actions, moment } = scene;
   const wait = waits.find(({ waits_for }) => waits_for.length) ?? waits[0];
   if (!wait) {
@@ -76,17 +76,17 @@ function calm(scene: Scene): Child {
   );
 }
 
-function finding(scene: Scene, { summary, details, advice, locations, evidence }: Finding): Child {
+function finding(scene: Scene, { summary, details, advice, locations, frames, evidence }: Finding): Child {
   const { store, actions, now } = scene;
   const showEvidence = () => {
     const held = evidence.find((reference) => lookUp(store, reference, now));
     if (held) actions.reveal(held);
     else actions.choose({ mode: "Stacks" });
   };
-  const location = ({ ranks, frame }: Finding["locations"][number]) => [
+  const location = ({ ranks }: Finding["locations"][number], index: number) => [
     h("span", {}, capitalised(rankList(ranks, 3))),
-    h("span", {}, placeOf(scene, frame)),
-    h("code", {}, frame.source),
+    h("span", {}, placeOf(scene, frames[index])),
+    h("code", {}, frames[index].source),
   ];
   return h(
     "div.finding",

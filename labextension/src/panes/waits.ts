@@ -1,11 +1,11 @@
 import { type GraphEdge, type GraphNode, waitForGraph } from "../data/graph";
+import { groupBy } from "../data/group-by";
+import type { Wait } from "../data/messages";
 import { lookUp } from "../data/operation";
-import { groupBy } from "../data/standing";
-import type { Wait } from "../data/wire";
 import { type Child, h, svg } from "../view/dom";
+import { capitalised, count, duration, numbered, rankList, waitSentence } from "../view/format";
 import { elapsed, passes, ranksOf, type Scene } from "../view/scene";
-import { capitalised, count, duration, numbered, rankList, waitSentence } from "../view/words";
-import { doing, roleTag } from "./ranks";
+import { activityOf, roleTag } from "./ranks";
 
 const NODE_HEIGHT = 64;
 const GAP = { x: 110, y: 18 };
@@ -18,7 +18,7 @@ type Places = Map<GraphNode, [x: number, y: number, width: number]>;
 export function waitGraph(scene: Scene, available: number): Child {
   const waits = scene.waits.filter((wait) => chosen(scene, wait));
   if (!waits.length) return h("div.empty", {}, "No rank is waiting.");
-  const { nodes, edges } = waitForGraph(scene.standings, waits);
+  const { nodes, edges } = waitForGraph(scene.statuses, waits);
   const shown = nodes.sort((a, b) => a.depth - b.depth).slice(0, MAX_NODES);
   const layers = groupBy(shown, ({ depth }) => depth).reverse();
   const margin = edges.some(({ from, to }) => from.depth === to.depth) ? 40 : 0;
@@ -75,7 +75,7 @@ function node(scene: Scene, { members }: GraphNode, x: number, y: number, width:
     "div.card",
     { "data-role": first.role, style: `left: ${x}px; top: ${y}px; width: ${width}px; height: ${NODE_HEIGHT}px` },
     h("div.card-head", {}, h("b", {}, names.length > 15 ? count(members.length, "rank") : names), roleTag(first)),
-    h("div.line", {}, doing(scene, first)),
+    h("div.line", {}, activityOf(scene, first)),
     h("div.line.faint", {}, names.length > 15 ? names : first.frame?.place),
   );
 }

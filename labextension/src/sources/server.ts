@@ -1,14 +1,14 @@
 /** Jobs and files, through the Jupyter server extension. */
 
-import type { Update } from "../data/wire";
-import { messageOf } from "../view/words";
-import { pause, type Sink, type Source } from "./source";
+import type { Cursor, ErrorReply, Query, Update } from "../data/messages";
+import { messageOf } from "../view/format";
+import { type DataListener, type DataSource, pause } from "./data-source";
 
 const POLL_MS = 250;
 const RETRY_MS = 1500;
 const GONE = 410;
 
-class Refusal extends Error {
+class HttpError extends Error {
   constructor(
     message: string,
     readonly status: number,
@@ -21,7 +21,7 @@ function pageConfig(): { baseUrl?: string; token?: string } {
   return JSON.parse(document.getElementById("jupyter-config-data")?.textContent ?? "{}");
 }
 
-export async function request<Result>(route: string, body?: object): Promise<Result> {
+export async function request<Result>(route: string, body?: Query): Promise<Result> {
   const { baseUrl, token } = pageConfig();
   if (!baseUrl) throw new Error("This page is not served by Jupyter.");
   // JupyterHub wants one of the two even on a GET.
@@ -32,41 +32,41 @@ export async function request<Result>(route: string, body?: object): Promise<Res
   const method = body ? "POST" : "GET";
   const response = await fetch(`${baseUrl}nbflight/${route}`, { method, headers, body: JSON.stringify(body) });
   if (response.ok) return response.json();
-  const { message } = await response.json().catch(() => ({}));
-  throw new Refusal(message ?? `The Jupyter server answered ${response.status}.`, response.status);
+  const { message }: Partial<ErrorReply> = await response.json().catch(() => ({}));
+  throw new HttpError(message ?? `The Jupyter server answered ${response.status}.`, response.status);
 }
 
-export function jobSource(id: string): Source & Required<Pick<Source, "commands">> {
+export function jobSource(id: string): DataSource & Required<Pick<DataSource, "commands">> {
   const route = `jobs/${encodeURIComponent(id)}`;
   return {
-    start: (sink) => void poll(`${route}/view`, sink),
+    start: (listener) => void poll(`${route}/view`, listener),
     commands: { dump: () => request(`${route}/dump`, {}), abort: () => request(`${route}/abort`, {}) },
   };
 }
 
-export function fileSource(path: string): Source {
+export function fileSource(path: string): DataSource {
   return {
-    start: (sink) =>
+    start: (listener) =>
       request<Update>("file", { path })
-        .then((update) => sink.update(update))
-        .catch((error) => sink.trouble(messageOf(error))),
+        .then((update) => listener.update(update))
+        .catch((error) => listener.failed(messageOf(error))),
     moment: (at) => request("file", { path, at }),
   };
 }
 
-async function poll(route: string, sink: Sink): Promise<void> {
-  let cursor: Update["cursor"] | undefined;
-  while (!sink.signal.aborted) {
+async function poll(route: string, listener: DataListener): Promise<void> {
+  let cursor: Cursor | undefined;
+  while (!listener.signal.aborted) {
     try {
-      if (sink.visible || !cursor) {
+      if (listener.visible || !cursor) {
         const update = await request<Update>(route, { cursor });
-        sink.update(update);
+        listener.update(update);
         cursor = update.cursor;
       }
       await pause(POLL_MS);
     } catch (error) {
-      if (error instanceof Refusal && error.status === GONE) return sink.ended();
-      sink.trouble(`Connection lost, trying again. ${error instanceof Refusal ? error.message : ""}`);
+      if (error instanceof HttpError && error.status === GONE) return listener.ended();
+      listener.failed(`Connection lost, trying again. ${error instanceof HttpError ? error.message : ""}`);
       await pause(RETRY_MS);
     }
   }

@@ -1,7 +1,7 @@
 /** The time axis, and the marks for cells, dumps and aborts. */
 
-import type { Mark } from "../data/wire";
-import { count, instant } from "../view/words";
+import type { Mark } from "../data/messages";
+import { count, instant } from "../view/format";
 import { AXIS_HEIGHT, type Layout } from "./layout";
 
 type Context = CanvasRenderingContext2D;
@@ -11,23 +11,23 @@ const MARKS_Y = 30;
 
 interface Look {
   label?: string;
-  ink: "faint" | "accent" | "wait" | "fault";
+  colour: "faint" | "accent" | "wait" | "fault";
   /** Where flags collide, the heaviest is kept, and then the latest. */
   weight: number;
 }
 
 const LOOKS = new Map<string, Look>([
-  ["dump", { ink: "accent", weight: 0 }],
-  ["limit_ended", { label: "limit ended", ink: "faint", weight: 0 }],
-  ["cell", { ink: "faint", weight: 1 }],
-  ["unabortable", { label: "abort may fail", ink: "wait", weight: 2 }],
-  ["unrecorded", { label: "not recorded", ink: "wait", weight: 3 }],
-  ["graph", { label: "CUDA graph", ink: "fault", weight: 4 }],
-  ["off", { label: "recorder off", ink: "fault", weight: 4 }],
+  ["dump", { colour: "accent", weight: 0 }],
+  ["limit_ended", { label: "limit ended", colour: "faint", weight: 0 }],
+  ["cell", { colour: "faint", weight: 1 }],
+  ["unabortable", { label: "abort may fail", colour: "wait", weight: 2 }],
+  ["unrecorded", { label: "not recorded", colour: "wait", weight: 3 }],
+  ["graph", { label: "CUDA graph", colour: "fault", weight: 4 }],
+  ["off", { label: "recorder off", colour: "fault", weight: 4 }],
 ]);
 
 function lookOf({ kind }: Mark): Look {
-  return LOOKS.get(kind) ?? { ink: "fault", weight: 4 };
+  return LOOKS.get(kind) ?? { colour: "fault", weight: 4 };
 }
 
 export function paintAxis(context: Context, layout: Layout): void {
@@ -58,7 +58,7 @@ function tickStep(least: number): number {
 
 function paintMarks(context: Context, layout: Layout): void {
   const { theme } = layout.scene;
-  const colour = (mark: Mark) => theme[lookOf(mark).ink];
+  const colour = (mark: Mark) => theme[lookOf(mark).colour];
   const marks = visibleMarks(layout).sort(([a], [b]) => lookOf(a).weight - lookOf(b).weight);
   for (const [mark, x] of marks) {
     context.fillStyle = `${colour(mark)}80`;
@@ -77,7 +77,7 @@ function paintMarks(context: Context, layout: Layout): void {
     flags.push([left, left + width]);
     context.fillStyle = colour(mark);
     context.fillRect(left, MARKS_Y - 8, width, 15);
-    context.fillStyle = theme.paper;
+    context.fillStyle = theme.background;
     context.fillText(label, left + 5, MARKS_Y);
   }
 }
@@ -93,9 +93,9 @@ function markLabel(mark: Mark): string {
   return mark.kind === "cell" ? `cell ${mark.number}` : (lookOf(mark).label ?? mark.kind);
 }
 
-export function markStory(mark: Mark, marks: Mark[]): string {
+export function describeMark(mark: Mark, marks: Mark[]): string {
   const subject = subjectOf(mark, marks) || "a group";
-  const story = {
+  const description = {
     cell: `Cell ${mark.number} began.`,
     gap: `${count(mark.number, "operation")} of rank ${mark.rank} were overwritten before they were read.`,
     graph: `Rank ${mark.rank} captured a CUDA graph. Its replays cannot be seen.`,
@@ -104,7 +104,7 @@ export function markStory(mark: Mark, marks: Mark[]): string {
     unabortable: `On rank ${mark.rank}, Abort may not be able to free or rebuild ${subject}.`,
     limit_ended: `On rank ${mark.rank}, ${subject} no longer limits recording or Abort.`,
   }[mark.kind];
-  return story ?? (mark.text ? `${mark.kind}: ${mark.text}` : mark.kind);
+  return description ?? (mark.text ? `${mark.kind}: ${mark.text}` : mark.kind);
 }
 
 /** The end of a limit has only the rank and number of the mark that began it. */

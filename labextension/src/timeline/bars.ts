@@ -1,23 +1,23 @@
 /** The bars, written straight into pixels: a `fillRect` for each is far too slow for a large job. */
 
-import { BAR_LENGTH, BEGIN, END, FAMILY_BITS, IS_BROKEN, IS_QUEUED, LOOK, READY } from "../data/bar";
 import { FAMILIES } from "../data/families";
-import { MAX_TRACKS } from "../data/lane";
 import type { Theme } from "../view/theme";
-import { BLAMED, BROKEN, FIRST_FAMILY, PAPER, QUEUED, STRIPE, WAITING } from "./inks";
+import { BAR_LENGTH, BEGIN, END, FAMILY_BITS, IS_BROKEN, IS_QUEUED, LOOK, READY } from "./bar-fields";
 import type { Layout, Row } from "./layout";
+import { BACKGROUND, BROKEN, CULPRIT_ROW, FIRST_FAMILY, QUEUED, STRIPE, WAITING } from "./palette";
+import { MAX_TRACKS } from "./tracks";
 
 const HATCH_PERIOD = 6;
 
 /** The second half of the palette has the colours of the hatching's strokes. */
 const HATCH = 64;
-const INKS = Int32Array.from({ length: HATCH }, (_, ink) => ink);
+const INDICES = Int32Array.from({ length: HATCH }, (_, shade) => shade);
 const THINNEST_HATCHED = 5;
 
 export class Bars {
   private image = new ImageData(1, 1);
   private pixels = new Int32Array(0);
-  /** One line of inks for each track of the row being drawn. */
+  /** One line of palette indices for each track of the row being drawn. */
   private lines = new Int32Array(0);
 
   paint(context: CanvasRenderingContext2D, layout: Layout, ratio: number): void {
@@ -28,18 +28,18 @@ export class Bars {
       this.lines = new Int32Array(width * MAX_TRACKS);
     }
     const palette = makePalette(layout.scene.theme);
-    this.pixels.fill(palette[PAPER]);
+    this.pixels.fill(palette[BACKGROUND]);
     layout.rows.forEach((row, index) => {
-      const ground = row.role === "culprit" ? BLAMED : index % 2 && row.padding ? STRIPE : PAPER;
+      const rowColour = row.role === "culprit" ? CULPRIT_ROW : index % 2 && row.padding ? STRIPE : BACKGROUND;
       const top = Math.round(row.top * ratio);
       const bottom = Math.round((row.top + row.height) * ratio);
-      if (ground !== PAPER) this.pixels.fill(palette[ground], top * width, bottom * width);
+      if (rowColour !== BACKGROUND) this.pixels.fill(palette[rowColour], top * width, bottom * width);
       if (row.height >= THINNEST_HATCHED) {
-        this.lines.fill(ground, 0, width * row.tracks);
-        trace(row, layout, ratio, this.lines, width, INKS);
+        this.lines.fill(rowColour, 0, width * row.tracks);
+        drawRow(row, layout, ratio, this.lines, width, INDICES);
         for (let track = 0; track < row.tracks; track++) this.hatch(row, track, palette, ratio);
       } else if (bottom > top) {
-        trace(row, layout, ratio, this.pixels.subarray(top * width), width, palette);
+        drawRow(row, layout, ratio, this.pixels.subarray(top * width), width, palette);
         this.repeat(top, 1, bottom);
       }
     });
@@ -69,10 +69,10 @@ export class Bars {
   }
 }
 
-/** Write a row's bars into one line of `out` for each track, as `colours[ink]`. This is the hot loop. */
-function trace(row: Row, layout: Layout, ratio: number, out: Int32Array, width: number, colours: Int32Array): void {
-  const { lane, tracks } = row;
-  const { bars, track, length } = lane;
+/** Write a row's bars into one line of `out` for each track, as `colours[shade]`. This is the hot loop. */
+function drawRow(row: Row, layout: Layout, ratio: number, out: Int32Array, width: number, colours: Int32Array): void {
+  const { history, tracks, bars, trackOfBar } = row;
+  const { length } = history;
   const { now, choices } = layout.scene;
   const filtered = choices.group !== null || choices.op !== null;
   const scale = layout.scale * ratio;
@@ -83,35 +83,35 @@ function trace(row: Row, layout: Layout, ratio: number, out: Int32Array, width: 
   for (let index = 0, at = 0; index < length; index++, at += BAR_LENGTH) {
     const began = zero + bars[at + BEGIN] * scale;
     const ended = zero + bars[at + END] * scale;
-    if (ended < left || began > right || (filtered && !layout.shows(lane, index))) continue;
+    if (ended < left || began > right || (filtered && !layout.shows(history, index))) continue;
     const look = bars[at + LOOK] | 0;
-    const ink = look & IS_BROKEN && bars[at + END] <= now ? BROKEN : FIRST_FAMILY + (look & FAMILY_BITS);
-    const line = tracks === 1 ? 0 : Math.min(track[index], tracks - 1) * width;
+    const shade = look & IS_BROKEN && bars[at + END] <= now ? BROKEN : FIRST_FAMILY + (look & FAMILY_BITS);
+    const line = tracks === 1 ? 0 : Math.min(trackOfBar[index], tracks - 1) * width;
     let x = began > left ? began | 0 : left;
     let to = ended < right ? ended | 0 : right | 0;
     if (to - x > thinnest) {
-      if (to - x > 4 * thinnest) to--; // A gap tells it from the next.
+      if (to - x > 4 * thinnest) to--; // A gap separates it from the next bar.
       const ready = zero + bars[at + READY] * scale;
       const split = ready < to ? (ready > x ? ready | 0 : x) : to;
-      const pale = colours[ink + (look & IS_QUEUED ? QUEUED : WAITING)];
+      const pale = colours[shade + (look & IS_QUEUED ? QUEUED : WAITING)];
       for (; x < split; x++) out[line + x] = pale;
     } else {
       to = Math.min(x + thinnest, width);
     }
-    const solid = colours[ink];
+    const solid = colours[shade];
     for (; x < to; x++) out[line + x] = solid;
   }
 }
 
 function makePalette(theme: Theme): Int32Array {
   const palette = new Int32Array(2 * HATCH);
-  const set = (ink: number, colour: string, share: number, strokeShare = share) => {
-    palette[ink] = blend(theme.paper, colour, share);
-    palette[ink + HATCH] = blend(theme.paper, colour, strokeShare);
+  const set = (shade: number, colour: string, share: number, strokeShare = share) => {
+    palette[shade] = blend(theme.background, colour, share);
+    palette[shade + HATCH] = blend(theme.background, colour, strokeShare);
   };
-  set(PAPER, theme.paper, 1);
+  set(BACKGROUND, theme.background, 1);
   set(STRIPE, theme.stripe, 1);
-  set(BLAMED, theme.fault, 0.1);
+  set(CULPRIT_ROW, theme.fault, 0.1);
   ["#d33a45", ...FAMILIES.map((family) => family.colour)].forEach((colour, index) => {
     set(BROKEN + index, colour, 1);
     set(BROKEN + index + WAITING, colour, 0.24, 0.46);

@@ -112,6 +112,6 @@ function frame(viewport: Viewport, operation: Operation | null): void {
 function select({ scene }: Layout, operation: Operation | null): void {
   scene.actions.choose({
     selected: operation && [operation.rank, operation.id],
-    anchor: operation?.meeting.key ?? null,
+    anchor: operation?.match ?? null,
   });
 }

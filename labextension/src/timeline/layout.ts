@@ -1,7 +1,8 @@
-import type { Lane } from "../data/lane";
-import type { Role } from "../data/standing";
+import type { RankHistory } from "../data/rank-history";
+import type { Role } from "../data/rank-status";
+import { ranges } from "../view/format";
 import type { Scene } from "../view/scene";
-import { ranges } from "../view/words";
+import { type Tracks, tracksOf } from "./tracks";
 import type { Viewport } from "./viewport";
 
 export const AXIS_HEIGHT = 40;
@@ -10,10 +11,10 @@ const PADDING = 3;
 /** Rows get thinner rather than make the timeline taller than this. */
 const MAX_HEIGHT = 1024;
 
-export interface Row {
-  /** The rank whose operations are drawn. For a fold it stands for the others. */
+export interface Row extends Pick<Tracks, "bars" | "trackOfBar"> {
+  /** The rank whose operations are drawn. In a row of folded ranks, the first or the selected one. */
   rank: number;
-  lane: Lane;
+  history: RankHistory;
   size: number;
   label: string;
   role: Role;
@@ -55,7 +56,7 @@ export class Layout {
     return this.start + (x - this.gutter) / this.scale;
   }
 
-  shows({ columns }: Lane, index: number): boolean {
+  shows({ columns }: RankHistory, index: number): boolean {
     const { store, choices, now } = this.scene;
     if (choices.group !== null && choices.group !== columns.group[index]) return false;
     if (choices.op !== null && choices.op !== store.signature(columns.signature[index]).op) return false;
@@ -64,12 +65,12 @@ export class Layout {
 
   /** A bar's rectangle, clipped to the timeline. */
   box(row: Row, index: number): [x: number, y: number, width: number, height: number] {
-    const { lane } = row;
+    const { history } = row;
     const { now } = this.scene;
-    const left = Math.max(this.x(Math.min(lane.begin(index), now)), this.gutter - 4);
-    const right = Math.min(this.x(Math.min(lane.end(index), now)), this.width + 4);
+    const left = Math.max(this.x(Math.min(history.begin(index), now)), this.gutter - 4);
+    const right = Math.min(this.x(Math.min(history.end(index), now)), this.width + 4);
     const height = (row.height - 2 * row.padding) / row.tracks;
-    const top = row.top + row.padding + Math.min(lane.track[index], row.tracks - 1) * height;
+    const top = row.top + row.padding + Math.min(row.trackOfBar[index], row.tracks - 1) * height;
     return [left, top, Math.max(right - left, 2), height - (row.padding ? 1 : 0)];
   }
 
@@ -77,18 +78,23 @@ export class Layout {
     const { rows, store, selected } = this.scene;
     const room = MAX_HEIGHT / rows.length;
     const blamed = rows.filter(([{ role }]) => role === "culprit").length;
-    const mostTracks = rows.reduce((most, [{ rank }]) => Math.max(most, store.lanes[rank].tracks), 1);
+    const drawn = rows.map((members) => members.find((member) => member.rank === selected?.rank) ?? members[0]);
+    const arranged = drawn.map(({ rank }) => tracksOf(store, store.histories[rank]));
+    const mostTracks = arranged.reduce((most, { count }) => Math.max(most, count), 1);
     let top = AXIS_HEIGHT;
-    for (const members of rows) {
-      const { rank, role } = members.find((member) => member.rank === selected?.rank) ?? members[0];
-      const lane = store.lanes[rank];
+    for (const [index, members] of rows.entries()) {
+      const { rank, role } = drawn[index];
+      const { bars, trackOfBar } = arranged[index];
+      const history = store.histories[rank];
       const roomy = room >= TRACK_HEIGHT + 2 * PADDING || (role === "culprit" && blamed <= 8);
       const tracks = roomy ? mostTracks : 1;
       const height = roomy ? tracks * (tracks > 1 ? 15 : TRACK_HEIGHT) + 2 * PADDING : Math.floor(room) || room;
       const label = members.length === 1 ? `rank ${rank}` : foldLabel(members.map((member) => member.rank));
       this.rows.push({
         rank,
-        lane,
+        history,
+        bars,
+        trackOfBar,
         size: members.length,
         label,
         role,

@@ -1,6 +1,6 @@
-/** What is drawn over the bars: names, spells of trouble, the selection, and the ranks' labels. */
+/** What is drawn over the bars: names, abnormal states, the selection, and the ranks' labels. */
 
-import { numbered, ROLE_SIGNS, stateName } from "../view/words";
+import { numbered, ROLE_SIGNS, stateName } from "../view/format";
 import { AXIS_HEIGHT, type Layout, type Row } from "./layout";
 
 type Context = CanvasRenderingContext2D;
@@ -18,7 +18,7 @@ export function paintOverlay(context: Context, layout: Layout): void {
   context.rect(layout.gutter, AXIS_HEIGHT, layout.width, layout.height);
   context.clip();
   for (const row of layout.rows) if (row.height >= 13) nameBars(context, layout, row);
-  paintSpells(context, layout);
+  paintAbnormalStates(context, layout);
   markAbsences(context, layout);
   outlinePartners(context, layout);
   context.restore();
@@ -27,34 +27,34 @@ export function paintOverlay(context: Context, layout: Layout): void {
 
 function nameBars(context: Context, layout: Layout, row: Row): void {
   const { store, theme, now } = layout.scene;
-  const { lane } = row;
+  const { history } = row;
   const shortest = NARROWEST_NAMED / layout.scale;
   const namedUntil: number[] = [];
-  for (let index = 0; index < lane.length; index++) {
-    const visible = Math.min(lane.end(index), now, layout.end) - Math.max(lane.begin(index), layout.start);
-    if (visible < shortest || !layout.shows(lane, index)) continue;
+  for (let index = 0; index < history.length; index++) {
+    const visible = Math.min(history.end(index), now, layout.end) - Math.max(history.begin(index), layout.start);
+    if (visible < shortest || !layout.shows(history, index)) continue;
     const [left, y, width, height] = layout.box(row, index);
     const x = Math.max(left, layout.gutter) + 5;
     if (x < namedUntil[Math.round(y)]) continue; // More overlap than there are tracks.
     namedUntil[Math.round(y)] = left + width;
-    const seq = lane.columns.seq[index];
-    const name = numbered(store.signature(lane.columns.signature[index]).op, seq);
+    const seq = history.columns.seq[index];
+    const name = numbered(store.signature(history.columns.signature[index]).op, seq);
     const text = [name, `#${seq}`].find((option) => context.measureText(option).width < left + width - x - 3);
     if (!text) continue;
     // Keep the name wholly on the hatched part or wholly on the solid one.
     const length = context.measureText(text).width;
-    const split = Math.max(layout.x(lane.ready(index)), x - 5);
+    const split = Math.max(layout.x(history.ready(index)), x - 5);
     const solid = split < x + length && split + length + 8 < left + width;
-    context.fillStyle = solid ? "#fff" : theme.ink;
+    context.fillStyle = solid ? "#fff" : theme.text;
     context.fillText(text, solid ? split + 5 : x, y + height / 2 + 0.5);
   }
 }
 
-function paintSpells(context: Context, layout: Layout): void {
+function paintAbnormalStates(context: Context, layout: Layout): void {
   const { store, theme, now } = layout.scene;
   const rows = new Map(layout.rows.map((row) => [row.rank, row]));
   context.fillStyle = theme.fault;
-  for (const { rank, state, start, end } of store.sections.spells) {
+  for (const { rank, state, start, end } of store.sections.intervals) {
     const row = rows.get(rank);
     const left = Math.max(layout.x(start), layout.gutter);
     const width = Math.min(layout.x(Math.min(end ?? now, now)), layout.width) - left;
@@ -74,11 +74,11 @@ function markAbsences(context: Context, layout: Layout): void {
   context.strokeStyle = context.fillStyle = theme.fault;
   context.setLineDash([4, 3]);
   for (const row of layout.rows) {
-    if (row.role !== "culprit" || !row.padding || row.lane.lastEnd === Infinity) continue;
+    if (row.role !== "culprit" || !row.padding || row.history.lastEnd === Infinity) continue;
     const wait = waits.find(({ waits_for }) => waits_for.includes(row.rank));
     if (!wait || wait.since === null) continue;
     const left = Math.max(
-      layout.x(Math.max(wait.since, row.lane.lastEnd > now ? 0 : row.lane.lastEnd)),
+      layout.x(Math.max(wait.since, row.history.lastEnd > now ? 0 : row.history.lastEnd)),
       layout.gutter - 4,
     );
     const width = Math.min(layout.x(now), layout.width + 4) - left;
@@ -97,10 +97,10 @@ function markAbsences(context: Context, layout: Layout): void {
 function outlinePartners(context: Context, layout: Layout): void {
   const { selected, theme } = layout.scene;
   if (!selected) return;
-  context.strokeStyle = context.fillStyle = theme.ink;
+  context.strokeStyle = context.fillStyle = theme.text;
   for (const row of layout.rows) {
-    const index = row.lane.meetings.lastIndexOf(selected.meeting);
-    if (index < 0 || !layout.shows(row.lane, index)) continue;
+    const index = row.history.matches.lastIndexOf(selected.match);
+    if (index < 0 || !layout.shows(row.history, index)) continue;
     const [x, y, width, height] = layout.box(row, index);
     context.lineWidth = row.rank === selected.rank ? 2.5 : 1.25;
     if (height > 4) context.strokeRect(x - 0.5, y, width + 1, height);
@@ -121,7 +121,7 @@ function labelRows(context: Context, layout: Layout): void {
     const colour = { culprit: theme.fault, straggler: theme.wait, waiting: theme.wait, "": theme.faint }[row.role];
     context.fillStyle = colour;
     context.fillText(ROLE_SIGNS[row.role], 10, y);
-    context.fillStyle = row.role === "culprit" ? colour : theme.ink;
+    context.fillStyle = row.role === "culprit" ? colour : theme.text;
     context.fillText(row.label, 25, y, layout.gutter - 29);
   }
 }

@@ -9,11 +9,11 @@ const REACH = 6;
 export function pick(layout: Layout, x: number, y: number): Operation | null {
   const row = layout.rows.find(({ top, height }) => y >= top && y < top + height);
   if (!row || x < layout.gutter) return null;
-  const { lane } = row;
+  const { history } = row;
   const [earliest, latest] = [layout.time(x - REACH - 2), layout.time(x + REACH)];
   let [best, nearest] = [-1, Infinity];
-  for (let index = 0; index < lane.length; index++) {
-    if (lane.end(index) < earliest || lane.begin(index) > latest || !layout.shows(lane, index)) continue;
+  for (let index = 0; index < history.length; index++) {
+    if (history.end(index) < earliest || history.begin(index) > latest || !layout.shows(history, index)) continue;
     const [left, top, width, height] = layout.box(row, index);
     const across = Math.max(left - x, x - left - width, 0);
     const distance = across + Math.max(top - y, y - top - height, 0);
@@ -28,9 +28,9 @@ export function along(layout: Layout, direction: 1 | -1): Operation | null {
   for (const row of layout.rows) {
     if (selected && row.rank !== selected.rank) continue;
     const step = selected ? direction : -1;
-    let index = selected ? selected.row + step : row.lane.length - 1;
-    while (index >= 0 && index < row.lane.length && !layout.shows(row.lane, index)) index += step;
-    if (index >= 0 && index < row.lane.length) return operation(layout, row, index);
+    let index = selected ? selected.row + step : row.history.length - 1;
+    while (index >= 0 && index < row.history.length && !layout.shows(row.history, index)) index += step;
+    if (index >= 0 && index < row.history.length) return operation(layout, row, index);
   }
   return null;
 }
@@ -41,11 +41,11 @@ export function across(layout: Layout, direction: 1 | -1): Operation | null {
   if (!selected) return along(layout, direction);
   const from = layout.rows.findIndex((row) => row.rank === selected.rank);
   for (let at = from + direction; layout.rows[at]; at += direction) {
-    const { lane } = layout.rows[at];
+    const { history } = layout.rows[at];
     let [best, nearest] = [-1, Infinity];
-    for (let index = 0; index < lane.length; index++) {
-      const distance = lane.meetings[index] === selected.meeting ? -1 : Math.abs(lane.begin(index) - selected.begin);
-      if (distance < nearest && layout.shows(lane, index)) [best, nearest] = [index, distance];
+    for (let index = 0; index < history.length; index++) {
+      const distance = history.matches[index] === selected.match ? -1 : Math.abs(history.begin(index) - selected.begin);
+      if (distance < nearest && layout.shows(history, index)) [best, nearest] = [index, distance];
     }
     if (best >= 0) return operation(layout, layout.rows[at], best);
   }

@@ -2,9 +2,9 @@ import { FAMILIES, familyOf } from "../data/families";
 import { type Operation, userFrame } from "../data/operation";
 import { stateOf } from "../panes/details";
 import { button, type Child, h, patch } from "../view/dom";
+import { argumentsOf, duration, numbered } from "../view/format";
 import type { Scene } from "../view/scene";
-import { argumentsOf, duration, numbered } from "../view/words";
-import { markStory, paintAxis, visibleMarks } from "./axis";
+import { describeMark, paintAxis, visibleMarks } from "./axis";
 import { Bars } from "./bars";
 import { listen, ZOOM_STEP } from "./gestures";
 import { AXIS_HEIGHT, Layout } from "./layout";
@@ -14,7 +14,7 @@ import { Viewport } from "./viewport";
 
 const HINT = "Drag or A/D to pan · Ctrl+wheel or W/S to zoom · arrows to select";
 
-/** A lane of bars for each rank, with its axis, tooltip and legend. */
+/** A row of bars for each rank, with its axis, tooltip and legend. */
 export class Timeline {
   readonly canvas = h("canvas", { tabindex: 0, role: "application", "aria-label": `Timeline. ${HINT}` });
   private readonly tooltip = h("div.tooltip", { role: "tooltip", hidden: true });
@@ -98,7 +98,7 @@ function explain(layout: Layout, x: number, y: number): Child {
   }
   const near = visibleMarks(layout).filter(([, at]) => x - at > -8 && x - at < 40);
   const { marks } = layout.scene.store.sections;
-  return near.length > 0 && near.slice(-4).map(([mark]) => h("div", {}, markStory(mark, marks)));
+  return near.length > 0 && near.slice(-4).map(([mark]) => h("div", {}, describeMark(mark, marks)));
 }
 
 function summary(operation: Operation): Child {
@@ -118,7 +118,7 @@ function legend({ store }: Scene, viewport: Viewport): Child {
   return [
     used.map((family) => item(FAMILIES[family].name, { style: `--colour: ${FAMILIES[family].colour}` })),
     item("failed or aborted", { "data-look": "broken" }),
-    store.lanes.some((lane) => lane.length > 0 && lane.isQueued(lane.length - 1)) &&
+    store.histories.some((history) => history.length > 0 && history.isQueued(history.length - 1)) &&
       item("queued", { "data-look": "queued" }),
     item("waiting for peers", { "data-look": "waiting" }),
     item("transfer", {}),

@@ -9,7 +9,7 @@ const MARGIN = 0.02;
 export class Viewport {
   start = 0;
   end = 1;
-  /** It moves with a live job, and shows all of a recording. */
+  /** While true, it moves with a live job, or shows all of a recording. */
   following = true;
   /** The width that the user zoomed to while following. */
   private chosenSpan: number | null = null;
@@ -78,16 +78,16 @@ export class Viewport {
 }
 
 /** From the first recent operation to the end of the last. A job that has gone idle keeps those in sight. */
-function activity({ lanes, live, now }: Store): [start: number, end: number] {
-  const used = lanes.filter((lane) => lane.length);
+function activity({ histories, live, now }: Store): [start: number, end: number] {
+  const used = histories.filter((history) => history.length);
   if (!used.length) return [0, now];
-  const latest = used.reduce((time, lane) => Math.max(time, lane.begin(lane.length - 1)), 0);
-  let [start, end] = [latest, latest];
-  for (const lane of used) {
-    let row = 0;
-    while (live && row < lane.length && lane.begin(row) < latest - RECENT_MS) row++;
-    if (row < lane.length) start = Math.min(start, lane.begin(row));
-    end = Math.max(end, lane.lastEnd);
+  const latest = used.reduce((time, history) => Math.max(time, history.begin(history.length - 1)), 0);
+  let start = latest;
+  let end = latest;
+  for (const history of used) {
+    const row = live ? history.firstRowFrom("issued", latest - RECENT_MS) : 0;
+    if (row < history.length) start = Math.min(start, history.begin(row));
+    end = Math.max(end, history.lastEnd);
   }
   return [start, live ? Math.min(end, now) : now];
 }

@@ -1,6 +1,6 @@
 /** Dump and Abort, with the words that the buttons and the command palette share. */
 
-import type { Commands } from "../sources/source";
+import type { Commands } from "../sources/data-source";
 
 export const ABORT_WARNING =
   "nbflight dumps the job, frees every rank and raises Aborted in it. " +

@@ -1,4 +1,4 @@
-import type { Sink } from "../sources/source";
+import type { DataListener } from "../sources/data-source";
 import { type Child, h } from "./dom";
 
 export type ConnectionState = "connecting" | "live" | "recorded" | "stale" | "lost" | "ended";
@@ -12,15 +12,15 @@ export class Connection {
   private silentSeconds = 0;
 
   constructor(
-    sink: Sink,
+    listener: DataListener,
     private readonly changed: () => void,
   ) {
     // A view that is out of sight does not poll, so that silence does not count.
-    const timer = setInterval(() => sink.visible && this.tick(), 1000);
-    sink.signal.addEventListener("abort", () => clearInterval(timer));
+    const timer = setInterval(() => listener.visible && this.tick(), 1000);
+    listener.signal.addEventListener("abort", () => clearInterval(timer));
   }
 
-  heard(live: boolean): void {
+  received(live: boolean): void {
     this.silentSeconds = 0;
     this.enter(live ? "live" : "recorded");
   }
@@ -39,9 +39,9 @@ export class Connection {
       connecting: "Waiting for data…",
       live: "",
       recorded: "",
-      stale: `No news of the job for ${this.silentSeconds} s. What you see is stale.`,
+      stale: `No update from the job for ${this.silentSeconds} s. What you see is stale.`,
       lost: this.message,
-      ended: "This job has ended. What you see is the last that was heard of it.",
+      ended: "This job has ended. What you see is the last update from it.",
     }[this.state];
     return text && h("div.notice", { "data-tone": ["stale", "lost"].includes(this.state) && "warn" }, text);
   }

@@ -1,21 +1,21 @@
-import type { Commands, Source } from "../sources/source";
+import type { Commands, DataSource } from "../sources/data-source";
 import { ABORT_WARNING, abort, dump } from "./commands";
 import type { ConnectionState } from "./connection";
 import { button, type Child, h } from "./dom";
-import { messageOf } from "./words";
+import { messageOf } from "./format";
 
 const NO_SERVER =
   "This page cannot reach nbflight's server extension, so the buttons wait until the running cell ends. " +
   "To abort a hung cell, interrupt the kernel; that also writes a dump.";
 
-/** The Dump and Abort buttons, and what they have to say. */
+/** The Dump and Abort buttons, with the confirmation and the outcome. */
 export class Controls {
   private confirming = false;
   private readonly running = new Set<typeof dump>();
   private outcome: { text: string; failed: boolean } | null = null;
 
   constructor(
-    private readonly source: Source,
+    private readonly source: DataSource,
     private readonly changed: () => void,
   ) {}
 
@@ -39,7 +39,7 @@ export class Controls {
   }
 
   notices(connection: ConnectionState): Child {
-    const { commands, queued } = this.source;
+    const { commands, usesKernel } = this.source;
     const { outcome } = this;
     const dismiss = () => {
       this.outcome = null;
@@ -54,7 +54,7 @@ export class Controls {
           h("span", {}, outcome.text),
           button("✕", dismiss, { "aria-label": "Dismiss", "data-quiet": true }),
         ),
-      queued && connection !== "ended" && h("div.notice", {}, NO_SERVER),
+      usesKernel && commands && connection !== "ended" && h("div.notice", {}, NO_SERVER),
     ];
   }
 

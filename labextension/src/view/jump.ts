@@ -1,6 +1,6 @@
 /** Asking JupyterLab to show a line. It is an event because the widget and the extension are separate bundles. */
 
-import type { Frame, Mark } from "../data/wire";
+import type { Frame, Mark } from "../data/messages";
 
 export const JUMP_EVENT = "nbflight-jump";
 export const JUMP_OFFERED = "data-nbflight-jumps";

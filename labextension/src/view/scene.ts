@@ -1,7 +1,9 @@
+import type { Reference } from "../data/columns";
+import type { MatchedOperation } from "../data/matching";
+import type { Frame, Moment, Wait } from "../data/messages";
 import { lookUp, type Operation } from "../data/operation";
-import { currentWaits, fold, type Standing, standings } from "../data/standing";
+import { currentWaits, fold, type RankStatus, rankStatuses } from "../data/rank-status";
 import type { Store } from "../data/store";
-import type { Frame, Moment, Reference, Wait } from "../data/wire";
 import { currentTheme, type Theme } from "./theme";
 
 export type Mode = "Timeline" | "Sequence" | "Waits" | "Stacks";
@@ -19,8 +21,8 @@ export class Choices {
   /** The scrubber's time, and how things stood then; null for the end. */
   at: number | null = null;
   moment: Moment | null = null;
-  /** The key of the meeting that the sequence mode is centred on; null for the latest. */
-  anchor: number | string | null = null;
+  /** The operation that the Sequence tab is centred on; null for a finding's evidence. */
+  anchor: MatchedOperation | "latest" | null = null;
 }
 
 export interface Actions {
@@ -40,17 +42,17 @@ export interface Scene {
   now: number;
   moment: Moment;
   waits: Wait[];
-  standings: Standing[];
+  statuses: RankStatus[];
   /** The ranks that pass the filter, alone or folded with those like them. */
-  rows: Standing[][];
+  rows: RankStatus[][];
   selected: Operation | null;
 }
 
 export function makeScene(store: Store, choices: Choices, actions: Actions): Scene {
   const now = choices.at ?? store.now;
-  const moment = choices.moment ?? store.sections;
+  const moment = choices.moment ?? { ...store.sections, at: store.now };
   const waits = currentWaits(store, moment, now);
-  const all = standings(moment, waits);
+  const all = rankStatuses(moment, waits);
   const shown = all.filter(({ rank }) => passes(choices, rank));
   return {
     store,
@@ -60,7 +62,7 @@ export function makeScene(store: Store, choices: Choices, actions: Actions): Sce
     now,
     moment,
     waits,
-    standings: all,
+    statuses: all,
     rows: choices.folded && shown.length > FOLD_ABOVE ? fold(store, shown) : shown.map((one) => [one]),
     selected: choices.selected && lookUp(store, choices.selected, now),
   };
@@ -72,7 +74,7 @@ export function passes({ ranks }: Choices, rank: number): boolean {
 
 /** How long ago something was, or NaN where the recording cannot say. */
 export function elapsed({ store, choices, now }: Scene, since: number | null): number {
-  return since === null || (store.timeless && choices.at === null) ? NaN : Math.max(0, now - since);
+  return since === null || (store.lacksDumpTime && choices.at === null) ? NaN : Math.max(0, now - since);
 }
 
 export function ranksOf(members: { rank: number }[]): number[] {

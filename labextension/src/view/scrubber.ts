@@ -1,7 +1,7 @@
-import type { Source } from "../sources/source";
+import type { DataSource } from "../sources/data-source";
 import { button, h } from "./dom";
+import { instant, messageOf } from "./format";
 import type { Actions, Scene } from "./scene";
-import { instant, messageOf } from "./words";
 
 const STEPS = 1000;
 /** A recording plays at its own speed, unless that would take less or more time than this. */
@@ -21,7 +21,7 @@ export class Scrubber {
   private problem = "";
 
   constructor(
-    private readonly source: Source,
+    private readonly source: DataSource,
     private readonly actions: Actions,
     signal: AbortSignal,
   ) {
@@ -73,7 +73,7 @@ export class Scrubber {
     const speed = this.length / Math.min(Math.max(this.length, SHORTEST_PLAY_MS), LONGEST_PLAY_MS);
     const [from, began] = [this.at ?? 0, performance.now()];
     this.play.textContent = "❚❚ Pause";
-    this.playing = setInterval(() => {
+    this.playing = window.setInterval(() => {
       const time = from + (performance.now() - began) * speed;
       this.slider.value = `${(time / this.length) * STEPS}`;
       this.seek(time);

@@ -1,10 +1,10 @@
-/** The canvas's colours, and which theme the page has. styles/view.css has those of the elements. */
+/** The canvas's colours, and which theme the page has. styles/base.css has those of the elements. */
 
 export interface Theme {
   name: "light" | "dark";
-  paper: string;
+  background: string;
   stripe: string;
-  ink: string;
+  text: string;
   faint: string;
   rule: string;
   fault: string;
@@ -14,9 +14,9 @@ export interface Theme {
 
 const LIGHT: Theme = {
   name: "light",
-  paper: "#ffffff",
+  background: "#ffffff",
   stripe: "#f6f7f9",
-  ink: "#1c2128",
+  text: "#1c2128",
   faint: "#5d6673",
   rule: "#dde1e6",
   fault: "#c8202f",
@@ -26,9 +26,9 @@ const LIGHT: Theme = {
 
 const DARK: Theme = {
   name: "dark",
-  paper: "#15181c",
+  background: "#15181c",
   stripe: "#1c2026",
-  ink: "#e4e8ee",
+  text: "#e4e8ee",
   faint: "#98a2b0",
   rule: "#333a44",
   fault: "#ff7a80",

@@ -29,7 +29,7 @@ export class Toolbar {
         mode,
       );
     const toggleFolding = () => this.actions.choose({ folded: !choices.folded });
-    const foldable = store.lanes.length > FOLD_ABOVE && choices.mode === "Timeline";
+    const foldable = store.histories.length > FOLD_ABOVE && choices.mode === "Timeline";
     patch(this.tabs, MODES.map(tab));
     patch(this.extras, foldable && button(choices.folded ? "Unfold ranks" : "Fold ranks", toggleFolding), extras);
     this.listOptions(scene);
@@ -38,8 +38,8 @@ export class Toolbar {
   }
 
   /** Drop the filters that would hide an operation. */
-  uncover(choices: Choices, operation: Operation): void {
-    if (choices.group !== operation.meeting.group) choices.group = null;
+  clearFiltersHiding(choices: Choices, operation: Operation): void {
+    if (choices.group !== operation.match.group) choices.group = null;
     if (choices.op !== operation.signature.op) choices.op = null;
     if (passes(choices, operation.rank)) return;
     this.ranks.value = "";
@@ -51,7 +51,7 @@ export class Toolbar {
     if (listed.every((item, index) => item === this.listed[index])) return;
     this.listed = listed;
     const option = (value: string | number, label: string) => h("option", { value }, label);
-    const groups = [...store.groups].map((index) => option(index, store.group(index).label));
+    const groups = [...store.groups.keys()].map((index) => option(index, store.group(index).label));
     patch(this.group, option("", "All groups"), groups);
     patch(
       this.op,

@@ -1,13 +1,14 @@
+import type { Reference } from "../data/columns";
+import type { Update } from "../data/messages";
 import { lookUp } from "../data/operation";
 import { Store } from "../data/store";
-import type { Reference, Update } from "../data/wire";
 import { details } from "../panes/details";
 import { rankCards } from "../panes/ranks";
 import { sequence } from "../panes/sequence";
 import { stacks } from "../panes/stacks";
 import { verdict } from "../panes/verdict";
 import { waitGraph } from "../panes/waits";
-import type { Sink, Source } from "../sources/source";
+import type { DataListener, DataSource } from "../sources/data-source";
 import styles from "../styles/view.css";
 import { Timeline } from "../timeline/timeline";
 import { Connection } from "./connection";
@@ -20,7 +21,7 @@ import { currentTheme, watchTheme } from "./theme";
 import { Toolbar } from "./toolbar";
 
 /** The whole view. It owns the data and the user's choices, and redraws once a frame when either changes. */
-export class View implements Sink {
+export class View implements DataListener {
   private readonly lifetime = new AbortController();
   readonly signal = this.lifetime.signal;
   private store: Store | null = null;
@@ -49,7 +50,7 @@ export class View implements Sink {
   private readonly controls: Controls;
   private readonly scrubber: Scrubber;
 
-  constructor(parent: HTMLElement, source: Source) {
+  constructor(parent: HTMLElement, source: DataSource) {
     this.controls = new Controls(source, () => this.redraw());
     this.scrubber = new Scrubber(source, this.actions, this.signal);
     const main = h("div.main", {}, this.toolbar.element, this.timeline.element, this.pane, this.scrubber.element);
@@ -73,10 +74,10 @@ export class View implements Sink {
     } else {
       this.store?.apply(update);
     }
-    this.connection.heard(update.live);
+    this.connection.received(update.live);
   }
 
-  trouble(message: string): void {
+  failed(message: string): void {
     this.connection.lose(message);
   }
 
@@ -110,11 +111,11 @@ export class View implements Sink {
     const operation = this.store && lookUp(this.store, reference, this.store.now);
     if (!operation) return;
     const { mode } = this.choices;
-    this.toolbar.uncover(this.choices, operation);
+    this.toolbar.clearFiltersHiding(this.choices, operation);
     this.timeline.viewport.bringIn(operation.begin, operation.end);
     this.actions.choose({
       selected: reference,
-      anchor: operation.meeting.key,
+      anchor: operation.match,
       mode: mode === "Sequence" ? mode : "Timeline",
     });
     requestAnimationFrame(() => this.foot.scrollIntoView({ block: "nearest" }));

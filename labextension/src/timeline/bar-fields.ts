@@ -1,4 +1,4 @@
-/** The numbers of one bar in `Lane.bars`. esbuild inlines constants only from a file that imports nothing. */
+/** The numbers of one bar in `Tracks.bars`. esbuild inlines constants only from a file that imports nothing. */
 
 export const BEGIN = 0;
 export const READY = 1;

@@ -1,16 +1,18 @@
+import { groupBy } from "./group-by";
+import type { Frame, Moment, RankInfo, Wait } from "./messages";
 import { lookUp, userFrame } from "./operation";
 import type { Store } from "./store";
-import type { Frame, Moment, RankState, Wait } from "./wire";
 
 export type Role = "culprit" | "straggler" | "waiting" | "";
 
 /** Every healthy collective waits for an instant, and showing those would only flicker. */
 const NOTICEABLE_MS = 300;
 
-export interface Standing {
+/** What the view shows of one rank at one time. */
+export interface RankStatus {
   rank: number;
   role: Role;
-  state: RankState;
+  state: RankInfo;
   wait: Wait | undefined;
   frame: Frame | undefined;
 }
@@ -24,9 +26,9 @@ export function currentWaits(store: Store, moment: Moment, now: number): Wait[] 
   });
 }
 
-export function standings(moment: Moment, waits: Wait[]): Standing[] {
+export function rankStatuses(moment: Moment, waits: Wait[]): RankStatus[] {
   const all = moment.states.ranks.map(
-    (state, rank): Standing => ({
+    (state, rank): RankStatus => ({
       rank,
       role: "",
       state,
@@ -34,7 +36,7 @@ export function standings(moment: Moment, waits: Wait[]): Standing[] {
       frame: userFrame(moment.states.stacks[state.stack]),
     }),
   );
-  const assign = (ranks: number[], fields: Partial<Standing>) => {
+  const assign = (ranks: number[], fields: Partial<RankStatus>) => {
     for (const rank of ranks) if (all[rank]) Object.assign(all[rank], fields);
   };
   const { findings } = moment.diagnosis;
@@ -49,21 +51,10 @@ export function standings(moment: Moment, waits: Wait[]): Standing[] {
   return all;
 }
 
-export function groupBy<Item>(items: Iterable<Item>, keyOf: (item: Item) => unknown): Item[][] {
-  const groups = new Map<unknown, Item[]>();
-  for (const item of items) {
-    const key = keyOf(item);
-    const group = groups.get(key);
-    if (group) group.push(item);
-    else groups.set(key, [item]);
-  }
-  return [...groups.values()];
-}
-
-/** Ranks that behave alike, with the culprits first. */
-export function fold(store: Store, ranks: Standing[]): Standing[][] {
-  const likeness = ({ rank, role, state, wait }: Standing) =>
-    [role, state.state, state.detail, wait?.op, wait?.seq, store.lanes[rank].habits].join();
-  const blamed = (members: Standing[]) => Number(members[0].role === "culprit" || members[0].role === "straggler");
-  return groupBy(ranks, likeness).sort((a, b) => blamed(b) - blamed(a));
+/** Groups the ranks that are in the same state and call from the same lines. Culprits come first. */
+export function fold(store: Store, ranks: RankStatus[]): RankStatus[][] {
+  const groupKey = ({ rank, role, state, wait }: RankStatus) =>
+    [role, state.state, state.detail, wait?.op, wait?.seq, store.histories[rank].callSitesHash].join();
+  const blamed = (members: RankStatus[]) => Number(members[0].role === "culprit" || members[0].role === "straggler");
+  return groupBy(ranks, groupKey).sort((a, b) => blamed(b) - blamed(a));
 }

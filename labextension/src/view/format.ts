@@ -1,5 +1,5 @@
-import type { Role } from "../data/standing";
-import { NONE, type Signature, type Wait } from "../data/wire";
+import { NONE, type Signature, type Wait } from "../data/messages";
+import type { Role } from "../data/rank-status";
 
 export const ROLE_SIGNS: Record<Role, string> = { culprit: "▲", straggler: "△", waiting: "◷", "": "" };
 

@@ -1,0 +1,298 @@
+// Generated from nbflight/view/messages.py by scripts/typescript-types. Do not edit.
+
+export const NONE = -1;
+export const SCHEDULED = 0;
+export const STARTED = 1;
+export const COMPLETED = 2;
+export const FAILED = 3;
+export const ABORTED = 4;
+export const LOST = 5;
+export const TIMED = 1;
+export const DETACHED = 2;
+export const END_IS_BOUND = 4;
+export const REFUSED = 8;
+export const REJECTED = 16;
+
+export const COLUMNS = {
+  rank: Int32Array,
+  id: Float64Array,
+  seq: Float64Array,
+  issued: Float64Array,
+  started: Float64Array,
+  ended: Float64Array,
+  gpu: Float64Array,
+  group: Int32Array,
+  signature: Int32Array,
+  stack: Int32Array,
+  state: Uint8Array,
+  flags: Uint8Array,
+};
+
+export interface Frame {
+  file: string;
+  line: number;
+  function: string;
+  source: string;
+  place: string;
+  cell: number | null;
+  user: boolean;
+}
+
+export interface Group {
+  name: string;
+  label: string;
+  ranks: number[];
+  backend: string;
+}
+
+/** What an operation was called with. Calls that agree in all that they must have one `agreement`. */
+export interface Signature {
+  op: string;
+  input_shapes: number[][];
+  output_shapes: number[][];
+  input_dtypes: string[];
+  output_dtypes: string[];
+  reduce_op: string;
+  root: number;
+  peer: number;
+  tag: number;
+  input_splits: number[];
+  output_splits: number[];
+  members: number[];
+  agreement: number;
+}
+
+/** `frames` has one frame for each of `locations`. */
+export interface Finding {
+  kind: string;
+  proven: boolean;
+  culprits: number[];
+  waiting: number[];
+  group: string | null;
+  op: string | null;
+  seq: number | null;
+  summary: string;
+  locations: LocationJson[];
+  details: string[];
+  advice: string;
+  evidence: [number, number][];
+  since_ns: number;
+  since: number | null;
+  frames: Frame[];
+}
+
+export interface LocationJson {
+  ranks: number[];
+  file: string;
+  line: number;
+  function: string;
+  source: string;
+}
+
+export interface Wait {
+  ranks: number[];
+  waits_for: number[];
+  group: string;
+  op: string;
+  seq: number;
+  since_ns: number;
+  evidence: [number, number][];
+  since: number | null;
+  group_label: string;
+}
+
+export interface Diagnosis {
+  status: string;
+  findings: Finding[];
+  waits: Wait[];
+  notes: string[];
+}
+
+/** `stack` and `native` are indices into `States.stacks`. */
+export interface RankInfo {
+  state: "unknown" | "running" | "idle" | "raised" | "gil" | "stopped" | "dead" | "exited" | "unreachable" | "unrecorded";
+  since: number | null;
+  detail: string;
+  stack: number;
+  native: number;
+  locals: Record<string, string>;
+}
+
+export interface States {
+  ranks: RankInfo[];
+  stacks: Frame[][];
+}
+
+/** The ranks' states and the diagnosis at one time. A GPU is bytes used, bytes in all, percent busy. */
+export interface Moment {
+  at: number;
+  states: States;
+  gpus: [number, number, number][];
+  diagnosis: Diagnosis;
+}
+
+/** PyTorch's dumps do not say when they were taken, so `has_dump_time` is false for them. */
+export interface JobInfo {
+  name: string;
+  attempt: number;
+  has_dump_time: boolean;
+  reason: string;
+}
+
+export interface Process {
+  host: string;
+  pid: number;
+  library: string;
+  device: string;
+}
+
+export interface Mark {
+  time: number | null;
+  kind: string;
+  text: string;
+  number: number;
+  rank: number;
+}
+
+/** A time during which a rank was in an abnormal state, such as suspended. */
+export interface StateInterval {
+  rank: number;
+  state: "unknown" | "running" | "idle" | "raised" | "gil" | "stopped" | "dead" | "exited" | "unreachable";
+  start: number;
+  end: number | null;
+}
+
+/** The parts of an update that are sent only when they have changed. */
+export interface Sections {
+  job?: JobInfo;
+  processes?: Process[];
+  marks?: Mark[];
+  intervals?: StateInterval[];
+  states?: States;
+  gpus?: [number, number, number][];
+  diagnosis?: Diagnosis;
+}
+
+/** The first id of each rank that was not sent, and the rank, id, state and flags of open operations. */
+export interface Position {
+  next: number[];
+  open: [number, number, number, number][];
+}
+
+/** What a browser already has. It sends this back unchanged to get the next update. */
+export interface Cursor {
+  next: number[];
+  open: [number, number, number, number][];
+  token: string;
+  entries: number;
+  digests: Record<string, number>;
+}
+
+/** `operations` and `heartbeats` are little-endian arrays in base64. */
+export interface Update {
+  cursor: Cursor;
+  reset: boolean;
+  live: boolean;
+  origin: number;
+  now: number;
+  limit: number;
+  total: number;
+  entries: (Group | Signature | Frame[])[];
+  operations: Record<string, string>;
+  heartbeats: string;
+  sections: Sections;
+}
+
+/** With `at` the answer is a Moment, and otherwise an Update. `path` names a file on the server. */
+export interface Query {
+  cursor?: Cursor | null;
+  at?: number;
+  path?: string;
+}
+
+/** The data in an HTML export. */
+export interface Export {
+  update: Update;
+  moments: Moment[];
+}
+
+/** `status` is that of its diagnosis, or "unknown" if its monitor did not answer. */
+export interface RunningJob {
+  id: string;
+  name: string;
+  ranks: number;
+  status: string;
+  finding: string;
+}
+
+export interface RunningJobs {
+  jobs: RunningJob[];
+}
+
+export interface DumpResult {
+  path: string;
+}
+
+/** What each of the view's buttons gets back. */
+export interface CommandResults {
+  dump: DumpResult;
+  abort: AbortReport;
+}
+
+/** The latest abort, which may be under way. */
+export interface AbortReport {
+  epoch: number;
+  phase: "dump" | "hold" | "cut" | "done";
+  reason: string;
+  time_ns: number;
+  ends: boolean;
+  may_restart: boolean;
+  findings: FindingJson[];
+  dump: string | null;
+  dump_problem: string;
+  stuck: StuckRank[];
+  error: string;
+}
+
+export interface FindingJson {
+  kind: string;
+  proven: boolean;
+  culprits: number[];
+  waiting: number[];
+  group: string | null;
+  op: string | null;
+  seq: number | null;
+  summary: string;
+  locations: LocationJson[];
+  details: string[];
+  advice: string;
+  evidence: [number, number][];
+  since_ns: number;
+}
+
+export interface StuckRank {
+  rank: number;
+  why: string;
+}
+
+export interface ErrorReply {
+  message: string;
+}
+
+/** From the widget to its kernel. "hello" says whether the widget needs the kernel to push updates. */
+export interface WidgetRequest {
+  request: string;
+  name: "view" | "hello" | "dump" | "abort";
+  query: Query;
+  needs_pushes: boolean;
+}
+
+/** From the kernel to its widget: the reply to a request, a numbered update, or the job's end. */
+export interface KernelMessage {
+  request?: string;
+  result?: unknown;
+  error?: string;
+  update?: Update;
+  serial?: number;
+  ended?: boolean;
+}

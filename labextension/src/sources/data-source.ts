@@ -1,0 +1,29 @@
+import type { CommandResults, Moment, Update } from "../data/messages";
+
+export type Commands = { [Name in keyof CommandResults]: () => Promise<CommandResults[Name]> };
+
+/** What a data source reports to. */
+export interface DataListener {
+  update(update: Update): void;
+  /** An update could not be fetched. Later ones may still arrive. */
+  failed(message: string): void;
+  /** There will be no more updates. */
+  ended(): void;
+  readonly visible: boolean;
+  readonly signal: AbortSignal;
+}
+
+/** Where a view's data comes from. */
+export interface DataSource {
+  start(listener: DataListener): void;
+  /** Only for a recording: the states and the diagnosis at a time. */
+  moment?(at: number): Promise<Moment>;
+  /** Only for a running job. */
+  commands?: Commands;
+  /** True if requests go to the kernel, which does not answer while a cell runs. */
+  usesKernel?: boolean;
+}
+
+export function pause(ms: number): Promise<void> {
+  return new Promise((resolve) => setTimeout(resolve, ms));
+}
