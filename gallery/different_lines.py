@@ -1,7 +1,7 @@
 """Ranks meet in one operation from different lines.
 
 Rank 1 adds its sample count to the others' losses. The calls agree in everything that a backend can see,
-and meeting from different lines can be right, so this is a hint and not a fault.
+and calling from different lines can be right, so this is a hint and not a fault.
 
 Fix: check that both lines mean the same operation. Here they do not.
 """

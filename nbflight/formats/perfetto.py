@@ -12,7 +12,7 @@ from nbflight.diagnosis.verdict import diagnose
 from nbflight.formats.atomic import replacing
 from nbflight.protocol.states import OpState
 from nbflight.recording.labels import group_label, place_with_source
-from nbflight.recording.measures import extents, lanes, measure
+from nbflight.recording.measures import assign_tracks, extents, measure
 from nbflight.recording.model import NONE, Change, Recording, Signature, Stack
 from nbflight.recording.rewind import time_span
 from nbflight.recording.user_code import user_frame
@@ -53,7 +53,7 @@ class _Trace:
 
     def _findings(self) -> Iterator[Event]:
         for number, finding in enumerate(diagnose(self.recording).findings, 1):
-            args = {"kind": finding.kind, "culprits": finding.culprits, "advice": finding.advice}
+            args: Event = {"kind": finding.kind, "culprits": finding.culprits, "advice": finding.advice}
             yield self._slice(
                 NONE, f"finding {number}", finding.summary, finding.since_ns, self.last_ns, args
             )
@@ -81,7 +81,7 @@ class _Trace:
         calls = [_call(signature) for signature in recording.signatures]
         places = [*map(_place, recording.stacks), {}]  # The last is what an index of NONE picks.
         rows = operations[["rank", "group", "seq", "signature", "stack", "state"]]
-        columns = (rows, lanes(operations["rank"], begin, end), begin, end, measure(recording).wait_s)
+        columns = (rows, assign_tracks(operations["rank"], begin, end), begin, end, measure(recording).wait_s)
         for row, track, start, stop, wait_s in zip(*(column.tolist() for column in columns), strict=True):
             rank, group, seq, call, stack, state = row
             args = {"group": groups[group], "seq": seq, "state": OpState(state).name.lower()}

@@ -88,7 +88,7 @@ def end_cell(error: BaseException | None) -> list[str]:
     reports = []
     for session in _sessions():
         session.end_cell(error)
-        reports += [report for library in session.libraries if (report := library.mend())]
+        reports += [report for library in session.libraries if (report := library.recover())]
         if not session.libraries:  # Its groups are destroyed, so its job is over.
             session.close()
     return list(import_module("nbflight.rank.abort.report").explain(reports)) if reports else []

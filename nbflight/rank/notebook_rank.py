@@ -115,7 +115,7 @@ def begin_cell(number: int, cell_id: str = "", source: str = "") -> None:
     session = _session()
     file = f"<cell {number}>"
     lines = mask_cell(source.rstrip())
-    session.status.end_of_cell = [[file, len(lines), "<end of the cell>", lines[-1].strip()[:MAX_TEXT]]]
+    session.status.end_of_cell = [(file, len(lines), "<end of the cell>", lines[-1].strip()[:MAX_TEXT])]
     session.begin_cell(number, file, source, cell_id)
     _stopper().begin_cell()
 
@@ -196,7 +196,7 @@ def survey() -> Survey:
         "world": "none" if world is None else "own" if session.generation else "first",
         "groups_made": c10d.group_count(),
         "gpu_error": gpu_error,
-        "unsettled": list(map(models.likeness, unsettled)),
+        "unsettled": list(map(models.structure_key, unsettled)),
         "models": world.recovery.state() if world and not gpu_error else no_models(),
         "is_mid_step": start is not None and start.has_begun,
     }
@@ -220,7 +220,7 @@ def recover(surveys: list[Survey]) -> RankReport:
     if session.status.state is RankState.RAISED:
         session.status.enter(RankState.IDLE)
     other_libraries = [library for library in session.libraries if library is not world]
-    others = [cast("RankReport", each) for library in other_libraries if (each := library.mend())]
+    others = [cast("RankReport", each) for library in other_libraries if (each := library.recover())]
     if world is None:
         return others[0] if others else RankReport(rank=session.rank)
     is_one_world = len({each["world"] for each in surveys}) == 1

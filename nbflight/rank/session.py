@@ -76,8 +76,8 @@ class Library:
     def restore(self, written: list[int]) -> None:
         """In the main thread, once the GPU is idle and before it raises."""
 
-    def mend(self) -> dict[str, Any] | None:
-        """After the cell that an abort ended: make ready to go on, and report for ``aftermath``."""
+    def recover(self) -> dict[str, Any] | None:
+        """After the cell that an abort ended: prepare to go on, and return this rank's report."""
         return None
 
     def drain(self) -> None:

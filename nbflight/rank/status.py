@@ -6,7 +6,6 @@ import threading
 import traceback
 from itertools import islice
 from time import time_ns
-from typing import Any
 
 from nbflight.protocol.abort import AbortProgress
 from nbflight.protocol.messages import ChangeEntry, ProgressRow, RankStatus, StackRows, blank_status
@@ -24,7 +23,7 @@ MAX_THREADS = 100
 class Status:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
-        self.end_of_cell: list[Any] = []  # Where the rank is once the cell's own code has ended.
+        self.end_of_cell: StackRows = []  # Where the rank is once the cell's own code has ended.
         self.groups: list[Counted] = []  # Those of this epoch that are still in use.
         self.fields = blank_status()
         self.fields["since_ns"] = time_ns()

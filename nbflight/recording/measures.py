@@ -66,7 +66,7 @@ def extents(recording: Recording, last_ns: int) -> tuple[Table, Table]:
     return begin, np.maximum(end, begin)
 
 
-def lanes(ranks: Table, begin: Table, end: Table) -> Table:
+def assign_tracks(ranks: Table, begin: Table, end: Table) -> Table:
     """Assigns each operation the first track of its rank's timeline that is free when it begins."""
     order = np.lexsort((begin, ranks))
     chosen = []

@@ -15,7 +15,7 @@ from plotly.basedatatypes import BaseTraceType
 
 from nbflight.protocol.states import OpState
 from nbflight.recording.labels import group_label, place_with_source
-from nbflight.recording.measures import extents, lanes, measure
+from nbflight.recording.measures import assign_tracks, extents, measure
 from nbflight.recording.model import Recording, Table
 from nbflight.recording.rewind import time_span
 from nbflight.recording.user_code import user_frame
@@ -156,7 +156,7 @@ def _by_name(recording: Recording, chosen: Table) -> Iterator[tuple[str, Table, 
 
 def _bars(recording: Recording, begin: Table, end: Table) -> Iterator[go.Bar]:
     operations = recording.operations
-    track = np.minimum(lanes(operations["rank"], begin, end), _MAX_TRACKS - 1)
+    track = np.minimum(assign_tracks(operations["rank"], begin, end), _MAX_TRACKS - 1)
     height = 0.8 / (track.max(initial=0) + 1)
     hover = np.array(_descriptions(recording), object)
     done = operations["state"] == OpState.COMPLETED

@@ -7,12 +7,12 @@ from tests.launch.support import JOB, RUN, free_port, verdict
 
 
 def start_hosts(launch, root, *arguments):
-    meeting = "--nnodes", 2, "--master-addr", "127.0.0.1", "--master-port", free_port()
+    rendezvous = "--nnodes", 2, "--master-addr", "127.0.0.1", "--master-port", free_port()
     for host in range(2):
         Path(f"home{host}").mkdir()
         options = "--node-rank", host, "--out", f"out{host}"
         variables = {"NBFLIGHT_DIR": root / str(host), "HOME": Path(f"home{host}").absolute()}
-        yield launch(*RUN, *meeting, *options, *arguments, **variables)
+        yield launch(*RUN, *rendezvous, *options, *arguments, **variables)
 
 
 def test_a_hang_is_diagnosed_and_ended_by_rank_0s_own_wait(launch, root):

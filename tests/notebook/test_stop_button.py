@@ -166,11 +166,12 @@ def test_ranks_that_have_gone_on_to_something_else_are_interrupted(ranks):
 def test_an_interrupt_is_not_lost_when_the_cell_ends_first(ranks):
     code = """
 run = build("ddp")
-from nbflight.rank import session, stop_board
+from nbflight.protocol import stop_file
+from nbflight.rank import session
 def hold(place):
-    while place == "forward" and board.order().state != stop_board.ORDERED:
+    while place == "forward" and orders.order().state != stop_file.ORDERED:
         announce(); time.sleep(0.01)
-with contextlib.closing(stop_board.StopBoard(session.active[0].folder.path)) as board:
+with contextlib.closing(stop_file.StopFile(session.active[0].folder.path)) as orders:
     step(run, hold)"""
     cell = begin_loop(ranks, code)
     ranks.interrupt()

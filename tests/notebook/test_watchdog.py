@@ -135,7 +135,7 @@ def test_a_mismatch_stops_its_cell_and_the_ranks_keep_their_variables(ranks, res
 def test_an_abort_that_fails_says_so_and_can_be_tried_again(ranks):
     ranks.run("""%%ranks 1
 from nbflight.rank.session import active
-active[0].status.publish(abort={"epoch": 10**6})  # No rank leaves out the phase.
+active[0].status.set_abort({"epoch": 10**6})  # No rank leaves out the phase.
 """)
     cell = ranks.fail("%flight abort")
     assert "Aborted." not in cell.text

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from nbflight.protocol.states import OpFlag, OpState
-from nbflight.recording.measures import lanes
+from nbflight.recording.measures import assign_tracks
 from nbflight.recording.model import NONE, OPERATION, Frame, Group, Job, Rank, Recording, Signature
 from tests.support.synthetic import MS, START_NS, synthetic_recording
 
@@ -90,10 +90,10 @@ def test_operations_in_one_lane_never_overlap():
     random = np.random.default_rng(0)
     ranks, begin = random.integers(0, 3, 300), random.integers(0, 1000, 300)
     end = begin + random.integers(1, 40, 300)
-    lane = lanes(ranks, begin, end)
+    track = assign_tracks(ranks, begin, end)
     overlap = (ranks[:, None] == ranks) & (begin[:, None] < end) & (end[:, None] > begin)
-    assert (overlap & (lane[:, None] == lane)).sum() == len(lane)
-    assert lane.max() + 1 == (overlap & (begin[:, None] >= begin)).sum(axis=1).max()
+    assert (overlap & (track[:, None] == track)).sum() == len(track)
+    assert track.max() + 1 == (overlap & (begin[:, None] >= begin)).sum(axis=1).max()
 
 
 def test_only_the_table_needs_pandas():

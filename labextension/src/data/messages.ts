@@ -64,7 +64,7 @@ export interface Signature {
 
 /** `frames` has one frame for each of `locations`. */
 export interface Finding {
-  kind: string;
+  kind: "missing" | "mismatch" | "deadlock" | "stalled" | "dead" | "raised" | "stopped" | "gil" | "straggler";
   proven: boolean;
   culprits: number[];
   waiting: number[];
@@ -255,7 +255,7 @@ export interface AbortReport {
 }
 
 export interface FindingJson {
-  kind: string;
+  kind: "missing" | "mismatch" | "deadlock" | "stalled" | "dead" | "raised" | "stopped" | "gil" | "straggler";
   proven: boolean;
   culprits: number[];
   waiting: number[];

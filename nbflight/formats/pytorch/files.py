@@ -1,4 +1,4 @@
-"""Telling PyTorch's dumps from the files among them, and which rank wrote each."""
+"""Picks PyTorch's dumps out of a set of files, and finds which rank wrote each."""
 
 from __future__ import annotations
 

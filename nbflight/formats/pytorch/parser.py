@@ -170,7 +170,7 @@ class _Parser:
 
     def _stack(self, frames: Any) -> tuple[Any, ...]:
         if not isinstance(frames, list | tuple):
-            # A CUDA backward pass has no Python frames, but its thread has a telling name.
+            # A CUDA backward pass has no Python frames, but its thread's name identifies it.
             return (("<unknown>", 0, "autograd thread"),) if str(frames).startswith("pt_autograd") else ()
         self._spend(len(frames))
         return tuple(

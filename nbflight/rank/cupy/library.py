@@ -137,6 +137,6 @@ class CupyLibrary(Library):
         names = sorted(name for name in hit if not name.startswith("_"))
         self._report = {"rank": self.session.rank, "written": names, "queued": bool(written)}
 
-    def mend(self) -> dict[str, Any] | None:
+    def recover(self) -> dict[str, Any] | None:
         report, self._report = self._report, None
         return report

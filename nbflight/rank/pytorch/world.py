@@ -228,7 +228,7 @@ class World(Library):
         c10d.forget_batches()
         self.recovery.restore(written)
 
-    def mend(self) -> dict[str, Any] | None:
+    def recover(self) -> dict[str, Any] | None:
         return None if self.recovery.report is None else self.recovery.mend_alone()
 
     def drain(self) -> None:

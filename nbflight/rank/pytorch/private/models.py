@@ -151,7 +151,7 @@ def is_joining(model: Any) -> bool:
     return bool(model._join_config.enable)
 
 
-def likeness(model: Any) -> str:
+def structure_key(model: Any) -> str:
     """The same for every replica of a DDP model, whatever each rank calls it, and for few other models."""
     count = sum(1 for _ in model.module.parameters())
     return f"{type(model.module).__name__} {count} {model.static_graph} {model.find_unused_parameters}"

@@ -219,7 +219,7 @@ class Recovery:
         settled = [
             model
             for model in inventory.replicas
-            if unsettled is not None and models.likeness(model) not in unsettled
+            if unsettled is not None and models.structure_key(model) not in unsettled
         ]
         self._kept_buckets = WeakKeyDictionary(
             dict.fromkeys(settled, self._session.status.fields["since_ns"])
