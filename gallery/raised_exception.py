@@ -2,7 +2,7 @@
 
 Rank 3's last batch is empty. The finding holds its exception and a summary of its locals.
 
-Fix: remove the cause of the exception. To survive such errors, catch them and agree with the other ranks on what to do.
+Fix: correct that line. To survive such errors, catch them and agree with the other ranks on what to do.
 """
 
 
