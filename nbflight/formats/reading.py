@@ -15,8 +15,8 @@ Syntax = Literal["empty", "json", "pickle", "text", "binary"]
 _HEAD_BYTES = 4096
 # A log's line may begin with a bracket too, as in "[rank0]: ...".
 _JSON = re.compile(rb'[\xef\xbb\xbf\xff\xfe\s]*(\{\s*(["}]|$)|\[\s*([\[\]{"]|$))')
-# Protocol 2 and later, or a dict or list in protocol 0 or 1.
-_PICKLE = re.compile(rb"\x80|\([dl]p\d|[}\]][q(]")
+# Protocol 2 and later, or a dict, a list or a call in protocol 0 or 1.
+_PICKLE = re.compile(rb"\x80|\([dl]p\d|[}\]][q(]|c[\w.]+\n[\w.]+\n(\(|p\d)")
 _CONTROL = re.compile(rb"[\x00-\x06\x0e-\x1a\x1c-\x1f]")
 
 

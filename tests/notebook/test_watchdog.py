@@ -135,11 +135,11 @@ def test_a_mismatch_stops_its_cell_and_the_ranks_keep_their_variables(ranks, res
 def test_an_abort_that_fails_says_so_and_can_be_tried_again(ranks):
     ranks.run("""%%ranks 1
 from nbflight.rank.session import active
-active[0].status.set_abort({"epoch": 10**6})  # No rank leaves out the phase.
+active[0].status.set_abort({"epoch": 10**6, "phase": "no such phase", "moving": False})
 """)
     cell = ranks.fail("%flight abort")
     assert "Aborted." not in cell.text
-    assert "abort failed: the monitor met KeyError" in cell.error
+    assert "abort failed: the monitor met ValueError" in cell.error
     assert "`%flight abort` tries again" in cell.error
 
     # The rank writes a sound status as soon as it takes the order.
