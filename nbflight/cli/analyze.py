@@ -5,8 +5,9 @@ from __future__ import annotations
 import argparse
 import json
 
+from nbflight.cli import fail_on
+
 PATH_HELP = "a .nbflight file, PyTorch Flight Recorder dumps, or a folder, zip or tar archive of either"
-_EXIT_STATUS = {"healthy": 0, "fault": 1, "inconclusive": 3}
 
 
 def add_commands(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
@@ -14,9 +15,10 @@ def add_commands(commands: argparse._SubParsersAction[argparse.ArgumentParser]) 
         "analyze",
         help="say which rank and line are at fault in a recording or in PyTorch's dumps",
         description="Say which rank and which line are at fault. Needs neither torch nor a GPU.",
-        epilog="Exit status: 0 healthy, 1 a fault, 2 input that cannot be used, 3 inconclusive.",
+        epilog=fail_on.EPILOG,
     )
     parser.add_argument("paths", nargs="+", metavar="PATH", help=PATH_HELP)
+    fail_on.add_option(parser)
     form = parser.add_mutually_exclusive_group()
     form.add_argument("--json", action="store_true", help="print the diagnosis as one JSON object")
     form.add_argument(
@@ -37,4 +39,4 @@ def _analyze(arguments: argparse.Namespace) -> int:
     print(json.dumps(diagnosis.to_dict()) if arguments.json else describe(diagnosis))
     if arguments.desync:
         print(f"\n{desync_report(recording)}")
-    return _EXIT_STATUS[diagnosis.status]
+    return fail_on.exit_status(diagnosis.to_dict(), arguments.fail_on)

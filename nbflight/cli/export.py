@@ -44,6 +44,7 @@ def add_commands(commands: argparse._SubParsersAction[argparse.ArgumentParser]) 
 def _export(arguments: argparse.Namespace) -> int:
     from nbflight.formats.loading import load
     from nbflight.text.escaping import printable
+    from nbflight.view import terminal
 
     out = arguments.out
     if any(Path(path).resolve() == out.resolve() for path in arguments.paths):
@@ -56,7 +57,8 @@ def _export(arguments: argparse.Namespace) -> int:
 
         recording = redact(recording)
     try:
-        import_module(f"nbflight.{_WRITERS[arguments.format]}").write(recording, out)
+        with terminal.progress_bar(f"Writing {printable(out.name)}") as progress:
+            import_module(f"nbflight.{_WRITERS[arguments.format]}").write(recording, out, progress)
     except OSError as error:
         raise FlightError(f"cannot write {out}: {error.strerror or error}") from None
     print(f"Wrote {out}")

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import argparse
+import json
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
+from nbflight.cli import fail_on
 from nbflight.errors import FlightError
-from nbflight.job import registry
+from nbflight.job import ended_jobs, registry
 from nbflight.job.client import Client
-from nbflight.job.messages import JobStatus
 
 _WATCH_INTERVAL_S = 0.5
 
@@ -32,9 +33,10 @@ def add_commands(commands: argparse._SubParsersAction[argparse.ArgumentParser]) 
     listing.add_argument(
         "--clean", action="store_true", help="save what crashed jobs left as dumps, and remove it"
     )
-    modes = add(
-        "status", _status, "show what each rank is doing, and the verdict"
-    ).add_mutually_exclusive_group()
+    status = add("status", _status, "show what each rank is doing, and the verdict")
+    fail_on.add_option(status, "exit as analyze does, with 1 for a finding of at least this severity")
+    modes = status.add_mutually_exclusive_group()
+    modes.add_argument("--json", action="store_true", help="print the job's state as one JSON object")
     modes.add_argument("--watch", action="store_true", help="keep it up to date until Ctrl-C")
     modes.add_argument(
         "--desync", action="store_true", help="list the last operations of each rank in each group"
@@ -60,30 +62,32 @@ def _jobs(arguments: argparse.Namespace) -> int:
 
 
 def _status(arguments: argparse.Namespace) -> int:
-    from nbflight.diagnosis.report import describe, desync_report
+    from nbflight.diagnosis.report import desync_report
     from nbflight.monitor import black_box
     from nbflight.view import terminal
 
     folder = registry.find_job(arguments.job)
-    if not folder.running:
-        recording = black_box.read(folder)
-        print(f"Job {folder.id} has crashed. This is from what it left.\n")
-        print(desync_report(recording) if arguments.desync else describe(recording.diagnose()))
-    elif arguments.desync:
-        print(Client(folder).desync())
-    elif arguments.watch:
+    if arguments.desync:
+        print(Client(folder).desync() if folder.running else desync_report(black_box.read(folder)))
+        return 0
+    if arguments.watch and folder.running:
         with suppress(KeyboardInterrupt):
             _watch(Client(folder))
+        return 0
+    state = Client(folder).status(fresh=True) if folder.running else black_box.final_state(folder)
+    if arguments.json:
+        print(json.dumps({**state["diagnosis"], **state}))
     else:
-        terminal.show(terminal.status_view(Client(folder).status()))
-    return 0
+        terminal.show(terminal.status_view(state))
+    return fail_on.exit_status(state["diagnosis"], arguments.fail_on) if arguments.fail_on else 0
 
 
 def _watch(client: Client) -> None:
     from nbflight.view import terminal
 
+    ended_jobs.subscribe()
     with terminal.live() as update:
-        status: JobStatus | None = None
+        status: JobState | None = None
         while client.folder.running or client.folder.wait_until_restored():
             try:
                 status = client.status()
@@ -92,6 +96,8 @@ def _watch(client: Client) -> None:
                 notice = f"This is stale: {error}." if client.folder.running else ""
             update(status, notice)
             time.sleep(_WATCH_INTERVAL_S)
+        final = ended_jobs.wait_for(client.folder)
+        update(final, "" if final else "Its last verdict is not known.")
     print(f"Job {client.folder.id} has ended.")
 
 
@@ -115,11 +121,10 @@ def _dump(arguments: argparse.Namespace) -> int:
 
 
 def _abort(arguments: argparse.Namespace) -> int:
+    from nbflight.job.state import describe_abort
     from nbflight.text.escaping import printable
 
     result = Client(registry.find_job(arguments.job)).abort("`nbflight abort` was run")
-    lines = [f"{'Ended' if result['ends'] else 'Aborted'}: {result['reason']}"]
-    lines.append(f"The dump is at {result['dump']}" if result["dump"] else result["dump_problem"])
-    lines += [f"Rank {stuck['rank']} is still stuck: {stuck['why']}." for stuck in result["stuck"]]
+    lines = describe_abort(result)
     print("\n".join(map(printable, lines)))
     return int(bool(result["stuck"]))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Literal, TypedDict, cast
 
 Kind = Literal["missing", "mismatch", "deadlock", "stalled", "dead", "raised", "stopped", "gil", "straggler"]
@@ -43,7 +43,7 @@ class Finding:
         return self.kind not in _WARNINGS
 
     def to_dict(self) -> FindingJson:
-        return cast(FindingJson, asdict(self))
+        return cast(FindingJson, asdict(self) | {"severity": "fault" if self.is_fault else "warning"})
 
     @classmethod
     def from_dict(cls, fields: FindingJson) -> Finding:
@@ -63,6 +63,7 @@ class Wait:
     seq: int
     since_ns: int
     evidence: list[tuple[int, int]] = field(default_factory=list)
+    working: list[Location] = field(default_factory=list)  # Where needed ranks are making progress.
 
 
 @dataclass
@@ -72,10 +73,20 @@ class Diagnosis:
     findings: list[Finding] = field(default_factory=list)
     waits: list[Wait] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)  # Hints, and what could not be seen.
+    notices: list[str] = field(default_factory=list)  # What an abort has left for the user to see to.
+    unseen: list[int] = field(default_factory=list)  # The ranks that it does not cover.
+    time_ns: int = 0  # The moment that it is about.
 
     def to_dict(self) -> DiagnosisJson:
         """The object that ``nbflight analyze --json`` prints."""
-        return cast(DiagnosisJson, asdict(self))
+        findings = [finding.to_dict() for finding in self.findings]
+        return cast(DiagnosisJson, asdict(replace(self, findings=[])) | {"findings": findings})
+
+    @classmethod
+    def from_dict(cls, fields: DiagnosisJson) -> Diagnosis:
+        from nbflight.protocol.codec import from_json
+
+        return from_json(fields, cls)
 
 
 class LocationJson(TypedDict):
@@ -88,6 +99,7 @@ class LocationJson(TypedDict):
 
 class FindingJson(TypedDict):
     kind: Kind
+    severity: Literal["fault", "warning"]
     proven: bool
     culprits: list[int]
     waiting: list[int]
@@ -110,6 +122,7 @@ class WaitJson(TypedDict):
     seq: int
     since_ns: int
     evidence: list[tuple[int, int]]
+    working: list[LocationJson]
 
 
 class DiagnosisJson(TypedDict):
@@ -118,6 +131,9 @@ class DiagnosisJson(TypedDict):
     findings: list[FindingJson]
     waits: list[WaitJson]
     notes: list[str]
+    notices: list[str]
+    unseen: list[int]
+    time_ns: int
 
 
 def faults(diagnosis: Diagnosis) -> list[Finding]:

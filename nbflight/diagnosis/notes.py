@@ -18,10 +18,10 @@ def blind_spots(graph: WaitGraph) -> list[str]:
     conditions = graph.conditions
     ranks = graph.recording.ranks
     unheard = conditions.unrecorded if graph.evidence.follows_ranks else set()
-    unreachable = conditions.in_state[RankState.UNREACHABLE]
+    unreachable = conditions.in_state[RankState.UNREACHABLE] - conditions.unrecorded
     spots = {
         "the host of {} cannot be reached, so what happens there is unknown": unreachable,
-        "nothing has been heard from {}": unheard - unreachable,
+        "nothing has been heard from {}, so what happens there is unknown": unheard,
         "recording is off on {}, so later operations there are unknown": conditions.switched_off,
         "a CUDA graph was captured on {}. Its replays cannot be seen, nor a hang in one": conditions.captured,
     }

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from nbflight.diagnosis.desync import desync_report
 from nbflight.diagnosis.findings import Diagnosis, Finding
+from nbflight.diagnosis.headline import describe_wait, long_waits
 from nbflight.text.escaping import printable
-from nbflight.text.phrases import rank_list, ranks_do, sentence
+from nbflight.text.phrases import rank_list
 
 __all__ = ["describe", "desync_report"]
 
@@ -13,27 +14,30 @@ _MAX_FINDINGS = 20
 _MAX_WAITS = 5
 
 
-def describe(diagnosis: Diagnosis) -> str:
+def describe(diagnosis: Diagnosis, has_ended: bool = False) -> str:
+    """A job that ``has_ended`` is not called healthy, since that would hide how it ended."""
     blocks = [_finding(finding) for finding in diagnosis.findings[:_MAX_FINDINGS]]
     if len(diagnosis.findings) > _MAX_FINDINGS:
         blocks.append([f"{len(diagnosis.findings) - _MAX_FINDINGS} more findings are in the JSON report."])
-    if diagnosis.status != "fault":
-        blocks.insert(0, _no_fault(diagnosis))
+    if diagnosis.notices:
+        notices = ["Needs attention:", *(f"  {notice}" for notice in diagnosis.notices)]
+        blocks.insert(len(blocks) if diagnosis.status == "fault" else 0, notices)
+    elif diagnosis.status != "fault":
+        blocks.insert(0, _no_fault(diagnosis, has_ended))
     if diagnosis.notes:
         blocks.append([f"Note: {note}" for note in diagnosis.notes])
     return "\n\n".join("\n".join(map(printable, block)) for block in blocks)
 
 
-def _no_fault(diagnosis: Diagnosis) -> list[str]:
+def _no_fault(diagnosis: Diagnosis, has_ended: bool) -> list[str]:
+    waits = long_waits(diagnosis)
+    lines = [f"  {describe_wait(wait)}" for wait in waits[:_MAX_WAITS]]
     if diagnosis.status == "inconclusive":
-        return ["Inconclusive: no fault was found, but too little was seen to judge."]
-    lines = [f"Healthy: no fault found in {rank_list(range(diagnosis.world_size))}."]
-    for wait in diagnosis.waits[:_MAX_WAITS]:
-        whom = f" for {rank_list(wait.waits_for)}" if wait.waits_for else ""
-        lines.append(
-            "  " + sentence(f"{ranks_do(wait.ranks, 'waits', 'wait')}{whom} in {wait.op} #{wait.seq}")
-        )
-    return lines
+        return ["Inconclusive: no fault was found, but too little was seen to be sure.", *lines]
+    seen = rank_list(set(range(diagnosis.world_size)).difference(diagnosis.unseen))
+    if has_ended or (diagnosis.findings and not waits):
+        return [f"No fault was found in {seen}.", *lines]
+    return [f"{'Waiting' if waits else 'Healthy'}: no fault found in {seen}.", *lines]
 
 
 def _finding(finding: Finding) -> list[str]:

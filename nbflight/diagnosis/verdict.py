@@ -7,8 +7,10 @@ from nbflight.diagnosis.analysis.wait_graph import Block, WaitGraph
 from nbflight.diagnosis.causes import find_causes
 from nbflight.diagnosis.findings import Diagnosis, Status, Wait
 from nbflight.diagnosis.notes import blind_spots, failed_exits
+from nbflight.diagnosis.notices import standing_notices
 from nbflight.diagnosis.rules.lines import different_lines
-from nbflight.protocol.states import OpState
+from nbflight.diagnosis.rules.phrases import by_place, locations
+from nbflight.protocol.states import OpState, RankState
 from nbflight.recording.model import UNRECORDED, Recording
 
 
@@ -17,15 +19,19 @@ def diagnose(recording: Recording) -> Diagnosis:
     graph = WaitGraph(matching)
     findings = find_causes(graph)
     faults = [finding for finding in findings if finding.is_fault]
-    status: Status = "fault" if faults else "inconclusive" if _saw_too_little(graph) else "healthy"
+    notices = standing_notices(recording.marks)
+    status: Status = "fault" if faults else "inconclusive" if notices or _saw_too_little(graph) else "healthy"
     notes = [
         *recording.job.notes,
         *blind_spots(graph),
         *failed_exits(graph),
         *different_lines(graph, faults),
     ]
-    waits = [_wait(matching, block) for block in graph.blocks]
-    return Diagnosis(status, recording.world_size, findings, waits, notes)
+    waits = [_wait(graph, block) for block in graph.blocks]
+    unseen = sorted(graph.conditions.unrecorded | graph.conditions.in_state[RankState.UNREACHABLE])
+    return Diagnosis(
+        status, recording.world_size, findings, waits, notes, notices, unseen, recording.job.taken_ns
+    )
 
 
 def _saw_too_little(graph: WaitGraph) -> bool:
@@ -33,7 +39,9 @@ def _saw_too_little(graph: WaitGraph) -> bool:
     conditions = graph.conditions
     if conditions.switched_off or any(mark.kind == UNRECORDED for mark in conditions.limits):
         return True  # A hang may be going on where it cannot be seen.
-    if not graph.evidence.can_show_health:
+    if graph.evidence.follows_ranks and (conditions.unrecorded or conditions.in_state[RankState.UNREACHABLE]):
+        return True
+    if not graph.evidence.can_show_health or not recording.ranks:
         return True
     if not graph.evidence.shows_ages:
         states = recording.operations["state"]
@@ -44,9 +52,11 @@ def _saw_too_little(graph: WaitGraph) -> bool:
     return waits_for_unseen or len(conditions.unrecorded) == recording.world_size
 
 
-def _wait(matching: Matching, block: Block) -> Wait:
+def _wait(graph: WaitGraph, block: Block) -> Wait:
     match = block.match
     evidence = [(call.rank, call.id) for call in block.calls]
-    op = matching.signature(block.calls[0]).op
+    op = graph.matching.signature(block.calls[0]).op
     needs = sorted(block.needs or block.unseen)
-    return Wait(block.ranks, needs, match.group.name, op, match.seq, block.since_ns, evidence)
+    moving = [graph.recording.ranks[rank] for rank in graph.conditions.moving.intersection(needs)]
+    working = locations(by_place((rank.rank, rank.stack) for rank in moving))
+    return Wait(block.ranks, needs, match.group.name, op, match.seq, block.since_ns, evidence, working)

@@ -20,16 +20,28 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     unfinished = target.parent / f".nbflight-{uuid.uuid4().hex}.tmp"
     try:
         _make_folder(target.parent)
-        with os.fdopen(os.open(unfinished, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+        descriptor, has_name = _create(unfinished)
+        with os.fdopen(descriptor, "wb") as file:
             yield file
             file.flush()
-            os.fsync(file.fileno())
+            os.fsync(descriptor)
+            if not has_name:
+                os.link(
+                    f"/proc/self/fd/{descriptor}", unfinished, src_dir_fd=descriptor, follow_symlinks=True
+                )
         unfinished.replace(target)
     except OSError as error:
         raise FlightError(f"cannot write {target}: {error.strerror or error}") from error
     finally:
         with suppress(OSError):
             unfinished.unlink()
+
+
+def _create(path: Path) -> tuple[int, bool]:
+    """A file with no name, so that a kill leaves nothing. Where that cannot be, as on NFS, it has one."""
+    with suppress(OSError, AttributeError):
+        return os.open(path.parent, os.O_WRONLY | os.O_TMPFILE, 0o600), False
+    return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), True
 
 
 def _make_folder(folder: Path) -> None:

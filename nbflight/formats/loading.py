@@ -52,6 +52,11 @@ def _load(paths: list[Path]) -> Recording:
         return recording
     problems = [*(problem for result in results for problem in result.problems), *advice]
     where = paths[0] if len(paths) == 1 else f"these {len(paths)} paths"
+    if not problems and any(sources.is_too_deep(path) for path in paths):
+        depth = limits.MAX_FOLDER_DEPTH
+        problems = [
+            f"found no dump in {where}, down to the limit of {depth} folders: name a folder further in"
+        ]
     raise FlightError(problems[0] if problems else f"found no .nbflight file and no PyTorch dump in {where}")
 
 

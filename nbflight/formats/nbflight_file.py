@@ -14,6 +14,7 @@ import numpy as np
 from nbflight.errors import FlightError
 from nbflight.formats import limits, version_1
 from nbflight.formats.atomic import replacing
+from nbflight.formats.progress import Progress, no_progress
 from nbflight.protocol.codec import from_json, to_json
 from nbflight.protocol.states import OpState
 from nbflight.recording.model import (
@@ -56,7 +57,7 @@ _REQUIRED_COLUMNS = {
 _DEFAULTS = {"operations/stack": NONE, "operations/batch": NONE, "progress/completed": NONE}
 
 
-def write(recording: Recording, path: str | os.PathLike[str]) -> None:
+def write(recording: Recording, path: str | os.PathLike[str], progress: Progress = no_progress) -> None:
     document = {"format": "nbflight", "version": VERSION}
     document |= {name: to_json(getattr(recording, name), hint) for name, hint in _PARTS.items()}
     document["rows"] = {name: len(getattr(recording, name)) for name in _TABLES}
@@ -65,9 +66,10 @@ def write(recording: Recording, path: str | os.PathLike[str]) -> None:
         zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive,
     ):
         archive.writestr(DOCUMENT, json.dumps(document, separators=(",", ":")))
-        for name, dtype in _TABLES.items():
-            for column in dtype.names or ():
-                archive.writestr(f"{name}/{column}", getattr(recording, name)[column].tobytes())
+        columns = [(name, column) for name, dtype in _TABLES.items() for column in dtype.names or ()]
+        for done, (name, column) in enumerate(columns):
+            progress(done / len(columns))
+            archive.writestr(f"{name}/{column}", getattr(recording, name)[column].tobytes())
 
 
 def read(path: str | os.PathLike[str]) -> Recording:

@@ -6,10 +6,10 @@ import json
 import math
 import os
 from collections.abc import Iterator
-from itertools import chain
 
 from nbflight.diagnosis.verdict import diagnose
 from nbflight.formats.atomic import replacing
+from nbflight.formats.progress import Progress, no_progress, pieces
 from nbflight.protocol.states import OpState
 from nbflight.recording.labels import group_label, place_with_source
 from nbflight.recording.measures import assign_tracks, extents, measure
@@ -23,11 +23,12 @@ _JOB = 999_999
 _FIRST_RANK = 1_000_000
 
 
-def write(recording: Recording, path: str | os.PathLike[str]) -> None:
+def write(recording: Recording, path: str | os.PathLike[str], progress: Progress = no_progress) -> None:
     with replacing(path) as file:
-        file.write(b'{"displayTimeUnit": "ms", "traceEvents": [')
-        for index, event in enumerate(_Trace(recording).events()):
-            file.write((b",\n" if index else b"\n") + json.dumps(event).encode())
+        file.write(b'{"displayTimeUnit": "ms", "traceEvents": [\n')
+        batches = filter(None, _Trace(recording).batches(progress))
+        for index, events in enumerate(batches):
+            file.write(b",\n" * bool(index) + json.dumps(events)[1:-1].encode())
         file.write(b"\n]}\n")
 
 
@@ -37,8 +38,10 @@ class _Trace:
         self.first_ns, self.last_ns = time_span(recording)
         self.tracks: dict[tuple[int, str], int] = {}
 
-    def events(self) -> Iterator[Event]:
-        return chain(self._findings(), self._marks(), self._states(), self._operations(), self._names())
+    def batches(self, progress: Progress) -> Iterator[list[Event]]:
+        yield [*self._findings(), *self._marks(), *self._states()]
+        yield from self._operations(progress)
+        yield list(self._names())
 
     def _slice(self, rank: int, track: str, name: str, begin: int, end: int, args: Event) -> Event:
         """Slices of one track must not overlap, or Perfetto leaves them out."""
@@ -73,7 +76,7 @@ class _Trace:
                 args = _known(detail=change.detail, cell=change.cell) | _place(change.stack)
                 yield self._slice(rank, "state", change.state.value, change.time_ns, end, args)
 
-    def _operations(self) -> Iterator[Event]:
+    def _operations(self, progress: Progress) -> Iterator[list[Event]]:
         recording = self.recording
         operations = self.recording.operations
         begin, end = extents(recording, self.last_ns)
@@ -82,15 +85,25 @@ class _Trace:
         places = [*map(_place, recording.stacks), {}]  # The last is what an index of NONE picks.
         rows = operations[["rank", "group", "seq", "signature", "stack", "state"]]
         columns = (rows, assign_tracks(operations["rank"], begin, end), begin, end, measure(recording).wait_s)
-        for row, track, start, stop, wait_s in zip(*(column.tolist() for column in columns), strict=True):
+        states = [state.name.lower() for state in OpState]
+
+        def event(row: tuple[int, ...], track: int, start: int, stop: int, wait_s: float) -> Event:
             rank, group, seq, call, stack, state = row
-            args = {"group": groups[group], "seq": seq, "state": OpState(state).name.lower()}
-            args |= calls[call] | places[stack]
+            args = {
+                "group": groups[group],
+                "seq": seq,
+                "state": states[state],
+                **calls[call],
+                **places[stack],
+            }
             if math.isfinite(wait_s):
                 args["waited_for_peers_ms"] = round(wait_s * 1000, 3)
-            yield self._slice(
+            return self._slice(
                 rank, f"operations {track + 1}", recording.signatures[call].op, start, stop, args
             )
+
+        for piece in pieces(0, len(rows), len(rows), progress):
+            yield list(map(event, *(column[piece].tolist() for column in columns)))
 
     def _names(self) -> Iterator[Event]:
         labels = {_JOB: "job"}

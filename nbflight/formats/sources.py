@@ -48,6 +48,11 @@ def files_under(folder: Path) -> list[Path]:
     return found
 
 
+def is_too_deep(folder: Path) -> bool:
+    """True if ``files_under`` leaves out some of its folders for their depth."""
+    return folder.is_dir() and any(folder.glob("*/" * (limits.MAX_FOLDER_DEPTH + 1) + "*"))
+
+
 def plain(path: Path) -> InputFile:
     return InputFile(str(path), path.stat().st_size, lambda: path.open("rb"), path.suffix.lower() == SUFFIX)
 

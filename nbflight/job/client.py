@@ -14,7 +14,7 @@ from typing import Any
 from nbflight.errors import FlightError
 from nbflight.job.dump_writers import deliver_now
 from nbflight.job.folder import SOCKET, JobFolder
-from nbflight.job.messages import AbortReport, JobStatus, Reply
+from nbflight.job.messages import AbortReport, JobOverview, JobState, RecoveryReport, Reply
 
 PATIENCE_S = 60.0
 _MAX_ADDRESS_BYTES = 100
@@ -46,10 +46,14 @@ class Client:
         self.folder = folder
         self._patience_s = patience_s
 
-    def status(self, fresh: bool = False) -> JobStatus:
+    def status(self, fresh: bool = False) -> JobState:
         """With ``fresh``, the diagnosis covers every operation that was issued before this call."""
-        status: JobStatus = self.call("status", fresh=True) if fresh else self.call("status")
+        status: JobState = self.call("status", fresh=True) if fresh else self.call("status")
         return status
+
+    def overview(self) -> JobOverview:
+        overview: JobOverview = self.call("overview")
+        return overview
 
     def dump(self, path: str | os.PathLike[str] | None = None) -> str:
         """Write all ranks to one file, and return its path."""
@@ -71,6 +75,13 @@ class Client:
 
     def mark(self, kind: str, text: str = "", number: int = 0) -> None:
         self.call("mark", kind=kind, text=text, number=number)
+
+    def recovered(self, report: RecoveryReport) -> None:
+        self.call("recovered", report=report)
+
+    def dismiss(self) -> None:
+        """End the notices that an abort has left."""
+        self.call("dismiss")
 
     def rank_ended(self, rank: int, returncode: int) -> None:
         """Tell how a rank's process ended, which only its parent knows for sure."""

@@ -13,14 +13,14 @@ from contextlib import suppress
 from nbflight.errors import FlightError
 from nbflight.job.client import Client
 from nbflight.job.folder import JobFolder
-from nbflight.job.messages import JobStatus
+from nbflight.job.messages import JobState
 from nbflight.job.settings import Settings
 from nbflight.protocol.abort import AbortStep
 
 _PATIENCE_S = 5.0
 
 
-def stops_for_fault(status: JobStatus, settings: Settings, epoch: int = 0) -> bool:
+def stops_for_fault(status: JobState, settings: Settings, epoch: int = 0) -> bool:
     """True if the monitor has stopped the job for a fault after abort number ``epoch``, or is about to."""
     abort = status["abort"]
     if abort and abort["findings"] and abort["epoch"] > epoch:

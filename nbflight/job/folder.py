@@ -56,6 +56,8 @@ RESTORE_S = 0.5  # A monitor gets this long, plus two polls, to restore a folder
 
 _PACKAGE_PARENT = str(Path(__file__).resolve().parents[2])
 _START = "import sys; sys.path.append(sys.argv[1]); from nbflight.monitor.main import main; main(sys.argv[2])"
+# Each request has a thread, and glibc would give each a heap of its own that never shrinks.
+_ONE_ARENA = {"MALLOC_ARENA_MAX": "1"}
 _own: dict[Path, JobFolder] = {}
 
 
@@ -93,6 +95,10 @@ class JobFolder:
         with self._monitor_lock(fcntl.LOCK_SH) as free:
             return free is None or self.owner_lives() or bool(self.members())
 
+    @property
+    def has_monitor(self) -> bool:
+        return processes.is_alive(*self.read(MONITOR).get("identity", (0, 0)))
+
     def wait_until_restored(self) -> bool:
         """True if the folder is missing, and comes back because it was deleted under a running job."""
         deadline = time.monotonic() + RESTORE_S + 2 * self.settings.poll_interval
@@ -120,6 +126,19 @@ class JobFolder:
             pid, started, joined_ns = map(int, file.name.split("-")[1:])
             if processes.is_alive(pid, started):
                 found[pid] = max(joined_ns, found.get(pid, 0))
+        return found
+
+    def note_failure_to_record(self, rank: int, error: OSError) -> None:
+        """The file is empty, so that it can be made on a full disk."""
+        with suppress(OSError):
+            (self.path / f"unrecorded-{rank}-{error.errno or 0}").touch()
+
+    def failures_to_record(self) -> dict[str, list[int]]:
+        """The ranks that could not make their rings, by the reason."""
+        found: dict[str, list[int]] = {}
+        for file in sorted(self.path.glob("unrecorded-*")):
+            rank, number = map(int, file.name.split("-")[1:])
+            found.setdefault(f"{os.strerror(number)} in {self.path.parent}", []).append(rank)
         return found
 
     def read(self, name: JsonFile[_Content]) -> _Content:
@@ -173,7 +192,7 @@ class JobFolder:
             stdout=subprocess.DEVNULL,
             stderr=None if self.has_terminal else subprocess.DEVNULL,
             cwd=self.path.parent,
-            env=environment | {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"},
+            env=environment | {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"} | _ONE_ARENA,
             pass_fds=[lock],
             start_new_session=True,
             check=False,

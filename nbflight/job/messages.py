@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Literal, TypedDict
 
 from nbflight.diagnosis.findings import DiagnosisJson, FindingJson
+from nbflight.diagnosis.headline import Headline
 from nbflight.protocol.abort import AbortStep
 from nbflight.protocol.states import RankState
 
@@ -71,9 +72,29 @@ class AbortReport(TypedDict):
 class JobSummary(TypedDict):
     id: str
     name: str
+    label: str  # Its name and the time at which it began, which tells two runs of one script apart.
     kind: str
     attempt: int
     world_size: int
+    abort_effect: str  # What Abort does to this job, for the question before it.
+
+
+class PastFault(TypedDict):
+    """The latest fault, as it stood before it was aborted or cleared by itself."""
+
+    verdict: str
+    summary: str
+    time_ns: int
+    epoch: int  # The aborts before it.
+
+
+class Outcome(TypedDict):
+    """How a job has ended."""
+
+    how: Literal["finished", "stopped", "failed", "crashed", "aborted", "interrupted", "ended"]
+    text: str
+    time_ns: int
+    recording: str  # The path of its last dump, or "".
 
 
 class RankSummary(TypedDict):
@@ -95,11 +116,33 @@ class RankSummary(TypedDict):
     freed_epoch: int  # The number of the last abort if the rank has come free of it, and else 0.
 
 
-class JobStatus(TypedDict):
+class JobOverview(TypedDict):
+    """The part of a job's state that does not grow with its ranks."""
+
     job: JobSummary
+    headline: Headline
+    outcome: Outcome | None  # None while it runs.
+    epoch: int  # The number of aborts that have begun.
+    is_aborting: bool
+    abort_report: list[str]  # All that the user was told of the last abort.
+    can_dismiss: bool  # Some of the diagnosis's notices end when the user dismisses them.
+    last_fault: PastFault | None  # None while a fault stands.
+
+
+class JobState(JobOverview):
+    """All that is known of a job. Its monitor owns this, and every view only shows it."""
+
     ranks: list[RankSummary]
     diagnosis: DiagnosisJson
     verdict: str  # The diagnosis as text.
     dumps: list[DumpRecord]
     messages: list[Message]
     abort: AbortReport | None
+
+
+class RecoveryReport(TypedDict):
+    """What a notebook tells the monitor once it has rebuilt or repaired its ranks."""
+
+    report: list[str] | None  # None keeps the last one.
+    differences: list[str]  # They replace the earlier ones.
+    losses: list[str]  # They stand until they are dismissed.

@@ -29,6 +29,11 @@ def stat(pid: int, thread: int = 0) -> Stat | None:
         return None
 
 
+def threads(pid: int) -> dict[int, Stat]:
+    found = {int(task.name): stat(pid, int(task.name)) for task in Path(f"/proc/{pid}/task").glob("*")}
+    return {thread: each for thread, each in found.items() if each}
+
+
 def sleeps(pid: int, thread: int) -> int:
     """How often a thread has gone to sleep."""
     try:

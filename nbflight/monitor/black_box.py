@@ -5,10 +5,12 @@ from __future__ import annotations
 from contextlib import suppress
 from pathlib import Path
 
+from nbflight.diagnosis.verdict import diagnose
 from nbflight.errors import FlightError
 from nbflight.formats import nbflight_file
-from nbflight.job import registry
+from nbflight.job import registry, state
 from nbflight.job.folder import LAST_RECORDING, JobFolder, JsonFile, jobs_in
+from nbflight.job.messages import JobState, Outcome
 from nbflight.job.settings import DUMP_FOLDER
 from nbflight.recording.collector.black_box import read_rings
 from nbflight.recording.model import Recording
@@ -21,6 +23,18 @@ def read(folder: JobFolder) -> Recording:
     with suppress(FlightError):
         return nbflight_file.read(folder.path / LAST_RECORDING)
     return read_rings(folder.path)
+
+
+def final_state(folder: JobFolder) -> JobState:
+    """The state of a job that has crashed, from what it left."""
+    recording = read(folder)
+    outcome = Outcome(
+        how="crashed",
+        text=f"Job {folder.id} has crashed. This is from what it left.",
+        time_ns=recording.job.taken_ns,
+        recording=folder.read(_SAVED).get("path", ""),
+    )
+    return state.ended(state.bare_state(folder, diagnose(recording)), outcome)
 
 
 def dump_name(folder: JobFolder) -> str:

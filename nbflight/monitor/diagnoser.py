@@ -31,6 +31,7 @@ class Diagnoser:
 
     def __init__(self, collector: Collector, changed: threading.Condition) -> None:
         self.on_diagnosis: Callable[[], None] = lambda: None  # Called with the lock held.
+        self.is_frozen: Callable[[], bool] = lambda: False  # Then the last diagnosis stays.
         self._changed = changed
         self._wanted = threading.Event()
         self._begun = 0  # Runs are numbered from 1.
@@ -43,7 +44,7 @@ class Diagnoser:
     def follow(self, collector: Collector) -> None:
         """Start on a new attempt."""
         self._collector = collector
-        self.diagnosis = Diagnosis("healthy", collector.world_size)
+        self.diagnosis = Diagnosis("inconclusive", collector.world_size)
         self._version = -1
         self._next_ids = collector.recent.next_id.copy()
         self._is_at_rest = False  # Nothing is open, so the passing of time cannot change the verdict.
@@ -113,7 +114,7 @@ class Diagnoser:
             diagnosis = Diagnosis("inconclusive", self._collector.world_size, notes=[note])
         with self._changed:
             self._cost_s = time.thread_time() - began
-            if run > max(self._discarded, self._published):
+            if run > max(self._discarded, self._published) and not self.is_frozen():
                 self.diagnosis = diagnosis
                 self.on_diagnosis()
             self._published = max(self._published, run)

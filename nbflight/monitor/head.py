@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import threading
 import time
 from collections.abc import Mapping
@@ -10,14 +9,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from nbflight.diagnosis.report import describe, desync_report
+from nbflight.diagnosis.report import desync_report
 from nbflight.errors import FlightError
 from nbflight.job import processes
 from nbflight.job.client import PATIENCE_S
-from nbflight.job.messages import AbortReport, JobStatus, JobSummary, RankSummary
+from nbflight.job.messages import AbortReport, JobOverview, JobState, RecoveryReport
+from nbflight.monitor import state
 from nbflight.monitor.abort.alarm_policy import apply_alarm_policy
 from nbflight.monitor.abort.fault_policy import FaultPolicy
-from nbflight.monitor.abort.sequence import AbortSequence, freed_epoch
+from nbflight.monitor.abort.sequence import AbortSequence
 from nbflight.monitor.alarms import Alarms
 from nbflight.monitor.dumps import Dumper
 from nbflight.monitor.journal import Journal
@@ -25,12 +25,16 @@ from nbflight.monitor.local.host import Host
 from nbflight.monitor.reporter import Reporter
 from nbflight.monitor.tracker import JobTracker
 from nbflight.protocol.abort import AbortStep
+from nbflight.protocol.codec import from_json
 from nbflight.protocol.states import RankState
 from nbflight.recording.collector.rank_process import GONE
-from nbflight.recording.model import Mark
+from nbflight.recording.model import ALL_TOPICS, DIFFERENCES, LOSSES, NOTICE, NOTICE_ENDED, Mark
 from nbflight.view.feed import Feed
 
-CALLS = ("status", "dump", "abort", "view", "desync", "mark", "rank_ended", "seal", "finish")
+CALLS = (
+    *("status", "overview", "view", "desync", "dump", "abort", "dismiss"),
+    *("mark", "recovered", "rank_ended", "seal", "finish"),
+)
 _OTHER_HOSTS_S = 3.0
 
 
@@ -49,7 +53,7 @@ class Head:
         self._policy = FaultPolicy(self.tracker, self._abort)
         self._is_closing_attempt = False
         self.tracker.diagnoser.on_diagnosis = self._act_on_diagnosis
-        self._feed = Feed(self.tracker.snapshot, live=True)
+        self._feed = Feed(self.tracker.snapshot, live=True, overview=self.overview)
 
     @property
     def hurry(self) -> bool:
@@ -61,6 +65,8 @@ class Head:
         self._reporter.report_pipes()
         if not self._is_watching:
             return
+        self._abort.note_freed()
+        self._reporter.report_unrecorded()
         self.tracker.diagnoser.request_if_due()
         alarms = self._alarms.check(elapsed_s)
         self._reporter.report_alarms(alarms)
@@ -76,6 +82,9 @@ class Head:
 
     def _act_on_diagnosis(self) -> None:
         try:
+            abort = self._journal.abort
+            if not abort or abort["phase"] in (AbortStep.DUMP, AbortStep.DONE):
+                state.remember_fault(self.tracker)
             if self._is_watching and not self._is_closing_attempt:
                 self._reporter.report_findings()
                 self._policy.apply()
@@ -97,60 +106,40 @@ class Head:
             raise FlightError(f"the monitor has no call {call!r}")
         return getattr(self, call)(**arguments)
 
-    def status(self, fresh: bool = False) -> JobStatus:
+    def status(self, fresh: bool = False) -> JobState:
         if fresh:
             self.dumps.catch_up()
         with self._changed:
             self.tracker.refresh()
             if not self._abort.running:
                 self.tracker.diagnoser.catch_up(must_be_fresh=fresh)
-            diagnosis = self.tracker.diagnosis
-            ranks = self._ranks()
-            job = JobSummary(
-                id=self._folder.id,
-                name=self._folder.name,
-                kind=self._folder.kind.name,
-                attempt=self.tracker.collector.job.attempt,
-                world_size=len(ranks),
-            )
-            dumps = list(self._journal.dumps)
-            messages = list(self._journal.messages)
-            abort = copy.copy(self._journal.abort)
-        return JobStatus(
-            job=job,
-            ranks=ranks,
-            diagnosis=diagnosis.to_dict(),
-            verdict=describe(diagnosis),
-            dumps=dumps,
-            messages=messages,
-            abort=abort,
-        )
+            return state.current(self.tracker)
 
-    def _ranks(self) -> list[RankSummary]:
-        collector = self.tracker.collector
-        now_ns = time.time_ns()
-        waits = {rank: wait for wait in reversed(self.tracker.diagnosis.waits) for rank in wait.ranks}
-        return [
-            RankSummary(
-                rank=rank.rank,
-                state=rank.state,
-                detail=rank.detail,
-                error_type=rank.error_type,
-                returncode=rank.returncode,
-                pid=rank.pid,
-                host=rank.host,
-                device=rank.device,
-                ended=rank.ended,
-                cell=rank.cell,
-                lost=rank.lost,
-                operations=int(collector.recent.next_id[rank.rank]),
-                waiting_in=f"{wait.op} #{wait.seq}" if (wait := waits.get(rank.rank)) else None,
-                waiting_s=(now_ns - wait.since_ns) / 1e9 if wait else None,
-                heartbeat_age_s=max(now_ns - rank.heartbeat_ns, 0) / 1e9 if rank.heartbeat_ns else None,
-                freed_epoch=freed_epoch(collector.by_rank.get(rank.rank)),
-            )
-            for rank in collector.ranks()
-        ]
+    def overview(self) -> JobOverview:
+        with self._changed:
+            return state.overview(self.tracker)
+
+    def final_state(self, was_stopped: bool, crash_dump: str = "") -> JobState:
+        with self._changed:
+            if not self._folder.kind.ends_with_owner:
+                self.tracker.diagnoser.diagnose_now()
+            return state.final(self.tracker, was_stopped, crash_dump)
+
+    def recovered(self, report: RecoveryReport) -> None:
+        report = from_json(report, RecoveryReport)
+        with self._changed:
+            if report["report"] is not None:
+                self._journal.abort_report = report["report"]
+            self.tracker.mark(Mark(time.time_ns(), NOTICE_ENDED, number=DIFFERENCES))
+            for topic, texts in ((DIFFERENCES, report["differences"]), (LOSSES, report["losses"])):
+                for text in texts:
+                    self.tracker.mark(Mark(time.time_ns(), NOTICE, text, topic))
+            self.tracker.diagnoser.refresh(PATIENCE_S / 2)
+
+    def dismiss(self) -> None:
+        with self._changed:
+            self.tracker.mark(Mark(time.time_ns(), NOTICE_ENDED, number=ALL_TOPICS))
+            self.tracker.diagnoser.refresh(PATIENCE_S / 2)
 
     def dump(self, path: str | None = None) -> str:
         self.dumps.catch_up()
@@ -191,6 +180,7 @@ class Head:
             self.tracker.refresh()
             self._journal.may_restart = False
             if not self._journal.end_reason:
+                self.tracker.diagnoser.diagnose_now()
                 self._journal.end_reason = reason
                 self.dumps.start("end", reason)
         self.dumps.settle()

@@ -11,12 +11,13 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from nbflight.job.folder import DESCRIPTION, JOURNAL, JobFolder
-from nbflight.job.messages import AbortReport, DumpRecord, Message, MessageKind
+from nbflight.job.messages import AbortReport, DumpRecord, Message, MessageKind, PastFault
 from nbflight.protocol.codec import from_json, to_json
 from nbflight.recording.model import Mark
 from nbflight.text.escaping import printable
 
 MAX_ENTRIES = 200
+_MAX_MARKS = 2000
 
 
 @dataclass
@@ -29,6 +30,8 @@ class _Entries:
     # The rest is of this attempt alone.
     marks: list[Mark] = field(default_factory=list)
     abort: AbortReport | None = None
+    abort_report: list[str] = field(default_factory=list)
+    last_fault: PastFault | None = None
     reported: dict[str, list[str]] = field(default_factory=dict)  # Keys of faults and alarms, by topic.
     end_reason: str = ""  # Why the job is being ended from outside.
     may_restart: bool = False  # Only this attempt is being ended.
@@ -48,8 +51,9 @@ class Journal(_Entries):
 
     def save(self) -> None:
         with self._lock:
-            for entries in (self.messages, self.dumps, self.marks):
+            for entries in (self.messages, self.dumps):
                 del entries[:-MAX_ENTRIES]
+            del self.marks[:-_MAX_MARKS]
             with suppress(OSError):  # On a full disk, only a restarted monitor misses it.
                 self._folder.write(JOURNAL, to_json(self, _Entries))
 
@@ -58,6 +62,7 @@ class Journal(_Entries):
             self.attempt = attempt
             self.marks = []
             self.abort = None
+            self.abort_report = []
             self.reported = {}
             if self.may_restart:
                 self.end_reason = ""

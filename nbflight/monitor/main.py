@@ -12,11 +12,12 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
+from nbflight.diagnosis.findings import Diagnosis
 from nbflight.errors import FlightError
 from nbflight.formats import nbflight_file
-from nbflight.job import link, processes, registry
+from nbflight.job import ended_jobs, link, processes, registry, state
 from nbflight.job.folder import DESCRIPTION, LAST_RECORDING, MONITOR, OVER, SOCKET, JobFolder
-from nbflight.job.messages import DumpLabel
+from nbflight.job.messages import DumpLabel, Outcome
 from nbflight.monitor import black_box
 from nbflight.monitor.head import Head
 from nbflight.monitor.journal import Journal
@@ -77,6 +78,7 @@ class Monitor:
     def _answer(self, call: str, arguments: Mapping[str, object]) -> object:
         if call == "stop":
             self._head.dumps.settle()
+            self._deliver_final_state(was_stopped=True)
             self._stopped = True
         if call == "finish" and self._limited:
             self._limited.settle()
@@ -210,6 +212,7 @@ class Monitor:
                 (folder.path / OVER).touch()
         if folder.kind.ends_with_owner:
             self._keep_last_recording()
+            self._head.tracker.diagnoser.is_frozen = lambda: True
             self._end_orphans()
             self._head.dumps.settle()
         else:
@@ -217,13 +220,28 @@ class Monitor:
                 (self._relay or self._head).finish()
         if self._host.ranks and (folder.kind.ends_with_owner or (not self._relay and self._head.crashed)):
             self._keep_last_recording()
+            crash_dump = ""
             with suppress(FlightError):  # The job folder may be in memory, and go with the job's allocation.
-                black_box.save(folder, folder.directory)
+                crash_dump = black_box.save(folder, folder.directory)
+            self._deliver_final_state(crash_dump=crash_dump)
             with suppress(OSError):
                 (folder.path / OVER).touch()
         else:
+            self._deliver_final_state()
             folder.remove()
         return True
+
+    def _deliver_final_state(self, was_stopped: bool = False, crash_dump: str = "") -> None:
+        root = self._folder.path.parent
+        if not ended_jobs.is_wanted(root):
+            return
+        if self._relay:
+            text = "This host's ranks have ended. The job's verdict is on rank 0's host."
+            outcome = Outcome(how="ended", text=text, time_ns=time.time_ns(), recording="")
+            final = state.ended(state.bare_state(self._folder, Diagnosis("inconclusive", 0)), outcome)
+        else:
+            final = self._head.final_state(was_stopped, crash_dump)
+        ended_jobs.deliver(root, final)
 
     def _keep_last_recording(self) -> None:
         """The monitor knows more than the rings do: how and in which order the processes ended."""

@@ -30,6 +30,17 @@ class Reporter:
             self._tracker.piped = set()
             self._dumps.start("pipe", f"The pipe of {rank_list(ranks)} was written to.", native=True)
 
+    def report_unrecorded(self) -> None:
+        """Says why a rank has no ring, if it has left word of that."""
+        collector = self._tracker.collector
+        if len(collector.by_rank) == collector.world_size > 0:
+            return
+        for why, ranks in self._tracker.folder.failures_to_record().items():
+            note = f"nbflight could not record {rank_list(ranks)}: {why}."
+            if note not in collector.job.notes:
+                collector.job.notes.append(note)
+                collector.version += 1
+
     def report_lost_hosts(self) -> None:
         """A host that is preempted takes its rings along, so the monitor's copy is the only one."""
         lost = [
@@ -90,4 +101,5 @@ class Reporter:
 def _has_moved_on(diagnosis: Diagnosis, stall_after_s: float) -> bool:
     """A suspicion also vanishes when its culprit can no longer be seen, but then its ranks still wait."""
     long_ago_ns = time.time_ns() - stall_after_s * 1e9
-    return diagnosis.status == "healthy" or all(wait.since_ns > long_ago_ns for wait in diagnosis.waits)
+    is_seen = diagnosis.status == "healthy" or any(wait.working for wait in diagnosis.waits)
+    return is_seen or all(wait.since_ns > long_ago_ns for wait in diagnosis.waits)

@@ -57,6 +57,8 @@ class JobTracker:
         self._snapshot: tuple[Recording, Diagnosis] | None = None
         self._begin(journal.attempt, self.folder.world_size)
         self.diagnoser = Diagnoser(self.collector, changed)
+        # What the ranks do while they are being ended from outside is no fault of theirs.
+        self.diagnoser.is_frozen = lambda: bool(journal.end_reason)
 
     def _begin(self, attempt: int, world_size: int) -> None:
         folder = self.folder

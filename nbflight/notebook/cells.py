@@ -6,6 +6,8 @@ import traceback
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from IPython.core.getipython import get_ipython
+
 
 class Cell(NamedTuple):
     number: int  # The execution count.
@@ -17,6 +19,12 @@ class Cell(NamedTuple):
 def cell_numbers(shell: Any) -> dict[str, int]:
     """The execution count for each file name that a cell has been compiled under."""
     return dict(shell.compile._filename_map)
+
+
+def front_end() -> str:
+    """The id of the page that has sent the running cell. A reload changes it."""
+    parent = getattr(get_ipython(), "parent_header", None) or {}
+    return str(parent.get("header", {}).get("session", ""))
 
 
 class CellTracker:

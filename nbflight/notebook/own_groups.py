@@ -13,11 +13,12 @@ from functools import partial
 from typing import TypeVar
 
 from IPython.core.getipython import get_ipython
+from IPython.display import publish_display_data
 
 from nbflight.errors import Aborted, FlightError
 from nbflight.job.client import Client
 from nbflight.job.folder import JobFolder
-from nbflight.job.messages import AbortReport, JobStatus
+from nbflight.job.messages import AbortReport, JobState
 from nbflight.job.registry import list_jobs
 from nbflight.notebook.cells import Cell
 from nbflight.notebook.interrupts import GRACE_S, HANG_ADVICE, INTERRUPTED, SURE_AFTER_S, InterruptListener
@@ -43,6 +44,7 @@ class OwnGroups:
     def __init__(self, screen: Screen) -> None:
         self._screen = screen
         self._followed: dict[str, _Followed] = {}
+        self._cell = Cell(0)
         self._ended = threading.Event()
         self._thread: threading.Thread | None = None
         self._interrupts = InterruptListener()
@@ -53,6 +55,7 @@ class OwnGroups:
         self._interrupts.close()
 
     def begin_cell(self, cell: Cell) -> None:
+        self._cell = cell
         autostart.begin_cell(cell.number, cell.name, cell.source)
         self._interrupts.begin()
         self._ended.clear()
@@ -102,12 +105,19 @@ class OwnGroups:
                 self._screen.show(job)
         return self._followed[job.id]
 
-    def _print_new(self, job: JobFolder, status: JobStatus, hang_advice: str = "") -> None:
+    def _print_new(self, job: JobFolder, status: JobState, hang_advice: str = "") -> None:
         with _polling:
-            if lines := self._followed[job.id].printer.new_lines(status, hang_advice):
-                print("\n".join(lines), file=sys.stderr, flush=True)
+            printer = self._followed[job.id].printer
+            printer.note_cell(self._cell)
+            news = printer.news(status, hang_advice)
+            if news.warnings:
+                print("\n".join(news.warnings), file=sys.stderr, flush=True)
+            if news.card:
+                publish_display_data(news.card)
+            if news.remarks:
+                print("\n".join(news.remarks), flush=True)
 
-    def _abort_if_interrupted(self, job: JobFolder, status: JobStatus) -> None:
+    def _abort_if_interrupted(self, job: JobFolder, status: JobState) -> None:
         from nbflight.notebook.output.printer import waiting_ranks
 
         if self._interrupts.age_s() > GRACE_S and waiting_ranks(status, SURE_AFTER_S):
@@ -124,9 +134,9 @@ class _Followed:
         self.printer = FindingPrinter(prints_abort_dumps=True)
         self.epoch = 0  # Of the latest abort for a fault that has ended a cell.
         self._job = job
-        self._overdue: Future[JobStatus] | None = None
+        self._overdue: Future[JobState] | None = None
 
-    def status(self, give_up: Callable[[], bool] = lambda: False, fresh: bool = False) -> JobStatus | None:
+    def status(self, give_up: Callable[[], bool] = lambda: False, fresh: bool = False) -> JobState | None:
         """None if there is no answer in time. A monitor that owes one is not waited for again."""
         if self._overdue is not None and not self._overdue.done():
             return None

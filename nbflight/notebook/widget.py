@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import html
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from typing import cast
@@ -16,19 +17,26 @@ import anywidget
 import traitlets
 from IPython.display import DisplayHandle, display
 
+from nbflight.diagnosis.findings import Diagnosis
 from nbflight.diagnosis.report import describe
 from nbflight.errors import FlightError
+from nbflight.job import ended_jobs
 from nbflight.job.client import Client
 from nbflight.job.folder import JobFolder
+from nbflight.job.messages import JobState
 from nbflight.recording.model import Recording
 from nbflight.view import BUNDLES
 from nbflight.view.commands import COMMANDS
 from nbflight.view.feed import Feed
-from nbflight.view.messages import Cursor, KernelMessage, Update, WidgetRequest
+from nbflight.view.messages import Cursor, KernelMessage, SavedView, Update, WidgetRequest
 
 PUSH_INTERVAL_S = 0.5
 VERDICT_INTERVAL_S = 1.0
+SAVED_VIEW_TYPE = "application/vnd.nbflight.view+json"
 _DISPLAY_PATIENCE_S = 3.0
+_WHERE_IT_IS = (
+    "This text is not live. `%flight`, the nbflight sidebar and `nbflight status` show the job now."
+)
 
 
 def live_widget(folder: JobFolder) -> LiveWidget:
@@ -63,7 +71,7 @@ class _View(anywidget.AnyWidget):
         display(data, metadata=metadata, raw=True)
         self._verdict_output.display(self._verdict_bundle(), raw=True)
 
-    def _verdict_bundle(self) -> dict[str, str]:
+    def _verdict_bundle(self) -> dict[str, object]:
         markup = f'<pre class="nbflight-verdict">{html.escape(self._verdict)}</pre>'
         return {"text/plain": self._verdict, "text/html": markup}
 
@@ -93,15 +101,19 @@ class LiveWidget(_View):
         self._client = Client(folder)
         self._pusher = _Pusher(self._client, self.send)
         self._faults: object = None
-        super().__init__("No verdict yet.", self._run, job=folder.id)
+        self._last_fault = ""
+        super().__init__(_WHERE_IT_IS, self._run, job=folder.id)
         threading.Thread(target=self._watch, name="nbflight-widget", daemon=True).start()
 
     def _ipython_display_(self) -> None:
         folder = self._client.folder
         with suppress(FlightError):
             if not folder.monitor_is_suspended:
-                self._verdict = Client(folder, _DISPLAY_PATIENCE_S).status()["verdict"]
+                self._verdict = _saved_text(Client(folder, _DISPLAY_PATIENCE_S).status())
         super()._ipython_display_()
+
+    def _verdict_bundle(self) -> dict[str, object]:
+        return super()._verdict_bundle() | {SAVED_VIEW_TYPE: SavedView(job=self.job, text=self._verdict)}
 
     def close(self) -> None:
         self._closed.set()
@@ -120,8 +132,19 @@ class LiveWidget(_View):
             except FlightError:
                 # Otherwise it is the monitor that is in trouble, and the view says that its data is stale.
                 if not self._client.folder.running:
-                    self.send(KernelMessage(ended=True))
+                    self._show_end()
                     return
+
+    def _show_end(self) -> None:
+        folder = self._client.folder
+        final = ended_jobs.wait_for(folder) if self._pusher.is_wanted else None
+        if final:
+            self.send(KernelMessage(update=Feed.of_ended(final).update()))
+        self.send(KernelMessage(ended=True))
+        self._verdict = (
+            final["verdict"] if final else f"Job {folder.id} has ended.\n{self._last_fault}".strip()
+        )
+        self._verdict_output.update(self._verdict_bundle(), raw=True)
 
     def _update_saved_verdict(self) -> None:
         status = self._client.status()
@@ -130,11 +153,23 @@ class LiveWidget(_View):
         keys = [
             [it["kind"], it["proven"], it["culprits"], it["op"], it["seq"]] for it in diagnosis["findings"]
         ]
-        faults = diagnosis["status"], keys
+        faults = diagnosis["status"], keys, diagnosis["notices"]
         if faults != self._faults:
             self._faults = faults
-            self._verdict = status["verdict"]
+            self._verdict = _saved_text(status)
+            self._last_fault = _dated_verdict(status) if diagnosis["status"] == "fault" else ""
             self._verdict_output.update(self._verdict_bundle(), raw=True)
+
+
+def _saved_text(state: JobState) -> str:
+    """It is saved with the notebook and read much later, so it says only what was so at a certain time."""
+    return f"{_dated_verdict(state)}\n{_WHERE_IT_IS}"
+
+
+def _dated_verdict(state: JobState) -> str:
+    diagnosis = Diagnosis.from_dict(state["diagnosis"])
+    moment = time.strftime("%Y-%m-%d %H:%M:%S")
+    return f"Job {state['job']['id']}, as it stood at {moment}:\n{describe(diagnosis, has_ended=True)}"
 
 
 class _Pusher:
@@ -143,19 +178,21 @@ class _Pusher:
     def __init__(self, client: Client, send: Callable[[KernelMessage], None]) -> None:
         self._client = client
         self._send = send
-        self._is_wanted: bool | None = None  # None until a view has been heard from.
+        self.is_wanted: bool | None = None  # None until a view has been heard from.
         self._cursor: Cursor | None = None
         self._start_over = False
         self._serial = 0
 
     @property
     def needed(self) -> bool:
-        return self._is_wanted is not False
+        return self.is_wanted is not False
 
     def subscribe(self, needs_pushes: bool) -> bool:
         """Notes whether a view needs updates from here. Returns False if the job has ended."""
-        self._is_wanted = self._is_wanted or needs_pushes
+        self.is_wanted = self.is_wanted or needs_pushes
         self._start_over |= needs_pushes
+        if needs_pushes:
+            ended_jobs.subscribe()
         return self._client.folder.running
 
     def push(self) -> None:
@@ -164,7 +201,7 @@ class _Pusher:
         self._serial += 1
         # A view that appears while a cell runs has missed the first update and cannot ask for it, so
         # everything is sent again, at intervals that double.
-        if self._start_over or (self._is_wanted is None and self._serial.bit_count() == 1):
+        if self._start_over or (self.is_wanted is None and self._serial.bit_count() == 1):
             self._cursor = None
             self._start_over = False
         update = cast(Update, self._client.view({"cursor": self._cursor}))

@@ -40,9 +40,11 @@ class RankStatus(TypedDict):
     state: RankState  # RUNNING, IDLE, RAISED or EXITED. The monitor works out the others.
     since_ns: int
     detail: str  # The last line of its exception.
-    error_type: str  # The class of that exception, without its module.
+    error_type: str  # The class of that exception, without its module. When IDLE, that of an interrupt.
     cell: int
-    stack: StackRows  # Where the main thread is, or where it raised.
+    stack: StackRows  # Where the main thread is, or where it raised or was interrupted.
+    moving_since_ns: int  # From when until when it was last seen making progress without any operation.
+    moved_ns: int
     locals: dict[str, str]
     digests: dict[str, str]  # "<key's id>:<HMAC>" of each hidden string in locals. No recording holds them.
     threads: dict[str, int | None]  # Native ids by Python's ids, main thread first, without nbflight's own.
@@ -79,6 +81,8 @@ def blank_status() -> RankStatus:
         error_type="",
         cell=0,
         stack=[],
+        moving_since_ns=0,
+        moved_ns=0,
         locals={},
         digests={},
         threads={},

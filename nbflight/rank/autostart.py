@@ -85,13 +85,22 @@ def end_cell(error: BaseException | None) -> list[str]:
     """Returns the lines of the abort's report, if the cell's job was aborted."""
     global _cell  # noqa: PLW0603
     _cell = None
-    reports = []
+    lines: list[str] = []
     for session in _sessions():
         session.end_cell(error)
-        reports += [report for library in session.libraries if (report := library.recover())]
+        if reports := [report for library in session.libraries if (report := library.recover())]:
+            lines += _report(session, reports)
         if not session.libraries:  # Its groups are destroyed, so its job is over.
             session.close()
-    return list(import_module("nbflight.rank.abort.report").explain(reports)) if reports else []
+    return list(dict.fromkeys(lines))
+
+
+def _report(session: Session, reports: list[Any]) -> list[str]:
+    from nbflight.rank.abort.report import explain, explain_losses
+    from nbflight.recording.model import LOSSES
+
+    session.post_notices(explain_losses(reports), LOSSES)
+    return explain(reports)
 
 
 def _sessions() -> list[Session]:

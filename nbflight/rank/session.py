@@ -33,12 +33,13 @@ from nbflight.rank.stop.stopper import Stopper
 from nbflight.rank.watchdog.gc_pause import GcPause
 from nbflight.rank.watchdog.gil_checker import GilChecker
 from nbflight.rank.watchdog.threads import Heartbeat, Watchdog
-from nbflight.recording.model import Group
+from nbflight.recording.model import NOTICE, Group
 from nbflight.recording.ring import layout
 from nbflight.recording.ring.writer import RingWriter
 
 _T = TypeVar("_T")
 MAX_CELL_LINES = 2000
+_MAX_NOTICE = 2000
 _TORCH_PIPE = "TORCH_NCCL_DEBUG_INFO_PIPE_FILE"
 
 active: list[Session] = []  # More than one only where CuPy drives several GPUs from this process.
@@ -113,7 +114,11 @@ class Session:
         self._about = self._introduce(pipe_is_taken)
         name = "-".join(map(str, ["rank", rank, os.getpid(), *([len(earlier)] if earlier else [])]))
         path = folder.path / (name + layout.SUFFIX)
-        self.recorder = Recorder(RingWriter(path, self.settings.buffer_size, self._about), rank)
+        try:
+            self.recorder = Recorder(RingWriter(path, self.settings.buffer_size, self._about), rank)
+        except OSError as error:
+            folder.note_failure_to_record(rank, error)
+            raise
         self.status = Status(self.recorder)
         self.limits = Limits(self.recorder)
         self.tracker = GpuTracker(self.recorder, self.settings.timing, self.report_error)
@@ -192,6 +197,11 @@ class Session:
         if not self.status.fields["error"] and self.aborter.refusing is None:
             self.status.set_error(message[:500], breaks_group)
 
+    def post_notices(self, sentences: list[str], topic: int) -> None:
+        """Have every view show these until the user dismisses them."""
+        for sentence in sentences:
+            self.recorder.mark(NOTICE, sentence[:_MAX_NOTICE], topic)
+
     def poll(self) -> None:
         self.tracker.poll()
         for library in self.libraries:
@@ -213,7 +223,9 @@ class Session:
         self.poll()
         for library in self.libraries:
             self.guarded(library.note_memory)
-        if error is None or isinstance(error, Aborted | KeyboardInterrupt) or self.aborter.refusing:
+        if isinstance(error, KeyboardInterrupt) and not self.aborter.refusing:
+            self.status.interrupted(error)
+        elif error is None or isinstance(error, Aborted) or self.aborter.refusing:
             self.status.enter(RankState.IDLE)
         else:
             self.status.raised(error)

@@ -10,6 +10,7 @@ from types import CodeType, FrameType
 
 from nbflight.masking.source import masked_line
 from nbflight.protocol.messages import FrameRow, StackRows
+from nbflight.recording.user_code import is_user_file
 
 MAX_FRAMES = 96
 MAX_TEXT = 200
@@ -49,6 +50,16 @@ def within_cell(frame: FrameType | None) -> list[FrameType]:
     """From the cell's own frame in to this one, without nbflight's. Empty if no cell is running."""
     frames = [each for each in outwards(frame) if not is_own(each.f_code)][::-1]
     return frames[next((at for at, each in enumerate(frames) if is_cell(each.f_code)), len(frames)) :]
+
+
+def of_program(frames: list[FrameType]) -> list[FrameType]:
+    """Of a thread's frames, innermost first, those that are neither nbflight's nor the kernel's."""
+    cells = [depth for depth, frame in enumerate(frames) if is_cell(frame.f_code)]
+    return [frame for frame in frames[: cells[-1] + 1 if cells else None] if not is_own(frame.f_code)]
+
+
+def is_users(code: CodeType) -> bool:
+    return not is_own(code) and is_user_file(code.co_filename)
 
 
 def main_frame() -> FrameType | None:

@@ -6,12 +6,14 @@ import threading
 import traceback
 from itertools import islice
 from time import time_ns
+from types import FrameType
 
 from nbflight.protocol.abort import AbortProgress
 from nbflight.protocol.messages import ChangeEntry, ProgressRow, RankStatus, StackRows, blank_status
 from nbflight.protocol.states import RankState
 from nbflight.rank import exceptions, stacks
 from nbflight.rank.recorder import FAILED, Counted, Recorder
+from nbflight.rank.watchdog.motion import Motion
 from nbflight.recording.ring import layout
 
 THREAD_PREFIX = "nbflight-"
@@ -25,6 +27,7 @@ class Status:
         self._recorder = recorder
         self.end_of_cell: StackRows = []  # Where the rank is once the cell's own code has ended.
         self.groups: list[Counted] = []  # Those of this epoch that are still in use.
+        self._motion = Motion()
         self.fields = blank_status()
         self.fields["since_ns"] = time_ns()
 
@@ -80,16 +83,35 @@ class Status:
                 }
             )
 
+    def interrupted(self, error: KeyboardInterrupt) -> None:
+        """The verdict must go on saying where the rank was, and not that it has finished its cell."""
+        stack = stacks.describe(list(traceback.walk_tb(error.__traceback__))[::-1])
+        with self._recorder.ring.lock:
+            self._enter(
+                self._cleared(RankState.IDLE) | {"error_type": KeyboardInterrupt.__name__, "stack": stack}
+            )
+
     def sample(self, gpu_memory: int) -> None:
         """Report where the main thread is, if it is running."""
         since = self.fields["since_ns"]
-        stack = self._main_stack() if self.state is RankState.RUNNING else self.fields["stack"]
+        stack = self.fields["stack"]
+        if self.state is RankState.RUNNING:
+            frames = list(stacks.outwards(stacks.main_frame()))
+            stack = self._describe(frames)
+            self._motion.observe(frames, (since, self._recorder.ring.head, self._recorder.finished))
         with self._recorder.ring.lock:
             if since == self.fields["since_ns"]:
-                self._publish(self.fields | {"stack": stack, "gpu_memory": gpu_memory})
+                self._publish(
+                    self.fields
+                    | {
+                        "stack": stack,
+                        "gpu_memory": gpu_memory,
+                        "moving_since_ns": self._motion.since_ns,
+                        "moved_ns": self._motion.moved_ns,
+                    }
+                )
 
-    def _main_stack(self) -> StackRows:
-        frames = list(stacks.outwards(stacks.main_frame()))
+    def _describe(self, frames: list[FrameType]) -> StackRows:
         is_past = self.end_of_cell and not any(stacks.is_cell(frame.f_code) for frame in frames)
         return self.end_of_cell if is_past else stacks.describe_frames(frames)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import heapq
 import math
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -69,22 +70,26 @@ def extents(recording: Recording, last_ns: int) -> tuple[Table, Table]:
 def assign_tracks(ranks: Table, begin: Table, end: Table) -> Table:
     """Assigns each operation the first track of its rank's timeline that is free when it begins."""
     order = np.lexsort((begin, ranks))
-    chosen = []
+    track = np.zeros(len(order), np.int64)
     current = None
     busy: list[tuple[int, int]] = []
     free: list[int] = []
-    for rank, start, stop in zip(*(column[order].tolist() for column in (ranks, begin, end)), strict=True):
+    for row, rank, start, stop in _rows(order, ranks, begin, end):
         if rank != current:
             current = rank
             busy = []
             free = []
         while busy and busy[0][0] <= start:
             heapq.heappush(free, heapq.heappop(busy)[1])
-        chosen.append(heapq.heappop(free) if free else len(busy))
-        heapq.heappush(busy, (stop, chosen[-1]))
-    track = np.zeros(len(order), np.int64)
-    track[order] = chosen
+        track[row] = chosen = heapq.heappop(free) if free else len(busy)
+        heapq.heappush(busy, (stop, chosen))
     return track
+
+
+def _rows(order: Table, *columns: Table) -> Iterator[tuple[int, ...]]:
+    """Each row's number and values, converted a piece at a time to keep memory level."""
+    for piece in np.array_split(order, len(order) // 20_000 + 1):
+        yield from zip(piece.tolist(), *(column[piece].tolist() for column in columns), strict=True)
 
 
 def _least(values: Table, match: Table) -> Table:

@@ -22,6 +22,8 @@ Shape = tuple[int, ...]
 NONE = -1  # In a column: no such rank, stack or batch.
 SETUP = "setup"  # The backend of the stand-in groups that hold the calls which make groups.
 UNRECORDED, UNABORTABLE, LIMIT_ENDED = "unrecorded", "unabortable", "limit_ended"  # Kinds of Mark.
+NOTICE, NOTICE_ENDED, STUCK, FREED = "notice", "notice_ended", "stuck", "freed"  # More kinds of Mark.
+ALL_TOPICS, DIFFERENCES, LOSSES = range(3)  # What a notice is about.
 
 # One row for each operation, sorted by rank and then id.
 OPERATION = np.dtype(
@@ -135,6 +137,14 @@ class Rank:
     gpu_use: int = NONE  # Percent.
     error_type: str = ""  # The class of the exception that it raised, without its module.
     returncode: int | None = None  # As subprocess gives it: minus the number of a signal that killed it.
+    # From when until when it was last seen making progress without issuing an operation.
+    moving_since_ns: int = 0
+    moved_ns: int = 0
+
+    @property
+    def was_interrupted(self) -> bool:
+        """True if an interrupt ended its cell. ``stack`` is then where it was at that time."""
+        return self.state is RankState.IDLE and self.error_type == KeyboardInterrupt.__name__
 
 
 class Change(NamedTuple):
@@ -158,7 +168,9 @@ class Mark(NamedTuple):
     rank were overwritten unread. ``graph``: the rank captured operations into a CUDA graph, and
     number is 0. ``off``: the rank's recorder switched itself off, so its later operations are unknown.
     ``unrecorded`` and ``unabortable``: text names what the rank cannot record or may not be able to
-    abort, until a ``limit_ended`` of the same rank and number.
+    abort, until a ``limit_ended`` of the same rank and number. ``notice``: text is something that the user
+    must see to, and number its topic. It stands until a ``notice_ended`` for that topic or for all.
+    ``stuck``: text says why an abort could not free the rank. It stands until the rank is marked ``freed``.
     """
 
     time_ns: int

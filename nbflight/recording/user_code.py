@@ -7,6 +7,7 @@ from functools import lru_cache
 
 from nbflight.recording.model import Frame, Stack
 
+GARBAGE_COLLECTOR = "<frozen gc>"  # The file of a frame that stands for Python's collector.
 TORCH_FOLDERS = (
     "distributed|nn|autograd|utils|optim|cuda|amp|multiprocessing|fx|profiler|futures|jit|_dynamo|_inductor"
     "|_functorch|_subclasses|_library|_prims_common|_higher_order_ops"
@@ -23,7 +24,11 @@ _INSTALLED = re.compile(r"(^|/)(site|dist)-packages/(?!nbflight/gallery/)|/bin/[
 
 
 def is_user_frame(frame: Frame) -> bool:
-    return _ownership(frame.file) == 2
+    return is_user_file(frame.file)
+
+
+def is_user_file(file: str) -> bool:
+    return _ownership(file) == 2
 
 
 def user_frame(stack: Stack) -> Frame | None:

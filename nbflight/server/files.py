@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -17,10 +18,10 @@ class NoSuchFileError(FlightError):
 
 
 def locate(root: str, name: object, allow_hidden: bool) -> Path:
-    """Links are resolved first, so that none leads out of the root."""
-    base = Path(root).resolve()
+    """As in Jupyter's own file browser, a link inside the root is followed, and `..` cannot leave it."""
+    base = Path(root).absolute()
     try:
-        path = (base / str(name)).resolve()
+        path = Path(os.path.normpath(base / str(name)))
         hidden = any(part.startswith(".") for part in path.relative_to(base).parts)
         if path.is_file() and (allow_hidden or not hidden):
             return path

@@ -18,7 +18,7 @@ from nbflight.errors import FlightError
 from nbflight.job.client import Client
 from nbflight.server import files, jobs
 from nbflight.view.commands import COMMANDS
-from nbflight.view.messages import ErrorReply, RunningJobs
+from nbflight.view.messages import ErrorReply, JobList
 
 _Method = TypeVar("_Method", bound=Callable[..., Awaitable[None]])
 
@@ -61,20 +61,20 @@ class _Route(APIHandler):
 class _Jobs(_Route):
     @_guarded("read")
     async def get(self) -> None:
-        await self.answer(lambda: RunningJobs(jobs=jobs.summaries()))
+        await self.answer(lambda: JobList(jobs=jobs.overviews()))
 
 
 class _Job(_Route):
     @_guarded("read")
     async def get(self, job_id: str) -> None:
-        await self.answer(lambda: {"id": jobs.running_job(job_id).id})
+        await self.answer(lambda: {"id": jobs.known_job(job_id)})
 
 
 class _View(_Route):
     @_guarded("read")
     async def post(self, job_id: str) -> None:
         query = self.json_object()
-        await self.answer(lambda: jobs.ask(job_id, lambda job: Client(job).view(query)))
+        await self.answer(lambda: jobs.view(job_id, query))
 
 
 class _Command(_Route):

@@ -9,7 +9,8 @@ from nbflight.job.messages import AbortReport
 from nbflight.view.messages import DumpResult
 
 # They take no arguments: a browser must not say where files are written.
-COMMANDS: dict[str, Callable[[Client], DumpResult | AbortReport]] = {
+COMMANDS: dict[str, Callable[[Client], DumpResult | AbortReport | None]] = {
     "dump": lambda client: {"path": client.dump()},
     "abort": lambda client: client.abort(reason="Abort was pressed"),
+    "dismiss": Client.dismiss,
 }

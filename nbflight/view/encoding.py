@@ -5,14 +5,17 @@ from __future__ import annotations
 import base64
 import zlib
 from bisect import bisect_left
+from dataclasses import asdict
+from typing import cast
 
 import numpy as np
 
 from nbflight.diagnosis.analysis.agreement import terms
 from nbflight.diagnosis.findings import Diagnosis, FindingJson, WaitJson
+from nbflight.diagnosis.headline import headline
 from nbflight.protocol.states import RankState
 from nbflight.recording.labels import group_label, place
-from nbflight.recording.model import Frame, Group, Recording, Signature, Stack, Table
+from nbflight.recording.model import FREED, NOTICE_ENDED, Frame, Group, Recording, Signature, Stack, Table
 from nbflight.recording.user_code import is_user_frame
 from nbflight.view import messages
 from nbflight.view.catalog import Catalog
@@ -38,7 +41,7 @@ def operations(rows: Table, recording: Recording, catalog: Catalog) -> dict[str,
     for name in ("issued", "started", "ended"):
         times = rows[f"{name}_ns"]
         columns[name] = np.where(times > 0, (times - catalog.origin_ns) / 1e6, np.nan)
-    if recording.job.source == "pytorch":
+    if not recording.evidence.has_exact_times:
         # PyTorch stamps a start when it notices it, which for a stuck operation is during the dump.
         columns["started"][:] = np.nan
     return {name: _base64(columns[name], dtype) for name, dtype in messages.COLUMNS.items()}
@@ -50,7 +53,7 @@ def sections(recording: Recording, diagnosis: Diagnosis, origin_ns: int) -> mess
         "job": {
             "name": job.name,
             "attempt": job.attempt,
-            "has_dump_time": job.source != "pytorch",
+            "has_dump_time": recording.evidence.shows_ages,
             "reason": job.reason,
         },
         "processes": [
@@ -66,6 +69,7 @@ def sections(recording: Recording, diagnosis: Diagnosis, origin_ns: int) -> mess
                 "rank": mark.rank,
             }
             for mark in recording.marks[-MAX_MARKS:]
+            if mark.kind not in (NOTICE_ENDED, FREED)
         ],
         "intervals": _abnormal_intervals(recording, origin_ns),
         "states": _states(recording, origin_ns),
@@ -137,12 +141,19 @@ def _gpus(recording: Recording) -> list[tuple[int, int, int]]:
 
 
 def _diagnosis(recording: Recording, diagnosis: Diagnosis, origin_ns: int) -> messages.Diagnosis:
-    fields = diagnosis.to_dict()
+    waits = [_wait(recording, cast(WaitJson, asdict(wait)), origin_ns) for wait in diagnosis.waits]
+    return verdict(diagnosis, origin_ns) | {"waits": waits}
+
+
+def verdict(diagnosis: Diagnosis, origin_ns: int = 0) -> messages.Diagnosis:
+    """The diagnosis without its waits."""
     return {
-        "status": fields["status"],
-        "findings": [_finding(finding, origin_ns) for finding in fields["findings"]],
-        "waits": [_wait(recording, wait, origin_ns) for wait in fields["waits"]],
-        "notes": fields["notes"],
+        "status": diagnosis.status,
+        "headline": headline(diagnosis),
+        "notices": diagnosis.notices,
+        "findings": [_finding(finding.to_dict(), origin_ns) for finding in diagnosis.findings],
+        "waits": [],
+        "notes": diagnosis.notes,
     }
 
 
@@ -155,7 +166,7 @@ def _wait(recording: Recording, wait: WaitJson, origin_ns: int) -> messages.Wait
     # Groups can share a name, so the label comes from the group of one of the waiting operations.
     rows = recording.operations
     row = bisect_left(rows, tuple(wait["evidence"][0]), key=lambda each: (each["rank"], each["id"]))
-    label = group_label(recording.groups[rows["group"][row]])
+    label = group_label(recording.groups[rows["group"][row]]) if row < len(rows) else wait["group"]
     return {**wait, "since": milliseconds(wait["since_ns"], origin_ns), "group_label": label}
 
 

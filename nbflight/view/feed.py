@@ -7,14 +7,19 @@ import threading
 import time
 import zlib
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import cast
 
-from nbflight.diagnosis.findings import Diagnosis
+from nbflight.diagnosis.findings import Diagnosis, faults
 from nbflight.diagnosis.verdict import diagnose
 from nbflight.errors import FlightError
+from nbflight.formats import nbflight_file
+from nbflight.job.messages import JobOverview, JobState
+from nbflight.job.state import overview
 from nbflight.protocol.codec import from_json
-from nbflight.recording.model import Recording
-from nbflight.recording.rewind import rewind, time_span
+from nbflight.protocol.states import RankState
+from nbflight.recording.model import Job, Rank, Recording
+from nbflight.recording.rewind import Rewinder, time_span
 from nbflight.view import encoding
 from nbflight.view.catalog import Catalog
 from nbflight.view.changes import SentOperations
@@ -24,15 +29,23 @@ from nbflight.view.messages import Cursor, Moment, Query, Sections, Update
 MAX_OPERATIONS = 250_000
 MIN_PER_RANK = 50
 MAX_PER_LIVE_RANK = 10_000
+_MOMENT_OPERATIONS = 100_000  # The verdict on an earlier moment looks this far back.
 
 
 class Feed:
     """Serves any number of browsers. It keeps no state for them: each query says what its sender has."""
 
-    def __init__(self, snapshot: Callable[[], tuple[Recording, Diagnosis]], live: bool) -> None:
+    def __init__(
+        self,
+        snapshot: Callable[[], tuple[Recording, Diagnosis]],
+        live: bool,
+        overview: Callable[[], JobOverview | None] = lambda: None,
+    ) -> None:
+        self._overview = overview
         self.snapshot = snapshot
         self._live = live
         self._lock = threading.Lock()
+        self._rewinder: Rewinder | None = None
         self._catalog: Catalog | None = None
         self._subject: tuple[str, int, int] | None = None
 
@@ -40,6 +53,24 @@ class Feed:
     def of(cls, recording: Recording) -> Feed:
         snapshot = recording, diagnose(recording)
         return cls(lambda: snapshot, live=False)
+
+    @classmethod
+    def of_ended(cls, state: JobState) -> Feed:
+        """A job that has ended: its last dump, if that is still there, under its final verdict."""
+        job = state["job"]
+        diagnosis = Diagnosis.from_dict(state["diagnosis"])
+        try:
+            recording = nbflight_file.read(state["outcome"]["recording"] if state["outcome"] else "")
+        except FlightError:
+            ranks = [Rank(each["rank"], state=RankState(each["state"])) for each in state["ranks"]]
+            recording = Recording(Job(job["id"], job["name"], taken_ns=diagnosis.time_ns), ranks)
+        snapshot = (
+            recording,
+            diagnose(recording) if len(recording.operations) else replace(diagnosis, waits=[]),
+        )
+        if diagnosis.status == "fault" and snapshot[1].status != "fault":  # The dump is an earlier one.
+            snapshot = recording, replace(diagnosis, waits=[])
+        return cls(lambda: snapshot, live=False, overview=lambda: overview(state))
 
     def answer(self, query: Mapping[str, object]) -> dict[str, object]:
         """Takes a ``Query`` that has not been checked, and gives an ``Update`` or a ``Moment``."""
@@ -60,10 +91,19 @@ class Feed:
     def moment(self, at: float) -> Moment:
         """The states and findings as they were ``at`` milliseconds after the recording began."""
         with self._lock:
-            recording, _ = self.snapshot()
+            recording, final = self.snapshot()
             origin_ns = self._catalog_for(recording).origin_ns
-            past = rewind(recording, origin_ns + round(at * 1e6))
-            return encoding.moment(past, diagnose(past), origin_ns, at)
+            time_ns = origin_ns + round(at * 1e6)
+            # PyTorch's dumps end where the hang begins, so there is no time in which it could grow old.
+            onsets = [finding.since_ns for finding in faults(final) if not recording.evidence.shows_ages]
+            if any(0 < onset <= time_ns for onset in onsets):
+                return encoding.moment(recording, final, origin_ns, at)
+            if self._rewinder is None or self._live:
+                self._rewinder = Rewinder(recording)
+            tail = max(_MOMENT_OPERATIONS // max(recording.world_size, 1), MIN_PER_RANK)
+            pinned = [pair for finding in final.findings for pair in finding.evidence]
+            past = self._rewinder.at(time_ns, tail, pinned)
+            return encoding.moment(past, final if past is recording else diagnose(past), origin_ns, at)
 
     def _catalog_for(self, recording: Recording) -> Catalog:
         subject = recording.job.id, recording.job.attempt, recording.world_size
@@ -84,6 +124,7 @@ class Feed:
         catalog.fix_capacity()
         origin_ns = catalog.origin_ns
         sections = encoding.sections(recording, diagnosis, origin_ns)
+        sections["overview"] = self._overview()
         digests = {name: zlib.crc32(json.dumps(section).encode()) for name, section in sections.items()}
         seen = cursor["digests"] if cursor else {}
         changed = {name: section for name, section in sections.items() if digests[name] != seen.get(name)}

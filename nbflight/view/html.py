@@ -11,6 +11,7 @@ from html import escape
 
 from nbflight.diagnosis.report import describe
 from nbflight.formats.atomic import replacing
+from nbflight.formats.progress import Progress, no_progress
 from nbflight.recording.model import Recording
 from nbflight.recording.rewind import time_span
 from nbflight.view import BUNDLES
@@ -36,12 +37,15 @@ _PAGE = """<!doctype html>
 """
 
 
-def write(recording: Recording, path: str | os.PathLike[str]) -> None:
+def write(recording: Recording, path: str | os.PathLike[str], progress: Progress = no_progress) -> None:
     feed = Feed.of(recording)
     diagnosis = feed.snapshot()[1]
     origin_ns = time_span(recording)[0]
     times = [(time_ns - origin_ns) / 1e6 for time_ns in key_moments(recording, diagnosis)]
-    contents: Export = {"update": feed.update(), "moments": [feed.moment(time) for time in times]}
+    contents: Export = {"update": feed.update(), "moments": []}
+    for done, time in enumerate(times):
+        progress(done / len(times))
+        contents["moments"].append(feed.moment(time))
     script = (BUNDLES / "page.js").read_bytes()
     page = _PAGE.format(
         digest=base64.b64encode(hashlib.sha256(script).digest()).decode(),

@@ -9,7 +9,8 @@ from __future__ import annotations
 from typing import Literal, TypedDict
 
 from nbflight.diagnosis.findings import FindingJson, WaitJson
-from nbflight.job.messages import AbortReport
+from nbflight.diagnosis.headline import Headline
+from nbflight.job.messages import AbortReport, JobOverview
 from nbflight.protocol.states import RankState
 
 # The columns of the table of operations, with their NumPy types. Groups, signatures and stacks are
@@ -82,6 +83,8 @@ class Wait(WaitJson):
 
 class Diagnosis(TypedDict):
     status: str
+    headline: Headline
+    notices: list[str]
     findings: list[Finding]
     waits: list[Wait]
     notes: list[str]
@@ -155,6 +158,7 @@ class Sections(TypedDict, total=False):
     states: States
     gpus: list[tuple[int, int, int]]
     diagnosis: Diagnosis
+    overview: JobOverview | None  # None for a file.
 
 
 class Position(TypedDict):
@@ -203,18 +207,26 @@ class Export(TypedDict):
     moments: list[Moment]
 
 
-class RunningJob(TypedDict):
-    """`status` is that of its diagnosis, or "unknown" if its monitor did not answer."""
+class JobList(TypedDict):
+    """The running jobs and those that have ended lately, oldest first."""
 
-    id: str
-    name: str
-    ranks: int
-    status: str
-    finding: str
+    jobs: list[JobOverview]
 
 
-class RunningJobs(TypedDict):
-    jobs: list[RunningJob]
+class Card(TypedDict):
+    """What a cell shows of the faults that appear while it runs. `marks` has the ids of their cells."""
+
+    job: str
+    epoch: int
+    diagnosis: Diagnosis
+    marks: list[Mark]
+
+
+class SavedView(TypedDict):
+    """Stands in a notebook beside the widget, and lets JupyterLab show the view with no kernel."""
+
+    job: str
+    text: str
 
 
 class DumpResult(TypedDict):
@@ -226,6 +238,7 @@ class CommandResults(TypedDict):
 
     dump: DumpResult
     abort: AbortReport
+    dismiss: None
 
 
 class ErrorReply(TypedDict):
@@ -236,7 +249,7 @@ class WidgetRequest(TypedDict):
     """From the widget to its kernel. "hello" says whether the widget needs the kernel to push updates."""
 
     request: str
-    name: Literal["view", "hello", "dump", "abort"]
+    name: Literal["view", "hello", "dump", "abort", "dismiss"]
     query: Query
     needs_pushes: bool
 

@@ -10,17 +10,14 @@ from nbflight.recording.rewind import time_span
 
 MAX_MOMENTS = 48
 MIN_MOMENTS = 8
-# Each moment is a diagnosis of the whole recording, so a large one gets fewer.
-_OPERATIONS_IN_ALL = 4_000_000
-_OPERATIONS_A_RANK = 300  # A rank costs about as much as this many.
+_RANKS_IN_ALL = 16_384  # Each moment holds the state of every rank, so a large job gets fewer.
 _JUST_AFTER_NS = 1_000_000
 
 
 def key_moments(recording: Recording, diagnosis: Diagnosis) -> list[int]:
     """The times at which the verdict is likely to change, and evenly spaced ones between them."""
     first, last = time_span(recording)
-    weight = 1 + len(recording.operations) + _OPERATIONS_A_RANK * recording.world_size
-    room = min(max(_OPERATIONS_IN_ALL // weight, MIN_MOMENTS), MAX_MOMENTS)
+    room = min(max(_RANKS_IN_ALL // max(recording.world_size, 1), MIN_MOMENTS), MAX_MOMENTS)
     stall_ns = round(recording.job.stall_after_s * 1e9)
     onsets = [finding.since_ns for finding in diagnosis.findings] + _long_waits(recording, stall_ns)
     events = [time_ns + delay for time_ns in onsets for delay in (0, stall_ns)]
@@ -31,7 +28,7 @@ def key_moments(recording: Recording, diagnosis: Diagnosis) -> list[int]:
     rounded = ((time_ns // _JUST_AFTER_NS + 2) * _JUST_AFTER_NS for time_ns in events)
     chosen = list(dict.fromkeys(time_ns for time_ns in rounded if first < time_ns < last))[: room * 2 // 3]
     spare = room - len(chosen)
-    return sorted({*chosen, *(first + (last - first) * step // spare for step in range(spare))})
+    return sorted({*chosen, last, *(first + (last - first) * step // spare for step in range(spare))})
 
 
 def _long_waits(recording: Recording, stall_ns: int) -> list[int]:

@@ -8,16 +8,19 @@ from contextlib import contextmanager
 
 from rich.console import Console, Group, RenderableType
 from rich.live import Live
+from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.table import Table
 from rich.text import Text
 
 from nbflight.job.folder import JobFolder
-from nbflight.job.messages import JobStatus, RankSummary
+from nbflight.job.messages import JobState, RankSummary
+from nbflight.job.state import when_it_stood
 from nbflight.text.escaping import printable
 from nbflight.text.phrases import duration, numbers
 
 _FOLD_ABOVE = 16
 _SHOWN = 5
+_COLOURS = {"fault": "red", "attention": "yellow", "waiting": "yellow", "warning": "yellow"}
 _STATES = {"gil": "GIL held", "stopped": "suspended", "unknown": "not heard from"}
 
 
@@ -28,12 +31,12 @@ def show(view: RenderableType) -> None:
 
 
 @contextmanager
-def live() -> Iterator[Callable[[JobStatus | None, str], None]]:
+def live() -> Iterator[Callable[[JobState | None, str], None]]:
     """On a terminal, redraws in place. To a pipe or a file, prints when a state or a finding changes."""
     console = Console()
     printed: object = None
 
-    def update(status: JobStatus | None, notice: str) -> None:
+    def update(status: JobState | None, notice: str) -> None:
         nonlocal printed
         view = Group(*([status_view(status)] if status else []), Text(printable(notice), "bold yellow"))
         essentials = status and _essentials(status), notice
@@ -47,10 +50,25 @@ def live() -> Iterator[Callable[[JobStatus | None, str], None]]:
         yield update
 
 
-def _essentials(status: JobStatus) -> object:
+@contextmanager
+def progress_bar(title: str) -> Iterator[Callable[[float], None]]:
+    """Shown only on a terminal. It takes the share that is done."""
+    console = Console(stderr=True)
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), TimeRemainingColumn()
+    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
+        task = bar.add_task(title, total=1)
+        yield lambda share: bar.update(task, completed=share)
+
+
+def _essentials(status: JobState) -> object:
     """The parts of a status whose change is worth printing it again."""
     findings = [(finding["kind"], finding["culprits"]) for finding in status["diagnosis"]["findings"]]
-    return findings, [rank["state"] for rank in status["ranks"]], status["messages"][-1:]
+    return (
+        status["headline"]["level"],
+        findings,
+        [rank["state"] for rank in status["ranks"]],
+        status["messages"][-1:],
+    )
 
 
 def _table(headings: Iterable[str], rows: Iterable[tuple[Iterable[object], str]]) -> Table:
@@ -76,13 +94,13 @@ def job_list(jobs: list[JobFolder]) -> RenderableType:
     return _table(("JOB", "STATE", "KIND", "AGE", "NAME"), [(row, "") for row in rows])
 
 
-def status_view(status: JobStatus) -> RenderableType:
+def status_view(status: JobState) -> RenderableType:
     job = status["job"]
     diagnosis = status["diagnosis"]
     attempt = f", attempt {job['attempt']}" if job["attempt"] else ""
-    title = Text(printable(f"Job {job['id']}: {job['name']}, {job['world_size']} ranks{attempt}"), "bold")
+    title = Text(printable(f"Job {job['id']}: {job['label']}, {job['world_size']} ranks{attempt}"), "bold")
     if not status["ranks"]:
-        return Group(title, Text("No rank has started yet."))
+        return Group(title, Text(status["verdict"] if status["outcome"] else "No rank has started yet."))
     culprits = {rank for finding in diagnosis["findings"] for rank in finding["culprits"]}
     rows = [
         (_row(alike, alike[0]["rank"] in culprits), "red" if alike[0]["rank"] in culprits else "")
@@ -92,7 +110,9 @@ def status_view(status: JobStatus) -> RenderableType:
     # Messages of the kind "echo" repeat the findings and dumps, which are shown here anyway.
     news = [message["text"] for message in status["messages"] if message["kind"] == "event"][-_SHOWN:]
     news += [printable(f"Dump: {dump['path']}") for dump in status["dumps"][-_SHOWN:]]
-    verdict = Text(status["verdict"], "red" if diagnosis["status"] == "fault" else "")
+    if (fault := status["last_fault"]) and not status["outcome"]:
+        news.insert(0, printable(f"{when_it_stood(status, fault)}: {fault['summary']}"))
+    verdict = Text(status["verdict"], _COLOURS.get(status["headline"]["level"], ""))
     return Group(title, verdict, Text(), ranks, *([Text(), Text("\n".join(news))] if news else []))
 
 

@@ -65,6 +65,7 @@ export interface Signature {
 /** `frames` has one frame for each of `locations`. */
 export interface Finding {
   kind: "missing" | "mismatch" | "deadlock" | "stalled" | "dead" | "raised" | "stopped" | "gil" | "straggler";
+  severity: "fault" | "warning";
   proven: boolean;
   culprits: number[];
   waiting: number[];
@@ -97,15 +98,24 @@ export interface Wait {
   seq: number;
   since_ns: number;
   evidence: [number, number][];
+  working: LocationJson[];
   since: number | null;
   group_label: string;
 }
 
 export interface Diagnosis {
   status: string;
+  headline: Headline;
+  notices: string[];
   findings: Finding[];
   waits: Wait[];
   notes: string[];
+}
+
+export interface Headline {
+  level: "fault" | "attention" | "waiting" | "warning" | "healthy" | "inconclusive" | "ended" | "unknown";
+  label: string;
+  text: string;
 }
 
 /** `stack` and `native` are indices into `States.stacks`. */
@@ -171,6 +181,45 @@ export interface Sections {
   states?: States;
   gpus?: [number, number, number][];
   diagnosis?: Diagnosis;
+  overview?: JobOverview | null;
+}
+
+/** The part of a job's state that does not grow with its ranks. */
+export interface JobOverview {
+  job: JobSummary;
+  headline: Headline;
+  outcome: Outcome | null;
+  epoch: number;
+  is_aborting: boolean;
+  abort_report: string[];
+  can_dismiss: boolean;
+  last_fault: PastFault | null;
+}
+
+export interface JobSummary {
+  id: string;
+  name: string;
+  label: string;
+  kind: string;
+  attempt: number;
+  world_size: number;
+  abort_effect: string;
+}
+
+/** How a job has ended. */
+export interface Outcome {
+  how: "finished" | "stopped" | "failed" | "crashed" | "aborted" | "interrupted" | "ended";
+  text: string;
+  time_ns: number;
+  recording: string;
+}
+
+/** The latest fault, as it stood before it was aborted or cleared by itself. */
+export interface PastFault {
+  verdict: string;
+  summary: string;
+  time_ns: number;
+  epoch: number;
 }
 
 /** The first id of each rank that was not sent, and the rank, id, state and flags of open operations. */
@@ -216,17 +265,23 @@ export interface Export {
   moments: Moment[];
 }
 
-/** `status` is that of its diagnosis, or "unknown" if its monitor did not answer. */
-export interface RunningJob {
-  id: string;
-  name: string;
-  ranks: number;
-  status: string;
-  finding: string;
+/** The running jobs and those that have ended lately, oldest first. */
+export interface JobList {
+  jobs: JobOverview[];
 }
 
-export interface RunningJobs {
-  jobs: RunningJob[];
+/** What a cell shows of the faults that appear while it runs. `marks` has the ids of their cells. */
+export interface Card {
+  job: string;
+  epoch: number;
+  diagnosis: Diagnosis;
+  marks: Mark[];
+}
+
+/** Stands in a notebook beside the widget, and lets JupyterLab show the view with no kernel. */
+export interface SavedView {
+  job: string;
+  text: string;
 }
 
 export interface DumpResult {
@@ -237,6 +292,7 @@ export interface DumpResult {
 export interface CommandResults {
   dump: DumpResult;
   abort: AbortReport;
+  dismiss: null;
 }
 
 /** The latest abort, which may be under way. */
@@ -256,6 +312,7 @@ export interface AbortReport {
 
 export interface FindingJson {
   kind: "missing" | "mismatch" | "deadlock" | "stalled" | "dead" | "raised" | "stopped" | "gil" | "straggler";
+  severity: "fault" | "warning";
   proven: boolean;
   culprits: number[];
   waiting: number[];
@@ -282,7 +339,7 @@ export interface ErrorReply {
 /** From the widget to its kernel. "hello" says whether the widget needs the kernel to push updates. */
 export interface WidgetRequest {
   request: string;
-  name: "view" | "hello" | "dump" | "abort";
+  name: "view" | "hello" | "dump" | "abort" | "dismiss";
   query: Query;
   needs_pushes: boolean;
 }

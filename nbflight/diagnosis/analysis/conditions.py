@@ -15,6 +15,7 @@ from nbflight.recording.model import LIMIT_ENDED, UNABORTABLE, UNRECORDED, Mark,
 
 # Rings are read one after another, and the end of a GPU operation is noticed late.
 SKEW_NS = 250_000_000
+_BETWEEN_LOOKS_NS = 1_500_000_000  # A rank looks at its own progress twice a second.
 _INTERRUPTIONS = ("Aborted", "KeyboardInterrupt")
 
 
@@ -44,6 +45,14 @@ class Conditions:
         } - self.victims
         self.frozen = {
             rank.rank for rank in self._ranks(RankState.GIL, RankState.STOPPED) if self._is_frozen(rank)
+        }
+        # They issue no operation, but are visibly getting on with something else.
+        self.moving = {
+            rank.rank
+            for rank in self._ranks(RankState.RUNNING)
+            if rank.moved_ns > rank.since_ns
+            and not rank.ended
+            and self.now - rank.moved_ns < max(self.stall_ns, _BETWEEN_LOOKS_NS)
         }
 
     def _ranks(self, *states: RankState) -> list[Rank]:

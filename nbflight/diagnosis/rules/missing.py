@@ -87,7 +87,7 @@ def is_overdue(graph: WaitGraph, block: Block, rank: int) -> bool:
     is_torn_down = rank in conditions.gone and rank not in conditions.in_state[RankState.EXITED]
     if is_proven(graph, block, rank) and not is_torn_down:
         return block.age_ns >= SKEW_NS or any(call.state == OpState.FAILED for call in block.calls)
-    if not block.is_suspect:
+    if not block.is_suspect or rank in conditions.moving:
         return False
     own = graph.matching.of_rank(rank)
     # A rank that has just come out of a long wait of its own needs time to catch up.
@@ -125,6 +125,7 @@ def left_out(graph: WaitGraph, block: Block) -> str:
 
 def _finding(graph: WaitGraph, block: Block, culprits: list[int], proven: bool) -> Finding:
     ranks = [graph.recording.ranks[rank] for rank in sorted(culprits)]
+    proven = proven and not any(rank.was_interrupted for rank in ranks)  # It might yet have come.
     is_final = proven or not graph.evidence.shows_ages
     ago = duration(block.age_ns)
     who = rank_list(culprits)
@@ -139,10 +140,10 @@ def _finding(graph: WaitGraph, block: Block, culprits: list[int], proven: bool) 
             f"{verb} {left_out(graph, block)}{'' if is_final else f' for {ago}'}{doing}; "
             f"{wait_verb(block.calls)} for {'it' if len(culprits) == 1 else 'them'}{there}"
         )
-    busy = [rank for rank in ranks if rank.state not in (RankState.IDLE, RankState.EXITED)]
+    busy = [it for it in ranks if it.was_interrupted or it.state not in (RankState.IDLE, RankState.EXITED)]
     is_all_loading = busy and all(is_loading(rank.stack) for rank in busy)
     advice = _LOADING if is_all_loading else advice_for(graph.matching, block.calls[0])
-    if not is_final:
+    if not is_final and not ranks[0].was_interrupted:
         advice = f"If it is only slow (saving, loading, compiling), this clears by itself. {advice}"
     return missing_from(
         graph,
@@ -163,15 +164,16 @@ def advice_for(matching: Matching, call: Call) -> str:
 def _doing(ranks: list[Rank]) -> str:
     is_, has = ("is", "has") if len(ranks) == 1 else ("are", "have")
     states = {(rank.state, rank.cell) for rank in ranks}
-    if states == {(RankState.IDLE, ranks[0].cell)}:
+    if states == {(RankState.IDLE, ranks[0].cell)} and not any(rank.was_interrupted for rank in ranks):
         return f" and {has} finished cell {ranks[0].cell}" if ranks[0].cell else f" and {is_} idle"
     if {state for state, _ in states} == {RankState.EXITED}:
         return f" and {has} exited"
     places = by_place((rank.rank, rank.stack) for rank in ranks)
     if len(places) != 1 or len(places[0][1]) < len(ranks):
         return ""
-    is_past = ranks[0].ended or ranks[0].state in (RankState.DEAD, RankState.RAISED)
-    return f" and {('was' if len(ranks) == 1 else 'were') if is_past else is_} at {place(places[0][0])}"
+    is_past = ranks[0].ended or ranks[0].state in (RankState.DEAD, RankState.RAISED, RankState.IDLE)
+    verb = ("was" if len(ranks) == 1 else "were") if is_past else is_
+    return f" and {verb} at {place(places[0][0])}" + " until the interrupt" * ranks[0].was_interrupted
 
 
 def _last_seen(matching: Matching, culprits: list[int]) -> list[str]:

@@ -9,7 +9,7 @@ from nbflight.diagnosis.analysis.matching import Call, MatchedOperation, Matchin
 from nbflight.diagnosis.analysis.purpose import Purpose, purpose
 from nbflight.diagnosis.analysis.wait_graph import Block, WaitGraph
 from nbflight.diagnosis.findings import Finding, Kind, Location
-from nbflight.protocol.states import OpState
+from nbflight.protocol.states import OpState, RankState
 from nbflight.recording.labels import group_label, operation_label, place, place_with_source
 from nbflight.recording.model import NONE, SETUP, Frame, Rank, Stack
 from nbflight.recording.user_code import is_user_frame, user_frame
@@ -98,7 +98,11 @@ def current_places(ranks: Sequence[Rank]) -> list[str]:
     lines = []
     for frame, together in by_place((rank.rank, rank.stack) for rank in ranks)[:MAX_LINES]:
         first = next(rank for rank in ranks if rank.rank == together[0])
-        verb = f"{rank_list(together)} stopped" if first.ended else ranks_do(together, "is", "are")
+        verb = ranks_do(together, "is", "are")
+        if first.state is RankState.DEAD:
+            verb = ranks_do(together, "was", "were") + " last seen"
+        elif first.ended or first.was_interrupted:
+            verb = f"{rank_list(together)} stopped"
         lines.append(sentence(f"{verb} at {place_with_source(frame)}"))
         lines += stack_line(first.stack)
     return lines

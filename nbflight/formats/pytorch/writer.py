@@ -6,15 +6,17 @@ import os
 import pickle
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from itertools import groupby
+from functools import lru_cache
+from itertools import count, groupby, islice
 from pathlib import Path
 from typing import Any
 
 from nbflight.errors import FlightError
 from nbflight.formats.atomic import replacing
+from nbflight.formats.progress import Progress, no_progress, pieces
 from nbflight.formats.pytorch.names import DTYPES, NCCL_LIKE, OPERATIONS
 from nbflight.protocol.states import OpFlag, OpState
-from nbflight.recording.model import NONE, SETUP, Group, Recording, Shape, Signature, Table
+from nbflight.recording.model import NONE, SETUP, Group, Recording, Shape, Signature
 
 PREFIX = "nccl_trace_rank_"
 # torchfrtrace stops at any name that it does not know.
@@ -24,23 +26,30 @@ _NAMES = {ours: theirs for theirs, ours in OPERATIONS.items()} | {
     "all_gather_coalesced": "all_gather_into_tensor_coalesced",
 }
 _DTYPES = {ours: theirs for theirs, ours in DTYPES.items()}
-_STATES = {OpState.SCHEDULED: "scheduled", OpState.COMPLETED: "completed", OpState.LOST: "completed"}
+_BATCH = 20_000
+_STATES: dict[int, str] = {
+    OpState.SCHEDULED: "scheduled",
+    OpState.COMPLETED: "completed",
+    OpState.LOST: "completed",
+}
 
 
-def write(recording: Recording, folder: str | os.PathLike[str]) -> None:
+def write(recording: Recording, folder: str | os.PathLike[str], progress: Progress = no_progress) -> None:
     paths = {rank.rank: Path(folder, f"{PREFIX}{rank.rank}") for rank in recording.ranks if rank.recorded}
     strangers = sorted(set(Path(folder).glob(f"{PREFIX}*")) - set(paths.values()))
     if strangers:
         raise FlightError(f"{strangers[0]} would be read as part of this job: give an empty folder")
-    writer = _Writer(recording)
+    writer = _Writer(recording, progress)
     for rank, path in paths.items():
         with replacing(path) as file:
-            pickle.dump(writer.dump(rank), file, protocol=2)
+            file.writelines(writer.pickled(rank))
 
 
 class _Writer:
-    def __init__(self, recording: Recording) -> None:
+    def __init__(self, recording: Recording, progress: Progress) -> None:
         self._recording = recording
+        self._progress = progress
+        self._fixed_fields = lru_cache(maxsize=4096)(self._make_fixed_fields)
         operations = recording.operations
         self._starts = operations["rank"].searchsorted(range(recording.world_size + 1))
         # torchfrtrace takes a p2p call and a collective with equal numbers for one batch, and crashes.
@@ -69,14 +78,25 @@ class _Writer:
                     group._replace(name=name, ranks=group.ranks or tuple(sorted(set(map(int, users))))),
                 )
 
-    def dump(self, rank: int) -> dict[str, Any]:
-        rows = self._recording.operations[self._starts[rank] : self._starts[rank + 1]]
-        entries = list(self._entries(rows[rows["flags"] & OpFlag.REJECTED.value == 0]))
+    def pickled(self, rank: int) -> Iterator[bytes]:
+        """One pickle of a dictionary, in pieces, since pickling it at once would hold all its entries."""
+        yield pickle.PROTO + b"\2" + pickle.EMPTY_DICT + pickle.MARK + _pickled("entries") + pickle.EMPTY_LIST
+        ids = self._recording.operations["id"][self._starts[rank] : self._starts[rank + 1]]
         # Ids that start above 0 tell a reader that the ring has wrapped.
-        first_id = int(len(rows) and (rows["id"][0] > 0 or self._recording.ranks[rank].lost > 0))
-        for record_id, entry in enumerate(entries, first_id):
-            entry["record_id"] = record_id
-        config = {
+        record_ids = count(int(len(ids) and (ids[0] > 0 or self._recording.ranks[rank].lost > 0)))
+        entries = self._entries(rank)
+        status: dict[str, dict[str, int]] = {}
+        while batch := list(islice(entries, _BATCH)):
+            for entry in batch:
+                entry["record_id"] = next(record_ids)
+            _update_status(status, batch)
+            yield _pickled(batch).removeprefix(_pickled([]))  # What is left appends to the open list.
+        for key, value in {"version": "2.10", "pg_config": self._config(rank), "pg_status": status}.items():
+            yield _pickled(key) + _pickled(value)
+        yield pickle.SETITEMS + pickle.STOP
+
+    def _config(self, rank: int) -> dict[str, dict[str, str]]:
+        return {
             group.name: {
                 "name": group.name,
                 "desc": group.description or "undefined",
@@ -85,10 +105,17 @@ class _Writer:
             for group in self._groups.values()
             if rank in group.ranks
         }
-        return {"version": "2.10", "pg_config": config, "pg_status": _status(entries), "entries": entries}
 
-    def _entries(self, rows: Table) -> Iterator[dict[str, Any]]:
-        calls = (dict(zip(rows.dtype.names or (), row, strict=True)) for row in rows.tolist())
+    def _calls(self, rank: int) -> Iterator[dict[str, int]]:
+        operations = self._recording.operations
+        names = operations.dtype.names or ()
+        for piece in pieces(self._starts[rank], self._starts[rank + 1], len(operations), self._progress):
+            rows = operations[piece]
+            rows = rows[rows["flags"] & OpFlag.REJECTED.value == 0]
+            yield from (dict(zip(names, row, strict=True)) for row in rows.tolist())
+
+    def _entries(self, rank: int) -> Iterator[dict[str, Any]]:
+        calls = self._calls(rank)
         counters: dict[int, Counter[str]] = defaultdict(lambda: Counter(p2p_seq_id=self._p2p_from))
         kept = (call for call in calls if call["group"] in self._groups)
         for (group, _, is_batch), together in groupby(kept, self._unit):
@@ -111,26 +138,36 @@ class _Writer:
         return self._recording.signatures[call["signature"]].op in ("send", "recv")
 
     def _entry(self, call: dict[str, int], counter: Counter[str]) -> dict[str, Any]:
-        group = self._groups[call["group"]]
-        signature = self._recording.signatures[call["signature"]]
-        is_p2p = self._is_p2p(call)
+        entry = self._fixed_fields(call["rank"], call["group"], call["signature"], call["stack"]) | _state(
+            call
+        )
         counter["op_id"] += 1
-        if not is_p2p:
+        if not entry["is_p2p"]:
             counter["collective_seq_id"] = call["seq"] or counter["collective_seq_id"] + 1
+        entry["collective_seq_id"] = counter["collective_seq_id"]
+        entry["p2p_seq_id"] = counter["p2p_seq_id"] * (counter["p2p_seq_id"] > self._p2p_from)
+        entry["op_id"] = counter["op_id"]
+        entry["time_created_ns"] = call["issued_ns"]
+        return entry
+
+    def _make_fixed_fields(self, rank: int, group_index: int, call: int, stack: int) -> dict[str, Any]:
+        """The fields that are the same whenever a rank makes this call."""
+        group = self._groups[group_index]
+        signature = self._recording.signatures[call]
         return {
-            "pg_id": call["group"],
+            "pg_id": group_index,
             "process_group": (group.name, group.description or "undefined"),
-            "collective_seq_id": counter["collective_seq_id"],
-            "p2p_seq_id": counter["p2p_seq_id"] * (counter["p2p_seq_id"] > self._p2p_from),
-            "op_id": counter["op_id"],
-            "profiling_name": _profiling_name(group, signature, call["rank"]),
-            "is_p2p": is_p2p,
-            "time_created_ns": call["issued_ns"],
+            "profiling_name": _profiling_name(group, signature, rank),
+            "is_p2p": signature.op in ("send", "recv"),
             "timeout_ms": int(min(group.timeout_s, 1e9) * 1000),
-            "frames": self._frames[call["stack"]],
+            "frames": self._frames[stack],
             **_arguments(signature),
-            **_state(call),
         }
+
+
+def _pickled(value: object) -> bytes:
+    """The instructions that build the value, without a pickle's header and end."""
+    return pickle.dumps(value, protocol=2)[2:-1]
 
 
 def _profiling_name(group: Group, signature: Signature, rank: int) -> str:
@@ -174,7 +211,7 @@ def _stacked(shapes: tuple[Shape, ...], dtypes: tuple[str, ...]) -> tuple[tuple[
 
 
 def _state(call: dict[str, int] | None) -> dict[str, Any]:
-    state = _STATES.get(OpState(call["state"]), "started") if call else "scheduled"
+    state = _STATES.get(call["state"], "started") if call else "scheduled"
     fields: dict[str, Any] = {
         "state": state,
         "retired": state == "completed",
@@ -184,18 +221,10 @@ def _state(call: dict[str, int] | None) -> dict[str, Any]:
     return fields | ({"duration_ms": call["gpu_ns"] / 1e6} if call and call["gpu_ns"] else {})
 
 
-def _status(entries: list[dict[str, Any]]) -> dict[str, dict[str, int]]:
-    status: dict[str, dict[str, int]] = {}
-    reached = {
-        "enqueued": ("scheduled", "started", "completed"),
-        "started": ("started", "completed"),
-        "completed": ("completed",),
-    }
-    for entry in entries:
-        counts = status.setdefault(str(entry["pg_id"]), {f"last_{stage}_collective": -1 for stage in reached})
-        for stage, states in reached.items():
-            if entry["state"] in states:
-                counts[f"last_{stage}_collective"] = entry[
-                    "p2p_seq_id" if entry["is_p2p"] else "collective_seq_id"
-                ]
-    return status
+def _update_status(status: dict[str, dict[str, int]], entries: list[dict[str, Any]]) -> None:
+    stages = ("enqueued", "started", "completed")
+    reached = {"scheduled": stages[:1], "started": stages[:2], "completed": stages}
+    last = {(entry["pg_id"], stage): entry for entry in entries for stage in reached[entry["state"]]}
+    for (group, stage), entry in last.items():
+        counts = status.setdefault(str(group), {f"last_{each}_collective": -1 for each in stages})
+        counts[f"last_{stage}_collective"] = entry["p2p_seq_id" if entry["is_p2p"] else "collective_seq_id"]

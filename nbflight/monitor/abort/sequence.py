@@ -9,13 +9,14 @@ from concurrent.futures import Future, wait
 
 from nbflight.diagnosis.findings import Finding, faults
 from nbflight.job.messages import AbortReport, StuckRank
+from nbflight.job.state import describe_abort
 from nbflight.monitor.dumps import Dumper
 from nbflight.monitor.tracker import JobTracker
 from nbflight.protocol.abort import AbortOrder, AbortStep, RankPhase, phase_in
 from nbflight.protocol.states import RankState
 from nbflight.recording.collector.rank_process import RankProcess
 from nbflight.recording.labels import place_with_source
-from nbflight.recording.model import Mark
+from nbflight.recording.model import FREED, STUCK, Mark
 from nbflight.recording.user_code import user_frame
 from nbflight.text.phrases import sentence, shorten
 
@@ -33,6 +34,7 @@ class AbortSequence:
         self._dumps = dumps
         self._journal = tracker.journal
         self._settings = tracker.folder.settings
+        self._marked_stuck = {mark.rank for mark in self._journal.marks if mark.kind == STUCK}
         if self._journal.abort and self.running:
             self._launch(self._journal.abort)  # The monitor before this one died in it, and ranks still hold.
 
@@ -72,6 +74,16 @@ class AbortSequence:
                 self._order_end(report["phase"] is not AbortStep.DUMP)
             return report
 
+    def note_freed(self) -> None:
+        """A rank that an abort could not free may come free later, end, or be restarted."""
+        tracker = self._tracker
+        for rank in sorted(self._marked_stuck):
+            process = tracker.collector.by_rank.get(rank)
+            is_free = process and tracker.epoch in (process.first_epoch, freed_epoch(process))
+            if is_free or process is None or process.ended_ns:
+                self._marked_stuck.remove(rank)
+                tracker.mark(Mark(time.time_ns(), FREED, rank=rank))
+
     def _launch(self, report: AbortReport) -> None:
         self._tracker.host_orders.hurry = True
         threading.Thread(target=self._run, args=(report,), daemon=True).start()
@@ -87,6 +99,8 @@ class AbortSequence:
             report["error"] = f"the monitor met {error!r} in the step {report['phase'].value!r}"
             self._journal.say(f"The abort failed: {report['error']}.")
         with tracker.changed:
+            if self._journal.abort is report:
+                self._journal.abort_report = describe_abort(report)
             tracker.diagnoser.refresh(self._settings.dump_deadline)
             tracker.host_orders.hurry = False
             self._advance(report, AbortStep.DONE)
@@ -173,7 +187,11 @@ class AbortSequence:
         self._wait(lambda process: self._patience_to_free(process, epoch))
         report["stuck"] = self._stuck(epoch)
         self._journal.echo(f"Aborted: {report['reason']}")
+        self.note_freed()
         for stuck in report["stuck"]:
+            if tracker.collector.by_rank[stuck["rank"]].state is not RankState.DEAD:  # That is a finding.
+                tracker.mark(Mark(time.time_ns(), STUCK, stuck["why"], epoch, stuck["rank"]))
+                self._marked_stuck.add(stuck["rank"])
             self._journal.echo(f"[rank {stuck['rank']}] was not freed: {stuck['why']}.")
 
     def _order(self, report: AbortReport, step: AbortStep) -> None:

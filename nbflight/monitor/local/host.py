@@ -61,7 +61,7 @@ class LocalRank:
             raise ValueError("it does not say whose it is")
         self.order = ring_order(path.name, self.about())
         self.liveness = Liveness(
-            self.about, self.status, path.with_suffix(layout.GIL_SUFFIX), folder.settings
+            self.about, self.status, self.heartbeat, path.with_suffix(layout.GIL_SUFFIX), folder.settings
         )
         self.health = Health()
         self.sent_health: Health | None = None
@@ -75,6 +75,9 @@ class LocalRank:
             self._versions[layout.ABOUT] = version
             self._about = latest
         return self._about
+
+    def heartbeat(self) -> int:
+        return self.reader.words[layout.AT_HEARTBEAT]
 
     def status(self) -> RankStatus:
         version = self.reader.slot_version(layout.STATUS)
@@ -128,8 +131,8 @@ class Host:
         self._scan()
         now_ns = time.time_ns()
         for rank in self.ranks.values():
-            beat_ns, traced = rank.reader.words[layout.AT_HEARTBEAT], self._native.is_sampling(rank.rank)
-            rank.health = rank.liveness.check(beat_ns, now_ns, rank.rank in suspects, traced)
+            traced = self._native.is_sampling(rank.rank)
+            rank.health = rank.liveness.check(rank.heartbeat(), now_ns, rank.rank in suspects, traced)
             if use := self._gpus.of(rank.about()["gpu"]):
                 rank.health = replace(rank.health, gpu_use=use[0], gpu_memory_total=use[1])
             if time.monotonic() > min(self._kill_at, rank.kill_at):

@@ -19,6 +19,7 @@ from nbflight.job.settings import Settings
 from nbflight.masking.source import masked_line
 from nbflight.protocol.messages import About, RankStatus, StackRows
 from nbflight.recording.collector.rank_process import GONE, Health
+from nbflight.recording.user_code import GARBAGE_COLLECTOR
 
 # Reading frames while Python threads run can crash the rank, so the GIL must have been held this long.
 DRAIN_AFTER_S = 1.0
@@ -36,7 +37,9 @@ class _Silence:
     polled_ns: int
     threads: dict[int, int]  # Python's ids and native ones.
     watched_s: float = 0.0
-    held_s: float = 0.0  # How much of that the rank's threads ran, or slept, and did not wait for a CPU.
+    ran_s: float = 0.0  # The CPU time of the program's threads.
+    slept_s: float = 0.0  # Since a thread of the process was last seen waiting for a CPU.
+    is_held: bool = False
     heartbeat_slept: bool = False
     first_cpu: dict[int, float] = field(default_factory=dict)
     cpu: dict[int, float] = field(default_factory=dict)
@@ -52,11 +55,13 @@ class Liveness:
         self,
         read_about: Callable[[], About],
         read_status: Callable[[], RankStatus],
+        read_heartbeat: Callable[[], int],
         gil_pipe: Path,
         settings: Settings,
     ) -> None:
         self._read_about = read_about
         self._read_status = read_status
+        self._read_heartbeat = read_heartbeat
         self._gil_pipe = gil_pipe
         self._settings = settings
         self.pid = read_about()["pid"]
@@ -133,22 +138,24 @@ class Liveness:
         elapsed_s = min((now_ns - silence.polled_ns) / 1e9, 2 * self._settings.poll_interval)
         silence.polled_ns = now_ns
         silence.watched_s += elapsed_s
-        silence.held_s += self._time_not_starved(silence, elapsed_s)
+        self._count_time(silence, elapsed_s)
         # An overdue heartbeat thread sleeps only to wait for the GIL. A starved one stays runnable.
         silence.heartbeat_slept |= heartbeat_thread.state != "R" or self._woke_often(silence, thread)
         limit = self._settings.gil_after
-        return silence.heartbeat_slept and silence.held_s >= limit / 4 and now_ns - heartbeat_ns > limit * 1e9
+        is_long = silence.ran_s >= limit / 4 or silence.slept_s >= limit / 2
+        silence.is_held |= silence.heartbeat_slept and is_long and now_ns - heartbeat_ns > limit * 1e9
+        return silence.is_held
 
-    def _time_not_starved(self, silence: _Silence, elapsed_s: float) -> float:
-        stats = {
-            native: found
-            for native in silence.threads.values()
-            if (found := processes.stat(self.pid, native))
-        }
-        ran_s = sum(found.cpu_s - silence.cpu.get(native, found.cpu_s) for native, found in stats.items())
-        silence.cpu = {native: found.cpu_s for native, found in stats.items()}
+    def _count_time(self, silence: _Silence, elapsed_s: float) -> None:
+        """The GIL's holder may sleep because it waits for a starved thread, even one that is not Python's."""
+        stats = processes.threads(self.pid)
+        gained = {native: it.cpu_s - silence.cpu.get(native, it.cpu_s) for native, it in stats.items()}
+        is_starved = any(it.state == "R" and not gained[native] for native, it in stats.items())
+        silence.ran_s += sum(gained.get(native, 0) for native in silence.threads.values())
+        is_asleep = all(stats[native].state != "R" for native in silence.threads.values() if native in stats)
+        silence.slept_s = silence.slept_s + elapsed_s if is_asleep and not is_starved else 0
+        silence.cpu = {native: it.cpu_s for native, it in stats.items()}
         silence.first_cpu = silence.first_cpu or silence.cpu
-        return ran_s if any(found.state == "R" for found in stats.values()) else elapsed_s
 
     def _switches(self, silence: _Silence) -> dict[int, int]:
         threads = [*silence.threads.values(), self._read_about()["heartbeat_thread"]]
@@ -161,7 +168,8 @@ class Liveness:
     def _holder_stack(self, silence: _Silence) -> StackRows:
         if silence.watched_s < DRAIN_AFTER_S or len(silence.report) > _MAX_REPORT_BYTES:
             return silence.stack
-        if drained := _drain(self._gil_pipe):
+        # A report that comes with a new heartbeat shows where the rank has gone since.
+        if (drained := _drain(self._gil_pipe)) and self._read_heartbeat() == silence.heartbeat_ns:
             silence.report += drained
             stacks = {ident: frames for ident, frames in _parse(silence.report).items() if _may_hold(frames)}
             holder = max(stacks, key=lambda ident: self._suspicion(silence, ident), default=None)
@@ -170,7 +178,8 @@ class Liveness:
 
     def _suspicion(self, silence: _Silence, ident: int) -> tuple[float, bool, bool]:
         """A thread that computes, else one that does not keep asking for the GIL, else the main thread."""
-        ran_s = {native: cpu_s - silence.first_cpu.get(native, 0) for native, cpu_s in silence.cpu.items()}
+        known = silence.cpu.keys() & silence.threads.values()
+        ran_s = {native: silence.cpu[native] - silence.first_cpu.get(native, 0) for native in known}
         native = silence.threads.get(ident)
         if native is None:  # It is too young for the rank to have told of it.
             own_s = silence.process_cpu_s - silence.first_process_cpu_s - sum(ran_s.values())
@@ -220,6 +229,7 @@ def _parse(report: bytes) -> dict[int, list[tuple[str, int, str]]]:
     """The stacks in faulthandler's latest report, by Python's thread id."""
     text = report.rpartition(b"Timeout (")[2].decode("unicode_escape", "replace")
     return {
-        int(ident, 16): [(file, int(line), function) for file, line, function in _FRAME.findall(frames)]
+        int(ident, 16): [(GARBAGE_COLLECTOR, 0, "collect")] * frames.startswith("  Garbage-collecting")
+        + [(file, int(line), function) for file, line, function in _FRAME.findall(frames)]
         for ident, frames in _THREAD.findall(text)
     }

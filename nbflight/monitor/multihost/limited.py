@@ -131,6 +131,8 @@ def _status(status: RankStatus) -> RankStatus:
         "error_type": _error_type(status["error_type"]),
         "cell": from_json(status["cell"], int),
         "stack": _stack(status["stack"]),
+        "moving_since_ns": from_json(status["moving_since_ns"], int),
+        "moved_ns": from_json(status["moved_ns"], int),
         "progress": from_json(status["progress"], list[ProgressRow]),
         "gpu_memory": from_json(status["gpu_memory"], int),
     }

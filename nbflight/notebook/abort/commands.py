@@ -7,33 +7,52 @@ from collections.abc import Sequence
 from nbflight.errors import FlightError
 from nbflight.notebook.abort import sequence
 from nbflight.notebook.abort.lost_ranks import explain_refusal, find_lost
-from nbflight.notebook.abort.outcome import describe
+from nbflight.notebook.cells import front_end
 from nbflight.notebook.kernels.supervisor import Supervisor
 from nbflight.notebook.output.printer import ASKED
+from nbflight.text.escaping import printable
 from nbflight.text.phrases import rank_list, ranks_do
 
 
 def prepare(supervisor: Supervisor, ranks: Sequence[int]) -> None:
     """Recover from an abort since the last magic, and raise if one of ``ranks`` cannot take a request."""
     job = supervisor.job
+    # Faults and dumps from before this cell are not its own. The view and `%flight why` have them.
+    supervisor.shows_verdicts = False
     supervisor.tick(0)
     supervisor.refresh()
     has_failed_gpu = any(each["cause"] == "gpu_failed" for each in job.lost.values())
     if supervisor.abort:
-        lines = describe(sequence.finish(supervisor))
-        supervisor.transcript.say("The job was aborted. " + "\n".join(lines))
+        lines = sequence.report(supervisor, sequence.finish(supervisor))
+        supervisor.transcript.say("The job was aborted before this cell. " + "\n".join(lines), "stdout")
     elif job.lost and not (has_failed_gpu or find_lost(supervisor, job.everyone)):
-        lines = describe(sequence.rebuild(supervisor))
-        supervisor.transcript.say("\n".join(["Every rank is free now.", *lines]))
+        lines = sequence.report(supervisor, sequence.rebuild(supervisor))
+        supervisor.transcript.say("\n".join(["Every rank is free now.", *lines]), "stdout")
+    else:
+        _remind(supervisor)
+    supervisor.shows_verdicts = True
     job.check_running()
     if lost := find_lost(supervisor, ranks):
         raise FlightError(explain_refusal(supervisor, lost))
 
 
+def _remind(supervisor: Supervisor) -> None:
+    """A page that has been reloaded got none of the output of the cell that was running then."""
+    job = supervisor.job
+    status = supervisor.status
+    if job.reported_to not in (None, front_end()):
+        lines = ["The last abort's report, in case this page has missed it:", *status["abort_report"]]
+        supervisor.transcript.say("\n".join(map(printable, lines)), "stdout")
+    elif status["can_dismiss"] and not job.lost:
+        lines = ["Still standing from an abort (`%flight dismiss` clears this):"]
+        supervisor.transcript.say("\n".join(map(printable, lines + status["diagnosis"]["notices"])))
+    job.reported_to = None
+
+
 def abort(supervisor: Supervisor) -> None:
     supervisor.shows_verdicts = False  # The abort's reason has the verdict in it.
     sequence.begin(supervisor, ASKED)
-    lines = describe(sequence.finish(supervisor))
+    lines = sequence.report(supervisor, sequence.finish(supervisor))
     supervisor.transcript.say("Aborted. " + "\n".join(lines), "stderr" if supervisor.job.lost else "stdout")
 
 
@@ -57,6 +76,6 @@ def restart(supervisor: Supervisor, ranks: Sequence[int]) -> None:
     supervisor.refresh()
     job.lost = find_lost(supervisor, others)
     kept = " The others have kept theirs." if others else ""
-    lines = describe(sequence.rebuild_if_free(supervisor))
+    lines = sequence.report(supervisor, sequence.rebuild_if_free(supervisor))
     restarted = f"Restarted {rank_list(ranks)}, with no variables.{kept}"
     supervisor.transcript.say("\n".join([restarted, *lines]), "stdout")

@@ -43,9 +43,16 @@ def describe(outcome: AbortOutcome) -> list[str]:
             who = ranks_do(blocked, "comes", "come")
             lines.append(f"If {who} free later, the next cell goes on with nothing lost.")
         return [*lines, restart_advice([each["rank"] for each in lost], range(outcome["world_size"]))]
-    if error := outcome["rebuild_error"]:
-        return [*lines, f"The groups could not be rebuilt. {sentence(error)}", "`%flight abort` tries again."]
+    if outcome["rebuild_error"]:
+        return [*lines, *describe_failure(outcome), "`%flight abort` tries again."]
     return lines + explain(outcome["reports"])
+
+
+def describe_failure(outcome: AbortOutcome) -> list[str]:
+    """What keeps the job from going on, and the monitor cannot see for itself."""
+    failed = {each["rank"]: each["why"] for each in outcome["lost"] if each["cause"] == "gpu_failed"}
+    error = outcome["rebuild_error"]
+    return stuck_lines(failed) + [f"The groups could not be rebuilt. {sentence(error)}"] * bool(error)
 
 
 def restart_advice(ranks: Collection[int], everyone: Iterable[int]) -> str:

@@ -11,16 +11,20 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 from nbflight.errors import FlightError
-from nbflight.job.messages import AbortReport
+from nbflight.job.kinds import NOTEBOOK_RANK
+from nbflight.job.messages import AbortReport, RecoveryReport
 from nbflight.notebook.abort.lost_ranks import LAST_CHANCE_S, find_lost
-from nbflight.notebook.abort.outcome import AbortOutcome, LostRank
+from nbflight.notebook.abort.outcome import AbortOutcome, LostRank, describe, describe_failure
+from nbflight.notebook.cells import front_end
 from nbflight.notebook.kernels.supervisor import Supervisor
 from nbflight.notebook.output.printer import stuck_ranks
 from nbflight.protocol import requests
 from nbflight.protocol.abort import AbortStep
 from nbflight.protocol.recovery import RankReport
+from nbflight.rank.abort.report import explain_differences, explain_losses
 
 _SLOW_S = 3.0  # After this long the user is told why the abort has not ended.
 
@@ -53,6 +57,24 @@ def finish(supervisor: Supervisor) -> AbortOutcome:
     return outcome
 
 
+def report(supervisor: Supervisor, outcome: AbortOutcome) -> list[str]:
+    """The outcome in lines. The monitor gets them too, so that they do not depend on this cell's output."""
+    job = supervisor.job
+    lines = describe(outcome)
+    reports = outcome["reports"]
+    differences = explain_differences([each["models"] for each in reports if "models" in each], NOTEBOOK_RANK)
+    with suppress(FlightError):  # The job may have been ended.
+        job.client.recovered(
+            RecoveryReport(
+                report=lines if outcome["aborts"] else None,
+                differences=differences + describe_failure(outcome),
+                losses=explain_losses(reports),
+            )
+        )
+    job.reported_to = front_end() if outcome["aborts"] else None
+    return lines
+
+
 def wait_for_end(supervisor: Supervisor) -> AbortReport:
     """Moves the job on to the abort's epoch, and sets ``job.lost``. Raises if the abort itself failed."""
     job = supervisor.job
@@ -62,7 +84,7 @@ def wait_for_end(supervisor: Supervisor) -> AbortReport:
         return _latest_abort(supervisor)["phase"] == AbortStep.DONE
 
     if not supervisor.until(is_done, _SLOW_S):
-        supervisor.transcript.say("Aborting. Some ranks are still saving their state, or cannot be freed ...")
+        supervisor.transcript.say("Aborting. Waiting for every rank to save its state ...", "stdout")
         supervisor.until(is_done)
     abort = _latest_abort(supervisor)
     if abort["error"]:

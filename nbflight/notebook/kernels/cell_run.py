@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 from nbflight.errors import Aborted, FlightError
 from nbflight.notebook.abort import sequence
-from nbflight.notebook.abort.outcome import describe, restart_advice
+from nbflight.notebook.abort.outcome import restart_advice
 from nbflight.notebook.cells import Cell
 from nbflight.notebook.interrupts import GRACE_S, HANG_ADVICE, INTERRUPTED, SURE_AFTER_S
 from nbflight.notebook.kernels import prompts
@@ -50,12 +50,12 @@ class CellRun:
             self._send(code)
             self._outcomes = Outcomes(self._kernels)
             supervisor.hang_advice = HANG_ADVICE if self._attended else ""
-            supervisor.before_findings = self._show_causes
+            supervisor.after_findings = self._show_causes
             while self._busy and not supervisor.abort:
                 supervisor.tick()
                 self._update()
         supervisor.hang_advice = ""
-        supervisor.before_findings = lambda: None
+        supervisor.after_findings = lambda: None
         self._end()
 
     @property
@@ -64,6 +64,7 @@ class CellRun:
 
     def _send(self, code: str) -> None:
         cell = self._cell
+        self._job.printer.note_cell(cell)
         lines = cell.source.split("\n")
         magic_line = next((at for at, line in enumerate(lines, 1) if line.lstrip().startswith("%%ranks")), 1)
         about = requests.CellInfo(
@@ -89,7 +90,7 @@ class CellRun:
             self._fail_on_proven_fault()
 
     def _show_causes(self) -> None:
-        """A traceback comes before the verdict on it, unless it only follows from a death."""
+        """A traceback comes under the verdict on it, unless it only follows from a death."""
         if all(kernel.returncode is None for kernel in self._kernels):
             self._show_errors()
 
@@ -132,7 +133,7 @@ class CellRun:
         if is_out_of_step and was_interrupted:
             sequence.begin(supervisor, f"{INTERRUPTED}, which left the ranks out of step")
         if supervisor.abort:
-            raise Aborted("\n".join(describe(sequence.finish(supervisor))))
+            raise Aborted("\n".join(sequence.report(supervisor, sequence.finish(supervisor))))
         notes = [_OUT_OF_STEP] if is_out_of_step else self._settle(counts)
         if outcomes.failed:
             self._fail(notes)
@@ -145,7 +146,7 @@ class CellRun:
         """See that training can go on in the next cell. Returns what the user must know."""
         own = [counts[kernel.rank] for kernel in self._kernels] if counts else []
         if left_mid_step(own, self._outcomes.raised_alike and not self._stopping.has_begun):
-            return describe(sequence.rebuild(self._supervisor))
+            return sequence.report(self._supervisor, sequence.rebuild(self._supervisor))
         return [_BETWEEN_STEPS] if own and stopped_between_steps(own) else []
 
     def _sitting_out(self) -> bool:

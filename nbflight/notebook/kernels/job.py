@@ -35,6 +35,7 @@ class NotebookJob:
         self.kernels: dict[int, Kernel] = {}
         self.epoch = 0  # Of the latest abort that has been dealt with.
         self.lost: dict[int, LostRank] = {}  # The ranks that keep the groups from being rebuilt.
+        self.reported_to: str | None = None  # The page that an abort's report has just gone to.
         self.ended = False  # By the policy "end".
         self._timeout = timeout
         self._pid = os.getpid()

@@ -15,7 +15,7 @@ from contextlib import ExitStack, contextmanager
 import zmq
 
 from nbflight.errors import FlightError
-from nbflight.job.messages import AbortReport, JobStatus
+from nbflight.job.messages import AbortReport, JobState
 from nbflight.job.processes import describe_end
 from nbflight.notebook.kernels.job import NotebookJob
 from nbflight.notebook.kernels.kernel import Kernel, Request
@@ -45,11 +45,11 @@ class Supervisor:
     def __init__(self, job: NotebookJob) -> None:
         self.job = job
         self.transcript = Transcript(job.folder.id, len(job.everyone))
-        self._status: JobStatus | None = None
+        self._status: JobState | None = None
         self.interrupts = 0
         self.hang_advice = ""  # Follows the verdict on a hang.
         self.shows_verdicts = True  # Off when they would only describe what the user has just done.
-        self.before_findings: Callable[[], None] = lambda: None
+        self.after_findings: Callable[[], None] = lambda: None
         self._refreshed_at = time.monotonic()
         self._exits = ExitStack()
 
@@ -65,7 +65,7 @@ class Supervisor:
         self.interrupts += 1
 
     @property
-    def status(self) -> JobStatus:
+    def status(self) -> JobState:
         """The monitor's latest answer."""
         return self._status or self.refresh()
 
@@ -75,13 +75,18 @@ class Supervisor:
         abort = self._status["abort"] if self._status else None
         return abort if abort and abort["epoch"] > self.job.epoch else None
 
-    def refresh(self) -> JobStatus:
+    def refresh(self) -> JobState:
         """Ask the monitor for the job's status now, and print what is new in it."""
         status = self._status = self.job.client.status()
         self._refreshed_at = time.monotonic()
-        if lines := self.job.printer.new_lines(status, self.hang_advice, self.shows_verdicts):
-            self.before_findings()
-            self.transcript.say("\n".join(lines))
+        news = self.job.printer.news(status, self.hang_advice, self.shows_verdicts)
+        if news.warnings:
+            self.transcript.say("\n".join(news.warnings))
+        if news.card:
+            self.transcript.show_card(news.card)
+            self.after_findings()
+        if news.remarks:
+            self.transcript.say("\n".join(news.remarks), "stdout")
         return status
 
     def tick(self, wait_ms: int = _TICK_MS) -> None:

@@ -10,8 +10,11 @@ from IPython.display import display
 
 from nbflight.errors import FlightError
 from nbflight.job.client import Client
+from nbflight.job.kinds import NOTEBOOK_RANK
+from nbflight.job.messages import RecoveryReport
 from nbflight.job.registry import find_job
 from nbflight.job.settings import Settings, notebook_policy
+from nbflight.job.state import when_it_stood
 from nbflight.notebook.abort import commands as recovery
 from nbflight.notebook.cells import Cell
 from nbflight.notebook.kernels import devices, transfer
@@ -22,7 +25,7 @@ from nbflight.notebook.magics.syntax import numbers
 from nbflight.notebook.output.printer import ASKED, abort_lines, shown_path, stuck_lines, stuck_ranks
 from nbflight.notebook.screen import Screen
 from nbflight.protocol import requests
-from nbflight.rank.abort.report import explain_repairs
+from nbflight.rank.abort.report import explain_differences, explain_repairs
 from nbflight.text.phrases import rank_list
 
 # How long idle ranks get to exit in order. Jupyter gives a kernel that shuts down only a few seconds.
@@ -35,6 +38,7 @@ class Commands:
         self._shell = shell
         self._screen = screen
         self._job: NotebookJob | None = None
+        self._options: object = None  # Those that the job was started with.
 
     def close(self, patience_s: float = _HASTE_S) -> None:
         job, self._job = self._job, None
@@ -49,9 +53,16 @@ class Commands:
         stall_after: float | None,
         timeout: float | None,
     ) -> None:
+        options = count, backend, gpus, stall_after, timeout
         if self._job is not None and self._job.running:
-            raise FlightError("the ranks are already started; `%flight stop` ends them and their variables")
+            self._screen.show(self._job.folder)
+            advice = "`%flight stop` ends them and their variables"
+            if options != self._options:
+                raise FlightError(f"the ranks are already started, with other options; {advice}")
+            print(f"The ranks are already started; {advice}.")
+            return
         self.close()
+        self._options = options
         placement = devices.place(count, backend, gpus)
         settings = Settings.from_environment()
         settings = replace(
@@ -109,7 +120,15 @@ class Commands:
 
     def why(self) -> None:
         client = Client(self._screen.job)
-        print(client.status()["verdict"], client.desync(), sep="\n\n")
+        state = client.status()
+        fault = state["last_fault"]
+        earlier = [f"{when_it_stood(state, fault)}:\n{fault['verdict']}"] if fault else []
+        print(state["verdict"], *earlier, client.desync(), sep="\n\n")
+
+    def dismiss(self) -> None:
+        client = Client(self._screen.job)
+        client.dismiss()
+        print(client.status()["verdict"])
 
     def dump(self, words: list[str]) -> None:
         print(f"Dumped to {shown_path(Client(self._screen.job).dump(' '.join(words) or None))}")
@@ -142,10 +161,13 @@ class Commands:
         with Supervisor(job) as supervisor:
             recovery.prepare(supervisor, job.everyone)
             replies = supervisor.call(job.everyone, requests.REPAIR, rank)
+            surveys = supervisor.call_all(requests.SURVEY, None)
+        differences = explain_differences([survey["models"] for survey in surveys], NOTEBOOK_RANK)
         lines = explain_repairs(done for reply in replies for done in reply.result)
         if not lines:
             raise FlightError("nothing was copied: no variable holds a DDP model on all of its ranks")
-        print("\n".join(lines))
+        job.client.recovered(RecoveryReport(report=None, differences=differences, losses=[]))
+        print("\n".join(lines + differences))
 
     def push(self, words: list[str]) -> None:
         job = self._ranks()

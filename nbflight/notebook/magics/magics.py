@@ -46,6 +46,7 @@ class FlightMagics(Magics):
             %flight why                           which rank and which line is at fault
             %flight dump [PATH]                   write all ranks to one file
             %flight abort                         free every rank, keeping its variables
+            %flight dismiss                       clear the warnings that an abort has left
             %flight restart RANK                  replace a rank that is dead or cannot be freed
             %flight repair [--from RANK]          make DDP replicas equal again
             %flight push NAME...                  copy variables to the ranks

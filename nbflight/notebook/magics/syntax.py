@@ -117,6 +117,7 @@ def _add_looking(command: Any) -> None:
 
 def _add_rescuing(command: Any) -> None:
     command("abort", "Dump, free every rank and rebuild the groups.", "The ranks keep their variables.")
+    command("dismiss", "Clear the warnings that an abort has left, once you have seen to them.")
     restart = command(
         "restart",
         "Replace a rank that is dead or cannot be freed.",

@@ -26,6 +26,7 @@ def label(ranks: str) -> str:
 class _Entry:
     pieces: Folded
     words: tuple[str, str] | None = None  # nbflight's own: the stream and the text.
+    card: dict[str, object] | None = None  # Or a display of its own.
     display_id: str = ""  # Of bars that are being kept up to date,
     text: str = ""  # and what they last read.
 
@@ -59,6 +60,10 @@ class Page:
         self._write(self._entries[-1])
         self._refresh()
 
+    def show_card(self, card: dict[str, object]) -> None:
+        self._entries.append(_Entry({}, card=card))
+        self._write(self._entries[-1])
+
     def update(self, rank: int, bundle: Display) -> None:
         """Only the latest of many updates is sent. It also replaces a display that is yet to be shown."""
         display_id = bundle["transient"].get("display_id", "")
@@ -79,7 +84,7 @@ class Page:
         """Returns what is to be written again."""
         for entry in self._entries:
             entry.pieces = {rank: piece for rank, piece in entry.pieces.items() if rank not in ranks}
-        kept = [entry for entry in self._entries if entry.pieces or entry.words]
+        kept = [entry for entry in self._entries if entry.pieces or entry.words or entry.card]
         self._entries.clear()
         self._bars.clear()
         clear_output(wait=wait)
@@ -88,6 +93,9 @@ class Page:
     def _write(self, entry: _Entry) -> None:
         if entry.words:
             self._print(*entry.words)
+            return
+        if entry.card:
+            publish_display_data(entry.card)
             return
         first = next(iter(entry.pieces.values()))
         if first.kind == "display":

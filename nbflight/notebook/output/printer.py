@@ -2,22 +2,33 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from nbflight.diagnosis.findings import Diagnosis, Finding, faults, finding_key
-from nbflight.diagnosis.report import describe
-from nbflight.job.messages import AbortReport, JobStatus
+from nbflight.job.messages import AbortReport, JobState
+from nbflight.notebook.cells import Cell
 from nbflight.notebook.interrupts import SURE_AFTER_S
-from nbflight.protocol.abort import AbortStep
+from nbflight.notebook.output.card import card
 from nbflight.text.escaping import printable
 from nbflight.text.phrases import rank_list, sentence
 
 ASKED = "the user asked for it"
 
 
+@dataclass
+class News:
+    """What a cell has yet to show, in this order."""
+
+    warnings: list[str] = field(default_factory=list)
+    card: dict[str, object] | None = None  # A display of new faults.
+    remarks: list[str] = field(default_factory=list)
+
+
 class FindingPrinter:
-    """Prints each new finding, dump and message of one job once, however often the job is polled."""
+    """Gives each new finding, dump and message of one job once, however often the job is polled."""
 
     def __init__(self, prints_abort_dumps: bool = False) -> None:
         self._printed_elsewhere = ("dump",) if prints_abort_dumps else ("dump", "abort")
@@ -25,59 +36,64 @@ class FindingPrinter:
         self._standing: dict[str, Finding] = {}
         self._epoch = 0
         self._dump = self._message = 0
+        self._cell_ids: dict[int, str] = {}
 
     @property
     def suspects(self) -> bool:
         return any(not finding.proven for finding in self._standing.values())
 
-    def new_lines(self, status: JobStatus, hang_advice: str = "", shows_verdicts: bool = True) -> list[str]:
+    def note_cell(self, cell: Cell) -> None:
+        self._cell_ids[cell.number] = cell.id
+
+    def news(self, status: JobState, hang_advice: str = "", shows_verdicts: bool = True) -> News:
         """``hang_advice`` follows the verdict on a hang. Verdicts that are not shown now never will be."""
         abort = status["abort"]
-        epoch = abort["epoch"] if abort else 0
-        found = []
+        fresh: list[Finding] = []
+        remarks = []
+        epoch = status["epoch"]
         if epoch != self._epoch:  # The findings that an abort has ended are over, but were not withdrawn.
-            causes = abort["findings"] if abort else []
-            found = self._describe_new([Finding.from_dict(finding) for finding in causes], status)
+            fresh = self._unshown(map(Finding.from_dict, abort["findings"] if abort else []))
             self._epoch = epoch
             self._standing = {}
-        if abort is None or abort["phase"] == AbortStep.DONE:
-            found += self._findings(status)
-        found += self._dumps(status)
+        shown_epoch = epoch - bool(fresh)
+        if not status["is_aborting"]:
+            found = faults_in(status)
+            fresh += self._unshown(found)
+            if not found and self.suspects:
+                remarks.append("The job has moved on, so that suspicion is withdrawn.")
+            self._standing = {finding_key(finding): finding for finding in found}
+        remarks += self._dumps(status)
         hangs = bool(self._standing and waiting_ranks(status, SURE_AFTER_S))
-        found += [hang_advice] if hang_advice and hangs and not self._hung else []
+        remarks += [hang_advice] if hang_advice and hangs and not self._hung else []
         self._hung = hangs
-        return self._messages(status) + (found if shows_verdicts else [])
+        news = News(self._messages(status))
+        if shows_verdicts:
+            diagnosis = Diagnosis("fault", len(status["ranks"]), fresh)
+            news.card = card(diagnosis, status["job"]["id"], shown_epoch, self._cell_ids) if fresh else None
+            news.remarks = remarks
+        return news
 
-    def _findings(self, status: JobStatus) -> list[str]:
-        found = {finding_key(finding): finding for finding in faults_in(status)}
-        lines = self._describe_new(list(found.values()), status)
-        if not found and self.suspects:
-            lines.append("The job has moved on, so that suspicion is withdrawn.")
-        self._standing = found
-        return lines
+    def _unshown(self, findings: Iterable[Finding]) -> list[Finding]:
+        return [finding for finding in findings if finding_key(finding) not in self._standing]
 
-    def _describe_new(self, findings: list[Finding], status: JobStatus) -> list[str]:
-        fresh = [finding for finding in findings if finding_key(finding) not in self._standing]
-        return [describe(Diagnosis("fault", len(status["ranks"]), fresh))] if fresh else []
-
-    def _messages(self, status: JobStatus) -> list[str]:
+    def _messages(self, status: JobState) -> list[str]:
         fresh = [message for message in status["messages"] if message["n"] > self._message]
         self._message = max((message["n"] for message in fresh), default=self._message)
         return [message["text"] for message in fresh]
 
-    def _dumps(self, status: JobStatus) -> list[str]:
+    def _dumps(self, status: JobState) -> list[str]:
         fresh = [dump for dump in status["dumps"] if dump["n"] > self._dump]
         self._dump = max((dump["n"] for dump in fresh), default=self._dump)
         unasked = [dump for dump in fresh if dump["label"] not in self._printed_elsewhere]
         return [f"A dump was kept: {shown_path(dump['path'])}" for dump in unasked]
 
 
-def faults_in(status: JobStatus) -> list[Finding]:
+def faults_in(status: JobState) -> list[Finding]:
     findings = [Finding.from_dict(finding) for finding in status["diagnosis"]["findings"]]
     return faults(Diagnosis(status["diagnosis"]["status"], len(status["ranks"]), findings))
 
 
-def waiting_ranks(status: JobStatus, longer_than_s: float) -> list[int]:
+def waiting_ranks(status: JobState, longer_than_s: float) -> list[int]:
     return [rank["rank"] for rank in status["ranks"] if (rank["waiting_s"] or 0) > longer_than_s]
 
 

@@ -67,6 +67,10 @@ class Transcript:
         self.show(())
         self._page.say(text, stream)
 
+    def show_card(self, card: dict[str, object]) -> None:
+        self.show(())
+        self._page.show_card(card)
+
     def show(self, writing: Collection[int]) -> None:
         self._page.add(self._folder.take(time.monotonic(), writing))
 

@@ -198,6 +198,8 @@ class Aborter:
         abort = next(filter(None, (session.aborter.refusing for session in self._sessions)), None)
         if abort is None or (abort.reached_main and not abort.restored):
             return
+        if abort.restored and _is_finalising(frame):
+            return
         for session in self._sessions:
             is_writing = session.recorder.ring.lock._is_owned()  # type: ignore[attr-defined]
             if is_writing or (
@@ -243,6 +245,14 @@ class Aborter:
         in_kernel = any("/ipykernel/" in code.co_filename for code in codes)
         pairs = itertools.pairwise(code.co_name for code in codes)
         return not in_kernel or ("<module>", "run_code") in pairs
+
+
+def _is_finalising(frame: FrameType | None) -> bool:
+    """True in ``__del__`` and the like, where Python would print the exception and drop it."""
+    return any(
+        caller.f_code.co_name == "__del__" or caller.f_code.co_filename.endswith("/weakref.py")
+        for caller in stacks.outwards(frame)
+    )
 
 
 def together(aborts: Iterable[Callable[[], None]]) -> None:

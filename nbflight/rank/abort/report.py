@@ -38,6 +38,11 @@ def explain(reports: list[RankReport]) -> list[str]:
     return list(map(mask_keys, sentences))
 
 
+def explain_losses(reports: list[RankReport]) -> list[str]:
+    """The part of ``explain`` that running the cell again does not put right, without the differences."""
+    return list(map(mask_keys, [*_rescue_failures(reports), *_to_set_up_again(reports), *_unsaved(reports)]))
+
+
 def explain_repairs(repairs: Iterable[RepairDone]) -> list[str]:
     """One sentence for each repair, however many ranks report it."""
     return list(dict.fromkeys(mask_keys(_repair(each)) for each in repairs))
@@ -145,13 +150,17 @@ def _untrusted(reports: list[RankReport]) -> Iterator[str]:
             f"Do not trust {_names(names)} on {rank_list(ranks)}: the values may come from work that was "
             "queued behind the hang."
         )
+    yield from _unsaved(reports)
+    if ranks := [report["rank"] for report in reports if report.get("queued")]:
+        yield f"CuPy arrays that {rank_list(ranks)} computed behind the hang may hold wrong values."
+
+
+def _unsaved(reports: list[RankReport]) -> Iterator[str]:
     for names, ranks in _where_listed((each["rank"], each.get("unsaved")) for each in reports):
         yield (
             f"There was no room or time to rescue {_names(names)} on {rank_list(ranks)}. "
             "If work that was queued behind the hang writes there, the values are wrong."
         )
-    if ranks := [report["rank"] for report in reports if report.get("queued")]:
-        yield f"CuPy arrays that {rank_list(ranks)} computed behind the hang may hold wrong values."
 
 
 def _left_ahead(reports: list[RankReport]) -> Iterator[str]:

@@ -30,6 +30,7 @@ class Periodic(threading.Thread):
 
     def run(self) -> None:
         while not self.session.closed.wait(self._interval):
+            self._stamp()  # Before the tasks too, so that no report on the GIL is taken for current.
             for task in self.tasks():
                 self.session.guarded(task)
             self._stamp()

@@ -152,8 +152,10 @@ class RankProcess:
             gpu_memory=status["gpu_memory"],
             gpu_memory_total=self.health.gpu_memory_total,
             gpu_use=self.health.gpu_use,
-            error_type=status["error_type"] if state is RankState.RAISED else "",
+            error_type=status["error_type"] if state in (RankState.RAISED, RankState.IDLE) else "",
             returncode=self.health.returncode,
+            moving_since_ns=self.local_time(status["moving_since_ns"]),
+            moved_ns=self.local_time(status["moved_ns"]),
         )
 
 

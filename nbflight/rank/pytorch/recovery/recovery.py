@@ -14,7 +14,7 @@ from nbflight.masking.message import mask_message
 from nbflight.protocol.recovery import RankReport
 from nbflight.protocol.replicas import Models, no_models
 from nbflight.rank.abort.counters import all_counters, plain_counters
-from nbflight.rank.abort.report import explain, explain_differences, explain_repairs
+from nbflight.rank.abort.report import explain, explain_differences, explain_losses, explain_repairs
 from nbflight.rank.pytorch.backends.raw_communicators import RawCommunicators
 from nbflight.rank.pytorch.private import c10d, fsdp, models
 from nbflight.rank.pytorch.recovery import replicas
@@ -28,6 +28,7 @@ from nbflight.rank.pytorch.recovery.training import Training
 from nbflight.rank.pytorch.saving import wait_before_saving
 from nbflight.rank.recorder import warn
 from nbflight.rank.session import Session
+from nbflight.recording.model import DIFFERENCES, LOSSES
 
 _MISSED_HOLD = "its peers were aborted before it had copied them"
 
@@ -127,6 +128,7 @@ class Recovery:
             report = self._reset_alone()
         for sentence in explain([report]):
             warn(sentence)
+        self._session.post_notices(explain_losses([report]), LOSSES)
 
     def _remove_hook(self) -> None:
         if self._hook is not None:
@@ -176,8 +178,10 @@ class Recovery:
         if repair.done:
             undamaged = RankReport(rank=self._session.rank)
             states = gather_states(replicas.Describer(inventory, self.steps, undamaged).state(), group)
-        for sentence in [*explain_repairs(repair.done), *explain_differences(states, self._session.role)]:
+        differences = explain_differences(states, self._session.role)
+        for sentence in [*explain_repairs(repair.done), *differences]:
             warn(sentence)
+        self._session.post_notices(differences, DIFFERENCES)
 
     def reset(self, unsettled: set[str] | None, rewinds: bool) -> RankReport:
         """Drop the step that was under way. Call it once the program has left that step.

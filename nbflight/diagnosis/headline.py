@@ -1,0 +1,55 @@
+"""A diagnosis in one word and one sentence. Every view shows these, and works out none of its own."""
+
+from __future__ import annotations
+
+from typing import Literal, TypedDict
+
+from nbflight.diagnosis.findings import Diagnosis, Wait
+from nbflight.recording.labels import place
+from nbflight.recording.model import Frame
+from nbflight.text.phrases import rank_list, ranks_do, sentence
+
+# "unknown" is for a view that has no fresh state, and "ended" for a job that ended with no fault.
+Level = Literal["fault", "attention", "waiting", "warning", "healthy", "inconclusive", "ended", "unknown"]
+NOTICEABLE_NS = 500_000_000  # Every healthy collective waits for an instant.
+
+
+class Headline(TypedDict):
+    level: Level
+    label: str
+    text: str
+
+
+def headline(diagnosis: Diagnosis) -> Headline:
+    findings = diagnosis.findings
+    if diagnosis.status == "fault":
+        label = "Fault" if any(finding.proven for finding in findings) else "Suspected hang"
+        return Headline(level="fault", label=label, text=findings[0].summary)
+    if diagnosis.notices:
+        return Headline(level="attention", label="Needs attention", text=diagnosis.notices[0])
+    if waits := long_waits(diagnosis):
+        return Headline(level="waiting", label="Waiting", text=describe_wait(waits[0]))
+    if diagnosis.status == "inconclusive":
+        text = "No fault was found, but too little was seen to be sure."
+        return Headline(level="inconclusive", label="Inconclusive", text=text)
+    if findings:
+        return Headline(level="warning", label="Warning", text=findings[0].summary)
+    return Headline(level="healthy", label="Healthy", text="No rank is stuck.")
+
+
+def long_waits(diagnosis: Diagnosis) -> list[Wait]:
+    """Those that say the most come first."""
+    waits = [wait for wait in diagnosis.waits if diagnosis.time_ns - wait.since_ns >= NOTICEABLE_NS]
+    return sorted(waits, key=lambda wait: (not wait.working, not wait.waits_for))
+
+
+def describe_wait(wait: Wait) -> str:
+    operation = f"{wait.op} #{wait.seq}" if wait.seq else wait.op
+    if not wait.waits_for:
+        return sentence(f"{ranks_do(wait.ranks, 'is', 'are')} in {operation}")
+    text = f"{ranks_do(wait.ranks, 'waits', 'wait')} in {operation} for {rank_list(wait.waits_for)}"
+    for at in wait.working[:1]:
+        who = ", which" if at.ranks == wait.waits_for else f"; {rank_list(at.ranks)}"
+        there = place(Frame(at.file, at.line, at.function))
+        text += f"{who} {'is' if len(at.ranks) == 1 else 'are'} at {there} and making progress"
+    return sentence(text)
