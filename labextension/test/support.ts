@@ -76,15 +76,24 @@ export function updateOf({ groups, operations, diagnosis, now = 100, limit = 100
       job: { name: "", attempt: 0, has_dump_time: true, reason: "" },
       processes: forEachRank({ host: "", pid: 0, library: "", device: "" }),
       marks: [],
+      overview: null,
       intervals: [],
       states: { ranks: forEachRank(running), stacks: [[]] },
       gpus: forEachRank([0, 0, NONE]),
-      diagnosis: { status: "healthy", findings: [], waits: [], notes: [], ...diagnosis },
+      diagnosis: {
+        status: "healthy",
+        headline: { level: "healthy", label: "", text: "" },
+        notices: [],
+        findings: [],
+        waits: [],
+        notes: [],
+        ...diagnosis,
+      },
     },
   };
 }
 
 export function wait(ranks: number[], waitsFor: number[], fields: Partial<Wait> = {}): Wait {
-  const operation = { group: "0", group_label: "0", op: "all_reduce", seq: 1, since: 1, since_ns: 1 };
+  const operation = { group: "0", group_label: "0", op: "all_reduce", seq: 1, since: 1, since_ns: 1, working: [] };
   return { ranks, waits_for: waitsFor, evidence: ranks.map((rank) => [rank, 0]), ...operation, ...fields };
 }

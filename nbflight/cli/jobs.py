@@ -13,6 +13,7 @@ from nbflight.cli import fail_on
 from nbflight.errors import FlightError
 from nbflight.job import ended_jobs, registry
 from nbflight.job.client import Client
+from nbflight.job.messages import JobState
 
 _WATCH_INTERVAL_S = 0.5
 

@@ -30,6 +30,14 @@ def locate(root: str, name: object, allow_hidden: bool) -> Path:
     raise NoSuchFileError(f"there is no file {name!r} inside the server's root folder")
 
 
+def from_root(root: str, name: object) -> str:
+    """The path by which Jupyter knows the file with this absolute path."""
+    for base in (Path(root).absolute(), Path(root).resolve()):
+        if Path(str(name)).is_relative_to(base):
+            return str(Path(str(name)).relative_to(base))
+    raise NoSuchFileError(f"{name} is outside the server's root folder. `%flight replay PATH` shows it.")
+
+
 def answer(path: Path, query: dict[str, object]) -> dict[str, object]:
     status = path.stat()
     return _feed(path, (status.st_mtime_ns, status.st_size)).answer(query)

@@ -18,7 +18,7 @@ from nbflight.errors import FlightError
 from nbflight.job.client import Client
 from nbflight.server import files, jobs
 from nbflight.view.commands import COMMANDS
-from nbflight.view.messages import ErrorReply, JobList
+from nbflight.view.messages import DumpResult, ErrorReply, JobList
 
 _Method = TypeVar("_Method", bound=Callable[..., Awaitable[None]])
 
@@ -91,6 +91,13 @@ class _File(_Route):
         await self.answer(lambda: files.answer(files.locate(root, query.get("path"), allow_hidden), query))
 
 
+class _Locate(_Route):
+    @_guarded("read", "contents")
+    async def post(self) -> None:
+        path = self.json_object().get("path")
+        await self.answer(lambda: DumpResult(path=files.from_root(self.settings["serverapp"].root_dir, path)))
+
+
 async def _in_thread(work: Callable[[], str]) -> str:
     """A monitor can keep a call waiting for minutes. In a pool, such calls would hold up the other
     jobs' buttons, and the server's exit."""
@@ -112,4 +119,5 @@ ROUTES = [
     (r"jobs/(\w+)/view", _View),
     (rf"jobs/(\w+)/({'|'.join(COMMANDS)})", _Command),
     ("file", _File),
+    ("locate", _Locate),
 ]

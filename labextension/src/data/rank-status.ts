@@ -40,7 +40,7 @@ export function rankStatuses(moment: Moment, waits: Wait[]): RankStatus[] {
     for (const rank of ranks) if (all[rank]) Object.assign(all[rank], fields);
   };
   const { findings } = moment.diagnosis;
-  const faults = findings.filter((finding) => finding.kind !== "straggler");
+  const faults = findings.filter((finding) => finding.severity === "fault");
   // Later assignments win: a rank's oldest wait is the one that holds it, and a culprit may also wait.
   for (const wait of waits.toSorted((a, b) => (b.since ?? 0) - (a.since ?? 0))) {
     assign(wait.ranks, { wait, role: "waiting" });

@@ -75,6 +75,11 @@ export class Store {
     return !this.sections.job.has_dump_time;
   }
 
+  get hasSubgroups(): boolean {
+    const groups = [...this.groups.keys()].map((index) => this.group(index));
+    return new Set(groups.filter(({ backend }) => backend !== "setup").map(({ name }) => name)).size > 1;
+  }
+
   get held(): number {
     return this.histories.reduce((sum, history) => sum + history.length, 0);
   }

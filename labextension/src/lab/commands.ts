@@ -2,15 +2,15 @@
 
 import type { JupyterFrontEnd } from "@jupyterlab/application";
 import { Dialog, InputDialog, Notification, showDialog } from "@jupyterlab/apputils";
-import type { RunningJob } from "../data/messages";
+import type { JobSummary } from "../data/messages";
 import { jobSource } from "../sources/server";
-import { ABORT_WARNING, abort, dump } from "../view/commands";
+import { abort, dump } from "../view/commands";
 import { messageOf } from "../view/format";
 import type { JobList } from "./jobs";
 import type { JobName, JobPanels } from "./panels";
 
 export function addJobCommands(app: JupyterFrontEnd, list: JobList, panels: JobPanels): string[] {
-  const add = (name: string, label: string, act: (job: RunningJob) => unknown) => {
+  const add = (name: string, label: string, act: (job: JobSummary) => unknown) => {
     const execute = async () => {
       const job = await choose(list, panels.current(), name === "show");
       if (job) await act(job);
@@ -20,8 +20,8 @@ export function addJobCommands(app: JupyterFrontEnd, list: JobList, panels: JobP
   };
   return [
     add("show", "nbflight: Show the Live View", panels.open),
-    add("dump", "nbflight: Dump the Job", (job) => run(dump, job)),
-    add("abort", "nbflight: Abort the Job…", async (job) => (await confirm(job)) && run(abort, job)),
+    add("dump", "nbflight: Dump the Job", (job) => run(dump, job, list)),
+    add("abort", "nbflight: Abort the Job…", async (job) => (await confirm(job, list)) && run(abort, job, list)),
   ];
 }
 
@@ -30,35 +30,40 @@ async function choose(
   list: JobList,
   current: JobName | undefined,
   isHarmless: boolean,
-): Promise<RunningJob | undefined> {
+): Promise<JobSummary | undefined> {
   await list.refresh();
-  const { jobs, problem } = list;
-  const candidates = current ? jobs.filter(({ id }) => id === current.id) : jobs;
-  if (!candidates.length) {
-    const none = current ? `${current.name} (${current.id}) has ended.` : "No job is running.";
+  const { running, problem } = list;
+  const candidates = current ? running.filter(({ job }) => job.id === current.id) : running;
+  if (!candidates.length || problem) {
+    const none = current ? `${current.label} (${current.id}) has ended.` : "No job is running.";
     Notification.info(problem || none, { autoClose: 4000 });
     return undefined;
   }
-  if (current || (isHarmless && jobs.length === 1)) return candidates[0];
-  const items = jobs.map(({ id, name, status }) => `${name} (${id}, ${status})`);
+  if (current || (isHarmless && running.length === 1)) return candidates[0].job;
+  const items = running.map(({ job, headline }) => `${job.label} (${job.id}, ${headline.label.toLowerCase()})`);
   const { value } = await InputDialog.getItem({ title: "Which job?", items });
-  return jobs[items.indexOf(value ?? "")];
+  return running[items.indexOf(value ?? "")]?.job;
 }
 
-async function confirm({ name, id }: RunningJob): Promise<boolean> {
-  const { button } = await showDialog({
-    title: `Abort ${name} (${id})?`,
-    body: ABORT_WARNING,
+/** The question goes when its job ends. */
+async function confirm({ label, id, abort_effect }: JobSummary, list: JobList): Promise<boolean> {
+  const dialog = new Dialog({
+    title: `Abort ${label} (${id})?`,
+    body: abort_effect,
     buttons: [Dialog.cancelButton(), Dialog.warnButton({ label: "Abort all ranks" })],
     defaultButton: 0,
   });
+  const stopWatching = list.watch(() => list.find(id)?.outcome !== null && dialog.reject());
+  const { button } = await dialog.launch();
+  stopWatching();
   return button.accept;
 }
 
 /** The outcome is a dialog, because a notification would cut a long path short. */
-async function run(command: typeof dump, job: RunningJob): Promise<void> {
+async function run(command: typeof dump, job: JobSummary, list: JobList): Promise<void> {
   const busy = Notification.emit("Waiting for the ranks…", "in-progress", { autoClose: false });
   const body = await command(jobSource(job.id).commands).catch(messageOf);
   Notification.dismiss(busy);
-  await showDialog({ title: `${job.name} (${job.id})`, body, buttons: [Dialog.okButton()] });
+  void list.refresh();
+  await showDialog({ title: `${job.label} (${job.id})`, body, buttons: [Dialog.okButton()] });
 }

@@ -1,9 +1,12 @@
 /** Opening a .nbflight file from the file browser. */
 
 import type { ILayoutRestorer, JupyterFrontEnd } from "@jupyterlab/application";
-import { WidgetTracker } from "@jupyterlab/apputils";
+import { Notification, WidgetTracker } from "@jupyterlab/apputils";
 import { ABCWidgetFactory, Base64ModelFactory, type DocumentRegistry, DocumentWidget } from "@jupyterlab/docregistry";
-import { fileSource } from "../sources/server";
+import type { DumpResult } from "../data/messages";
+import { fileSource, request } from "../sources/server";
+import { messageOf } from "../view/format";
+import { OPEN_FILE_EVENT } from "../view/jump";
 import { icon } from "./icon";
 import { Panel } from "./panels";
 
@@ -22,13 +25,28 @@ class UnreadModelFactory extends Base64ModelFactory {
 
 class RecordingFactory extends ABCWidgetFactory<DocumentWidget<Panel>> {
   protected createNewWidget(context: DocumentRegistry.Context): DocumentWidget<Panel> {
-    const widget = new DocumentWidget({ context, content: new Panel(fileSource(context.localPath)) });
+    const content = new Panel(fileSource(() => context.localPath));
+    const widget = new DocumentWidget({ context, content });
+    // Nothing of the file is in the model, so saving it would fail or, worse, empty the file.
+    context.save = async () => undefined;
+    const revert = context.revert.bind(context);
+    context.revert = () => revert().then(() => content.load());
+    context.pathChanged.connect(() => content.load());
+    content.load();
     widget.title.icon = icon;
     return widget;
   }
 }
 
-export function addFileType({ docRegistry }: JupyterFrontEnd, restorer: ILayoutRestorer | null): void {
+export function addFileType({ docRegistry, commands }: JupyterFrontEnd, restorer: ILayoutRestorer | null): void {
+  document.addEventListener(OPEN_FILE_EVENT, async (event) => {
+    try {
+      const { path } = await request<DumpResult>("locate", { path: (event as CustomEvent<string>).detail });
+      await commands.execute("docmanager:open", { path, factory: NAME });
+    } catch (error) {
+      Notification.info(messageOf(error), { autoClose: 6000 });
+    }
+  });
   const tracker = new WidgetTracker<DocumentWidget<Panel>>({ namespace: "nbflight-files" });
   const fileTypes = [NAME];
   const factory = new RecordingFactory({

@@ -1,22 +1,30 @@
 import type { ILayoutRestorer, JupyterFrontEnd } from "@jupyterlab/application";
 import { WidgetTracker } from "@jupyterlab/apputils";
 import { Widget } from "@lumino/widgets";
-import type { RunningJob } from "../data/messages";
+import type { JobSummary } from "../data/messages";
 import type { DataSource } from "../sources/data-source";
 import { jobSource } from "../sources/server";
 import { View } from "../view/view";
 import { icon } from "./icon";
+import type { JobList } from "./jobs";
 
 const OPEN = "nbflight:open-job";
 
 /** The view, as a Lumino widget. */
 export class Panel extends Widget {
-  constructor(source: DataSource) {
+  private view: View | null = null;
+
+  constructor(private readonly source: DataSource) {
     super();
     this.addClass("nbf-panel");
-    const view = new View(this.node, source);
-    this.disposed.connect(() => view.dispose());
+    this.disposed.connect(() => this.view?.dispose());
     this.node.tabIndex = -1;
+  }
+
+  /** Show the source from its start, also if it is being shown already. */
+  load(): void {
+    this.view?.dispose();
+    this.view = new View(this.node, this.source);
   }
 
   protected override onActivateRequest(): void {
@@ -28,7 +36,7 @@ export class Panel extends Widget {
   }
 }
 
-export type JobName = Pick<RunningJob, "id" | "name">;
+export type JobName = Pick<JobSummary, "id" | "label">;
 
 export interface JobPanels {
   open(job: JobName): void;
@@ -37,12 +45,20 @@ export interface JobPanels {
 }
 
 /** A tab for each job that the user opens. They come back after a reload. */
-export function addJobPanels(app: JupyterFrontEnd, restorer: ILayoutRestorer | null): JobPanels {
+export function addJobPanels(app: JupyterFrontEnd, restorer: ILayoutRestorer | null, list: JobList): JobPanels {
   const tracker = new WidgetTracker<Widget>({ namespace: "nbflight-jobs" });
   const jobs = new WeakMap<Widget, JobName>();
   const create = (job: JobName) => {
     const tab = new Panel(jobSource(job.id));
-    Object.assign(tab.title, { label: `${job.name} (live)`, icon, closable: true });
+    const retitle = () => {
+      const state = list.find(job.id);
+      const note = state?.outcome?.how ?? (list.problem ? "not current" : state ? "live" : "ended");
+      tab.title.label = tab.title.caption = `${job.label} (${note})`;
+    };
+    Object.assign(tab.title, { label: job.label, caption: job.label, icon, closable: true });
+    if (list.find(job.id)) retitle();
+    tab.disposed.connect(list.watch(retitle));
+    tab.load();
     tab.id = `nbflight-job-${job.id}`;
     jobs.set(tab, job);
     void tracker.add(tab);
@@ -51,8 +67,8 @@ export function addJobPanels(app: JupyterFrontEnd, restorer: ILayoutRestorer | n
     app.shell.add(tab, single ? "right" : "main");
     return tab;
   };
-  const open = ({ id, name }: JobName) => {
-    const tab = tracker.find((widget) => jobs.get(widget)?.id === id) ?? create({ id, name });
+  const open = ({ id, label }: JobName) => {
+    const tab = tracker.find((widget) => jobs.get(widget)?.id === id) ?? create({ id, label });
     app.shell.activateById(tab.id);
   };
   app.commands.addCommand(OPEN, { execute: (job) => open(job as JobName) });

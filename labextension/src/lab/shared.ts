@@ -6,6 +6,7 @@ export const SHARED_PACKAGES = [
   "@jupyterlab/apputils",
   "@jupyterlab/docregistry",
   "@jupyterlab/notebook",
+  "@jupyterlab/rendermime",
   "@jupyterlab/statusbar",
   "@jupyterlab/ui-components",
   "@lumino/widgets",

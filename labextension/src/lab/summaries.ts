@@ -1,32 +1,30 @@
 /** The sidebar and the status bar item. */
 
 import { Widget } from "@lumino/widgets";
-import type { RunningJob } from "../data/messages";
+import type { JobOverview, JobSummary } from "../data/messages";
 import { type Child, h, patch } from "../view/dom";
 import { count } from "../view/format";
+import { badgeOf, toneOf } from "../view/headline";
 import { icon } from "./icon";
 import type { JobList } from "./jobs";
 
-const STATUS_WORDS: Record<string, string> = {
-  healthy: "✓ healthy",
-  fault: "▲ fault",
-  inconclusive: "? inconclusive",
-  unknown: "no answer",
-};
 const NO_JOBS = "No job is running. Start one with %flight start in a notebook, or nbflight run in a terminal.";
+/** How long the status bar goes on showing a job that has ended in a fault. */
+const RECENT_MS = 120_000;
 
-export function sidebar(list: JobList, open: (job: RunningJob) => void): Widget {
-  const entry = (job: RunningJob) =>
+export function sidebar(list: JobList, open: (job: JobSummary) => void): Widget {
+  const entry = ({ job, headline }: JobOverview) =>
     h(
       "button.job",
-      { "data-status": job.status, onclick: () => open(job), title: "Open the live view" },
-      h("b", {}, job.name),
-      h("span", {}, h("span.status", {}, STATUS_WORDS[job.status]), ` · ${count(job.ranks, "rank")} · ${job.id}`),
-      job.finding && h("span", {}, job.finding),
+      { "data-key": job.id, ...look({ headline }), onclick: () => open(job), title: "Open its view" },
+      h("b", {}, job.label),
+      h("span", {}, h("span.status", {}, badgeOf(headline)), ` · ${count(job.world_size, "rank")} · ${job.id}`),
+      headline.level !== "healthy" && h("span", {}, headline.text),
     );
   const widget = showing(list, "nbf-sidebar", () => [
     h("h2", {}, "nbflight jobs"),
-    list.jobs.length ? list.jobs.map(entry) : h("p", {}, list.problem || NO_JOBS),
+    h("p", { hidden: !list.problem && list.running.length > 0 }, list.problem || NO_JOBS),
+    h("div", {}, list.jobs.map(entry)),
   ]);
   widget.id = "nbflight-jobs";
   widget.title.icon = icon;
@@ -34,24 +32,31 @@ export function sidebar(list: JobList, open: (job: RunningJob) => void): Widget 
   return widget;
 }
 
-/** It speaks for the first job, and those with a fault come first. */
-export function statusItem(list: JobList, open: (job: RunningJob) => void): Widget {
+/** It speaks for the most urgent job. */
+export function statusItem(list: JobList, open: (job: JobSummary) => void): Widget {
   return showing(list, "nbf-status-item", () => {
-    const [job] = list.jobs;
-    if (!job) return null;
-    const size = list.jobs.length > 1 ? count(list.jobs.length, "job") : count(job.ranks, "rank");
-    const unhealthy = list.jobs.find(({ status }) => status !== "healthy");
-    const overview = unhealthy ? `${size} · ${STATUS_WORDS[unhealthy.status]}` : size;
+    const { running } = list;
+    const hasJustFailed = ({ outcome, headline }: JobOverview) =>
+      outcome && headline.level === "fault" && Date.now() - outcome.time_ns / 1e6 < RECENT_MS;
+    const state = running[0] ?? list.jobs.find(hasJustFailed);
+    if (!state) return null;
+    const { job, headline, outcome } = state;
+    const size = running.length > 1 ? count(running.length, "job") : count(job.world_size, "rank");
+    const name = running.length > 1 || outcome ? `${job.label}: ` : "";
+    const text = {
+      good: `nbflight: ${size}`,
+      none: `nbflight: ${size} · ${badgeOf(headline)}`,
+    }[toneOf(headline)];
     return h(
       "button",
-      {
-        "data-status": job.finding && job.status !== "fault" ? "finding" : job.status,
-        title: job.finding || job.name,
-        onclick: () => open(job),
-      },
-      job.finding ? `${job.status === "fault" ? "▲" : "△"} ${job.finding}` : `nbflight: ${overview}`,
+      { ...look(state), title: `${job.label}: ${headline.text}`, onclick: () => open(job) },
+      text ?? `${outcome ? badgeOf(headline) : badgeOf(headline).charAt(0)} ${name}${headline.text}`,
     );
   });
+}
+
+function look({ headline }: Pick<JobOverview, "headline">): Record<string, string> {
+  return { "data-status": headline.level, "data-tone": toneOf(headline) };
 }
 
 function showing(list: JobList, className: string, content: () => Child): Widget {

@@ -5,7 +5,10 @@ import type { Scene } from "../view/scene";
 
 /** "cell 5, line 12", as a link where JupyterLab can go there. */
 export function placeOf({ actions }: Scene, frame: Frame): Child {
-  const onclick = actions.opener(frame);
+  return linkTo(frame, actions.opener(frame));
+}
+
+export function linkTo(frame: Frame, onclick: (() => void) | undefined): Child {
   if (onclick) return h("button.link", { onclick, title: "Go to this line" }, frame.place);
   return h("span.place", { title: frame.file }, frame.place);
 }

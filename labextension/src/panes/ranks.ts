@@ -2,7 +2,7 @@ import { NONE } from "../data/messages";
 import { fold, type RankStatus } from "../data/rank-status";
 import { type Child, h } from "../view/dom";
 import { capitalised, count, duration, numbered, ROLE_SIGNS, rankList, size, stateName } from "../view/format";
-import { elapsed, FOLD_ABOVE, ranksOf, type Scene } from "../view/scene";
+import { elapsed, FOLD_ABOVE, onGroup, ranksOf, type Scene } from "../view/scene";
 
 const LATE_HEARTBEAT_S = 1;
 
@@ -25,7 +25,7 @@ export function activityOf(scene: Scene, { rank, state, wait }: RankStatus): str
   const time = elapsed(scene, waiting ? wait.since : state.since);
   const timed = !Number.isNaN(time) && (waiting || ["gil", "stopped", "unreachable"].includes(state.state));
   const what = waiting
-    ? `waiting in ${numbered(wait.op, wait.seq)}`
+    ? `waiting in ${numbered(wait.op, wait.seq)}${onGroup(scene, wait.group_label)}`
     : (state.state === "unknown" && lastCall(scene, rank)) || stateName(state.state);
   return `${what}${timed ? ` for ${duration(time)}` : ""}${state.detail ? `: ${state.detail}` : ""}`;
 }

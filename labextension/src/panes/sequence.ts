@@ -7,8 +7,8 @@ import type { MatchedOperation } from "../data/matching";
 import { ABORTED, FAILED } from "../data/messages";
 import { type Absence, callOf, lookUp, membersOf, type Operation } from "../data/operation";
 import { button, type Child, h } from "../view/dom";
-import { argumentsOf, count, numbered, ROLE_SIGNS, rankList } from "../view/format";
-import { FOLD_ABOVE, passes, ranksOf, type Scene } from "../view/scene";
+import { argumentsOf, count, NOTHING_PASSES, numbered, ROLE_SIGNS, rankList } from "../view/format";
+import { FOLD_ABOVE, isFiltered, passes, ranksOf, type Scene } from "../view/scene";
 import { stateOf } from "./details";
 
 const COLUMN_WIDTH = 104;
@@ -24,15 +24,16 @@ export function sequence(scene: Scene, width: number): Child {
   const { store, choices, actions } = scene;
   const group = groupToShow(scene);
   const matches = group === undefined ? [] : matchesOf(scene, group);
-  if (group === undefined || !matches.length) return h("div.empty", {}, "No operations to show.");
-  const size = Math.max(2, Math.floor((width - LABEL_WIDTH) / COLUMN_WIDTH));
+  if (group === undefined || !matches.length)
+    return h("div.empty", {}, isFiltered(choices) ? NOTHING_PASSES : "There are no operations yet.");
+  const size = Math.max(2, Math.floor((width - LABEL_WIDTH) / COLUMN_WIDTH) - Number(store.hasSubgroups));
   const anchor = choices.anchor ?? evidence(scene)?.match;
-  const centre = typeof anchor === "object" ? matches.indexOf(anchor) : -1;
+  const centre = anchor ? matches.indexOf(anchor) : -1;
   const end = Math.min(matches.length, Math.max(size, centre < 0 ? Infinity : centre + Math.ceil(size / 2)));
   const start = Math.max(0, end - size);
   const page = (label: string, to: number, disabled: boolean) => {
     const target = matches[Math.max(0, to + Math.floor(size / 2))];
-    return button(label, () => actions.choose({ group, anchor: target ?? "latest" }), { disabled });
+    return button(label, () => actions.choose({ anchor: target ?? matches[matches.length - 1] }), { disabled });
   };
   return h(
     "div.sequence",
@@ -56,7 +57,8 @@ function evidence({ store, moment, waits, now }: Scene): Operation | null {
 /** The filter's group, or else the one that the findings are about. */
 function groupToShow(scene: Scene): number | undefined {
   const latest = scene.store.histories.find((history) => history.length)?.matches.at(-1);
-  return scene.choices.group ?? ((scene.selected ?? evidence(scene))?.match ?? latest)?.group;
+  const { group, anchor } = scene.choices;
+  return group ?? (anchor ?? (scene.selected ?? evidence(scene))?.match ?? latest)?.group;
 }
 
 function matchesOf({ store, choices, now }: Scene, group: number): MatchedOperation[] {
@@ -97,15 +99,31 @@ function table(scene: Scene, matches: MatchedOperation[]): Child {
         {},
         h("th", { scope: "row" }, label),
         members[0].cells.map((one) => h("td", {}, cell(scene, one))),
+        scene.store.hasSubgroups && h("td.faint", {}, elsewhere(scene, members[0].rank, matches[0].group)),
       );
     }),
     rows.length > MAX_ROWS && h("caption.faint", {}, "Filter by rank to see the rest."),
   );
 }
 
-function column({ store, now }: Scene, match: MatchedOperation): Map<number, Cell> {
+/** A rank that is not in this group's operation may be in another's, and that is how groups deadlock. */
+function elsewhere({ statuses, store }: Scene, rank: number, group: number): Child {
+  const { wait } = statuses[rank];
+  if (!wait || store.group(group).label.startsWith(wait.group_label)) return null;
+  return `waits in ${numbered(wait.op, wait.seq)} on ${wait.group_label}`;
+}
+
+function column({ store, now, waits, statuses }: Scene, match: MatchedOperation): Map<number, Cell> {
   const ranks = membersOf(store, match);
-  const parts = ranks.map((rank) => callOf(store, match, rank, now));
+  // Gloo's dumps name no members, so a rank that has never used the group is known only by being waited for.
+  const wait = waits.find(({ evidence }) => lookUp(store, evidence[0], now)?.match === match);
+  const absent = wait?.waits_for.filter((rank) => !ranks.includes(rank)) ?? [];
+  ranks.push(...absent);
+  const isMissing = (rank: number) => wait?.waits_for.includes(rank) && statuses[rank].state.state !== "unrecorded";
+  const parts = ranks.map((rank) => {
+    const part = callOf(store, match, rank, now);
+    return part === "unknown" && isMissing(rank) ? "missing" : part;
+  });
   const odd = differingRanks(parts);
   return new Map(ranks.map((rank, index) => [rank, { part: parts[index], odd: odd.has(rank) }]));
 }
@@ -114,7 +132,8 @@ function look({ part, odd }: Cell): string | undefined {
   if (typeof part !== "object") return part;
   if (odd) return "odd";
   if (part.state === FAILED || part.state === ABORTED) return "broken";
-  return part.open ? "waiting" : "done";
+  if (!part.open) return "done";
+  return part.queued ? "queued" : "waiting";
 }
 
 function cell({ actions, selected }: Scene, one: Cell): Child {
@@ -134,6 +153,6 @@ function cell({ actions, selected }: Scene, one: Cell): Child {
       onclick: () => actions.choose({ selected: [rank, id] }),
     },
     h("span", {}, `${one.odd ? "≠ " : part.open ? `${ROLE_SIGNS.waiting} ` : ""}${signature.op}`),
-    h("small", {}, call.replace(/float(\d+)/g, "f$1")),
+    h("small", {}, part.open && part.queued ? "queued" : call.replace(/float(\d+)/g, "f$1")),
   );
 }

@@ -3,8 +3,8 @@ import { groupBy } from "../data/group-by";
 import type { Wait } from "../data/messages";
 import { lookUp } from "../data/operation";
 import { type Child, h, svg } from "../view/dom";
-import { capitalised, count, duration, numbered, rankList, waitSentence } from "../view/format";
-import { elapsed, passes, ranksOf, type Scene } from "../view/scene";
+import { capitalised, count, duration, NOTHING_PASSES, numbered, rankList, waitSentence } from "../view/format";
+import { elapsed, isChosen, ranksOf, type Scene } from "../view/scene";
 import { activityOf, roleTag } from "./ranks";
 
 const NODE_HEIGHT = 64;
@@ -16,9 +16,15 @@ type Places = Map<GraphNode, [x: number, y: number, width: number]>;
 
 /** Arrows run from those who wait to those they need, so root causes are on the right. */
 export function waitGraph(scene: Scene, available: number): Child {
-  const waits = scene.waits.filter((wait) => chosen(scene, wait));
-  if (!waits.length) return h("div.empty", {}, "No rank is waiting.");
+  const waits = scene.waits.filter((wait) => isChosen(scene, wait));
+  if (!waits.length) return h("div.empty", {}, scene.waits.length ? NOTHING_PASSES : "No rank is waiting.");
   const { nodes, edges } = waitForGraph(scene.statuses, waits);
+  const depths = new Map(nodes.flatMap(({ members, depth }) => members.map(({ rank }) => [rank, depth])));
+  const nearness = ({ waits_for }: Wait) =>
+    waits_for.reduce((least, rank) => Math.min(least, depths.get(rank) ?? 0), 1e9);
+  waits.sort((a, b) => nearness(a) - nearness(b));
+  const limit = scene.choices.showsAllWaits ? waits.length : MAX_LISTED;
+  const showAll = () => scene.actions.choose({ showsAllWaits: true });
   const shown = nodes.sort((a, b) => a.depth - b.depth).slice(0, MAX_NODES);
   const layers = groupBy(shown, ({ depth }) => depth).reverse();
   const margin = edges.some(({ from, to }) => from.depth === to.depth) ? 40 : 0;
@@ -27,7 +33,7 @@ export function waitGraph(scene: Scene, available: number): Child {
   const backward = edges.some(({ from, to }) => from.depth < to.depth);
   const height = Math.max(...layers.map((layer) => layer.length)) * (NODE_HEIGHT + GAP.y) - GAP.y;
   const places = placeNodes(layers, pitch, height);
-  const room = height + (backward ? 56 : 0);
+  const room = height + (backward ? 76 : 0);
   return h(
     "div.waits",
     {},
@@ -40,21 +46,15 @@ export function waitGraph(scene: Scene, available: number): Child {
         svg(
           "svg",
           { width, height: room },
-          edges.map((edge) => arrow(edge, places)),
+          edges.map((edge) => arrow(edge, places, scene.store.hasSubgroups)),
         ),
         [...places].map(([one, box]) => node(scene, one, ...box)),
       ),
     ),
-    waits.slice(0, MAX_LISTED).map((wait) => listed(scene, wait)),
-    waits.length > MAX_LISTED && h("div.faint", {}, `and ${count(waits.length - MAX_LISTED, "more wait")}`),
+    waits.slice(0, limit).map((wait) => listed(scene, wait)),
+    waits.length > limit && h("button.link", { onclick: showAll }, `Show ${count(waits.length - limit, "more wait")}`),
     nodes.length > MAX_NODES && h("div.faint", {}, "The graph shows only the ranks nearest to the cause."),
   );
-}
-
-function chosen({ choices, store }: Scene, wait: Wait): boolean {
-  const inGroup = choices.group === null || store.group(choices.group).name === wait.group;
-  const ofRanks = [...wait.ranks, ...wait.waits_for].some((rank) => passes(choices, rank));
-  return inGroup && ofRanks && (choices.op ?? wait.op) === wait.op;
 }
 
 function placeNodes(layers: GraphNode[][], pitch: number, height: number): Places {
@@ -80,7 +80,7 @@ function node(scene: Scene, { members }: GraphNode, x: number, y: number, width:
   );
 }
 
-function arrow({ from, to, wait }: GraphEdge, places: Places): Child {
+function arrow({ from, to, wait }: GraphEdge, places: Places, namesGroup: boolean): Child {
   const [source, target] = [places.get(from), places.get(to)];
   if (!source || !target) return null;
   const [x0, y0] = [source[0] + source[2], source[1] + NODE_HEIGHT / 2];
@@ -89,6 +89,7 @@ function arrow({ from, to, wait }: GraphEdge, places: Places): Child {
     svg("path.edge", { d: curve }),
     svg("path.tip", { d: tip }),
     label && svg("text", { x: label[0], y: label[1] }, numbered(wait.op, wait.seq)),
+    label && namesGroup && svg("text", { x: label[0], y: label[1] + 19 }, wait.group_label.slice(0, 20)),
   ];
   if (x1 > source[0]) {
     const middle = (x0 + x1) / 2;
@@ -111,8 +112,7 @@ function arrow({ from, to, wait }: GraphEdge, places: Places): Child {
 function listed(scene: Scene, wait: Wait): Child {
   const operation = wait.evidence[0] && lookUp(scene.store, wait.evidence[0], scene.now);
   const waited = elapsed(scene, wait.since);
-  const where = operation ? ` on ${operation.group.label}` : "";
-  const text = `${waitSentence(wait)}${where}${Number.isNaN(waited) ? "" : `, for ${duration(waited)}`}.`;
+  const text = `${waitSentence(wait)} on ${wait.group_label}${Number.isNaN(waited) ? "" : `, for ${duration(waited)}`}.`;
   const onclick = () => scene.actions.reveal(wait.evidence[0]);
   return h("div", {}, operation ? h("button.link", { onclick }, text) : text);
 }

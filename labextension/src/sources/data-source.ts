@@ -16,7 +16,7 @@ export interface DataListener {
 /** Where a view's data comes from. */
 export interface DataSource {
   start(listener: DataListener): void;
-  /** Only for a recording: the states and the diagnosis at a time. */
+  /** The states and the diagnosis at a time. It is used for a recording, and for a job that has ended. */
   moment?(at: number): Promise<Moment>;
   /** Only for a running job. */
   commands?: Commands;

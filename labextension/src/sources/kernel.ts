@@ -41,7 +41,11 @@ export function replaySource(model: Model, first: Update): DataSource {
 export function pushedSource(model: Model): DataSource {
   return {
     usesKernel: true,
-    commands: { dump: () => ask(model, "dump"), abort: () => ask(model, "abort") },
+    commands: {
+      dump: () => ask(model, "dump"),
+      abort: () => ask(model, "abort"),
+      dismiss: () => ask(model, "dismiss"),
+    },
     start(listener) {
       const startOver = () =>
         ask(model, "hello", { needs_pushes: true }).then((running) => running || listener.ended());

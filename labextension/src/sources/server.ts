@@ -30,7 +30,10 @@ export async function request<Result>(route: string, body?: Query): Promise<Resu
   if (xsrf) headers.set("X-XSRFToken", xsrf);
   if (token) headers.set("Authorization", `token ${token}`);
   const method = body ? "POST" : "GET";
-  const response = await fetch(`${baseUrl}nbflight/${route}`, { method, headers, body: JSON.stringify(body) });
+  const options = { method, headers, body: JSON.stringify(body) };
+  const response = await fetch(`${baseUrl}nbflight/${route}`, options).catch(() => {
+    throw new Error("The Jupyter server cannot be reached. Check that it is running.");
+  });
   if (response.ok) return response.json();
   const { message }: Partial<ErrorReply> = await response.json().catch(() => ({}));
   throw new HttpError(message ?? `The Jupyter server answered ${response.status}.`, response.status);
@@ -40,17 +43,23 @@ export function jobSource(id: string): DataSource & Required<Pick<DataSource, "c
   const route = `jobs/${encodeURIComponent(id)}`;
   return {
     start: (listener) => void poll(`${route}/view`, listener),
-    commands: { dump: () => request(`${route}/dump`, {}), abort: () => request(`${route}/abort`, {}) },
+    moment: (at) => request(`${route}/view`, { at }),
+    commands: {
+      dump: () => request(`${route}/dump`, {}),
+      abort: () => request(`${route}/abort`, {}),
+      dismiss: () => request(`${route}/dismiss`, {}),
+    },
   };
 }
 
-export function fileSource(path: string): DataSource {
+/** The path is asked for each time, since the file can be renamed. */
+export function fileSource(path: () => string): DataSource {
   return {
     start: (listener) =>
-      request<Update>("file", { path })
+      request<Update>("file", { path: path() })
         .then((update) => listener.update(update))
         .catch((error) => listener.failed(messageOf(error))),
-    moment: (at) => request("file", { path, at }),
+    moment: (at) => request("file", { path: path(), at }),
   };
 }
 
@@ -61,12 +70,13 @@ async function poll(route: string, listener: DataListener): Promise<void> {
       if (listener.visible || !cursor) {
         const update = await request<Update>(route, { cursor });
         listener.update(update);
+        if (!update.live) return;
         cursor = update.cursor;
       }
       await pause(POLL_MS);
     } catch (error) {
       if (error instanceof HttpError && error.status === GONE) return listener.ended();
-      listener.failed(`Connection lost, trying again. ${error instanceof HttpError ? error.message : ""}`);
+      listener.failed(`Connection lost, trying again. ${messageOf(error)}`);
       await pause(RETRY_MS);
     }
   }

@@ -19,6 +19,8 @@ interface Look {
 const LOOKS = new Map<string, Look>([
   ["dump", { colour: "accent", weight: 0 }],
   ["limit_ended", { label: "limit ended", colour: "faint", weight: 0 }],
+  ["notice", { label: "needs attention", colour: "wait", weight: 1 }],
+  ["stuck", { label: "not freed", colour: "fault", weight: 2 }],
   ["cell", { colour: "faint", weight: 1 }],
   ["unabortable", { label: "abort may fail", colour: "wait", weight: 2 }],
   ["unrecorded", { label: "not recorded", colour: "wait", weight: 3 }],

@@ -1,3 +1,4 @@
+import type { Wait } from "../data/messages";
 import type { RankHistory } from "../data/rank-history";
 import type { Role } from "../data/rank-status";
 import { ranges } from "../view/format";
@@ -72,6 +73,18 @@ export class Layout {
     const height = (row.height - 2 * row.padding) / row.tracks;
     const top = row.top + row.padding + Math.min(row.trackOfBar[index], row.tracks - 1) * height;
     return [left, top, Math.max(right - left, 2), height - (row.padding ? 1 : 0)];
+  }
+
+  /** Where a culprit should have an operation that others wait in. */
+  absence(row: Row): { wait: Wait; left: number; width: number } | null {
+    const { waits, now } = this.scene;
+    const { lastEnd } = row.history;
+    if (row.role !== "culprit" || !row.padding || lastEnd === Infinity) return null;
+    const wait = waits.find(({ waits_for }) => waits_for.includes(row.rank));
+    if (!wait || wait.since === null) return null;
+    const left = Math.max(this.x(Math.max(wait.since, lastEnd > now ? 0 : lastEnd)), this.gutter - 4);
+    const width = Math.min(this.x(now), this.width + 4) - left;
+    return width < 4 ? null : { wait, left, width };
   }
 
   private stackRows(): number {

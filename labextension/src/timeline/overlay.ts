@@ -1,6 +1,7 @@
 /** What is drawn over the bars: names, abnormal states, the selection, and the ranks' labels. */
 
 import { numbered, ROLE_SIGNS, stateName } from "../view/format";
+import { onGroup } from "../view/scene";
 import { AXIS_HEIGHT, type Layout, type Row } from "./layout";
 
 type Context = CanvasRenderingContext2D;
@@ -39,7 +40,8 @@ function nameBars(context: Context, layout: Layout, row: Row): void {
     namedUntil[Math.round(y)] = left + width;
     const seq = history.columns.seq[index];
     const name = numbered(store.signature(history.columns.signature[index]).op, seq);
-    const text = [name, `#${seq}`].find((option) => context.measureText(option).width < left + width - x - 3);
+    const inFull = name + onGroup(layout.scene, store.group(history.columns.group[index]).label);
+    const text = [inFull, name, `#${seq}`].find((option) => context.measureText(option).width < left + width - x - 3);
     if (!text) continue;
     // Keep the name wholly on the hatched part or wholly on the solid one.
     const length = context.measureText(text).width;
@@ -70,24 +72,18 @@ function paintAbnormalStates(context: Context, layout: Layout): void {
 
 /** A dashed outline where a culprit should have an operation that others wait in. */
 function markAbsences(context: Context, layout: Layout): void {
-  const { waits, theme, now, moment } = layout.scene;
+  const { theme, moment } = layout.scene;
   context.strokeStyle = context.fillStyle = theme.fault;
   context.setLineDash([4, 3]);
   for (const row of layout.rows) {
-    if (row.role !== "culprit" || !row.padding || row.history.lastEnd === Infinity) continue;
-    const wait = waits.find(({ waits_for }) => waits_for.includes(row.rank));
-    if (!wait || wait.since === null) continue;
-    const left = Math.max(
-      layout.x(Math.max(wait.since, row.history.lastEnd > now ? 0 : row.history.lastEnd)),
-      layout.gutter - 4,
-    );
-    const width = Math.min(layout.x(now), layout.width + 4) - left;
-    if (width < 4) continue;
+    const absence = layout.absence(row);
+    if (!absence) continue;
+    const { wait, left, width } = absence;
     context.strokeRect(left + 0.5, row.top + row.padding + 0.5, width - 1, row.height - 2 * row.padding - 2);
     const unrecorded = moment.states.ranks[row.rank].state === "unrecorded";
     const text = unrecorded
       ? "no record"
-      : `has not called ${numbered(COUNTERPARTS.get(wait.op) ?? wait.op, wait.seq)}`;
+      : `has not called ${numbered(COUNTERPARTS.get(wait.op) ?? wait.op, wait.seq)}${onGroup(layout.scene, wait.group_label)}`;
     const fits = context.measureText(text).width + 10 < width;
     if (fits) context.fillText(text, Math.max(left, layout.gutter) + 5, row.top + row.height / 2);
   }

@@ -1,6 +1,6 @@
 /** From a pointer or an arrow key to an operation. */
 
-import { type Operation, operationAt } from "../data/operation";
+import { lookUp, type Operation, operationAt } from "../data/operation";
 import type { Layout, Row } from "./layout";
 
 /** How far the pointer may be from a bar, so that one narrower than a pixel can be picked. */
@@ -18,6 +18,10 @@ export function pick(layout: Layout, x: number, y: number): Operation | null {
     const across = Math.max(left - x, x - left - width, 0);
     const distance = across + Math.max(top - y, y - top - height, 0);
     if (across <= REACH && distance <= nearest) [best, nearest] = [index, distance];
+  }
+  const absence = layout.absence(row);
+  if (absence && x >= absence.left && x <= absence.left + absence.width && nearest > 0) {
+    return lookUp(layout.scene.store, absence.wait.evidence[0], layout.scene.now);
   }
   return operation(layout, row, best);
 }

@@ -2,7 +2,7 @@ import { FAMILIES, familyOf } from "../data/families";
 import { type Operation, userFrame } from "../data/operation";
 import { stateOf } from "../panes/details";
 import { button, type Child, h, patch } from "../view/dom";
-import { argumentsOf, duration, numbered } from "../view/format";
+import { argumentsOf, duration, NOTHING_PASSES, numbered } from "../view/format";
 import type { Scene } from "../view/scene";
 import { describeMark, paintAxis, visibleMarks } from "./axis";
 import { Bars } from "./bars";
@@ -54,7 +54,7 @@ export class Timeline {
   show(scene: Scene, width: number): void {
     const context = this.canvas.getContext("2d", { alpha: false });
     if (!context || width < 60) return;
-    this.viewport.track(scene.store);
+    this.viewport.track(scene.store, scene.choices.at);
     const layout = new Layout(scene, width, this.viewport);
     this.layout = layout;
     const ratio = Math.min(devicePixelRatio, 2);
@@ -65,7 +65,7 @@ export class Timeline {
     context.textBaseline = "middle";
     paintAxis(context, layout);
     paintOverlay(context, layout);
-    patch(this.legend, legend(scene, this.viewport));
+    patch(this.legend, layout.rows.length ? legend(scene, this.viewport) : NOTHING_PASSES);
     this.hover(this.pointer);
   }
 

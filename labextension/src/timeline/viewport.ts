@@ -13,35 +13,47 @@ export class Viewport {
   following = true;
   /** The width that the user zoomed to while following. */
   private chosenSpan: number | null = null;
+  private isZoomed = false;
   private extent = 1;
   private live = false;
+  private at: number | null = null;
 
   get span(): number {
     return this.end - this.start;
   }
 
-  track(store: Store): void {
+  /** `at` is the scrubber's time, or null for the end. */
+  track(store: Store, at: number | null): void {
     this.extent = Math.max(store.now, 1);
     this.live = store.live;
+    if (!this.following && at !== null && at !== this.at) this.keepInSight(at);
+    this.at = at;
     if (!this.following) return;
-    const [start, end] = activity(store);
+    const [start, latest] = activity(store);
+    // While scrubbing, the operations so far fill the width.
+    const end = at === null || at <= start ? latest : at;
     const span = this.chosenSpan ?? Math.max(end - start, SHORTEST_MS) * (1 + 2 * MARGIN);
     this.end = end + span * MARGIN;
     this.start = this.end - span;
   }
 
+  /** A live view keeps its zoom. A recording has nothing to follow. */
   follow(following: boolean): void {
+    if (!this.live) return;
+    if (following && this.isZoomed) this.chosenSpan = this.span;
     this.following = following;
   }
 
   fit(): void {
     this.following = true;
     this.chosenSpan = null;
+    this.isZoomed = false;
   }
 
   /** Without a pivot, a live view stays at the present. */
   zoom(factor: number, pivot?: number): void {
     const span = Math.min(Math.max(this.span * factor, SHORTEST_MS), this.extent * 1.2);
+    this.isZoomed = true;
     if (pivot === undefined && this.following && this.live) {
       this.chosenSpan = span;
       return;
@@ -66,6 +78,7 @@ export class Viewport {
 
   frame(begin: number, end: number, widths: number): void {
     const span = Math.min(Math.max((end - begin) * widths, SHORTEST_MS * 100), this.extent * 1.1);
+    this.isZoomed = true;
     this.place((begin + end - span) / 2, span);
   }
 

@@ -2,16 +2,18 @@
 
 import type { Commands } from "../sources/data-source";
 
-export const ABORT_WARNING =
-  "nbflight dumps the job, frees every rank and raises Aborted in it. " +
-  "A notebook's ranks keep their variables. A script ends, unless it catches the error.";
-
 export async function dump(commands: Commands): Promise<string> {
   return `Dumped to ${(await commands.dump()).path}`;
 }
 
+/** Ranks that could not be freed are in the verdict, for as long as that is so. */
 export async function abort(commands: Commands): Promise<string> {
   const { dump, dump_problem, stuck } = await commands.abort();
-  const left = stuck.slice(0, 8).map(({ rank, why }) => `Rank ${rank} could not be freed: ${why}.`);
-  return ["Aborted.", ...left, dump ? `Dumped to ${dump}` : dump_problem].join(" ");
+  const done = stuck.length ? "The abort has not freed every rank." : "Aborted.";
+  return `${done} ${dump ? `Dumped to ${dump}` : dump_problem}`;
+}
+
+export async function dismiss(commands: Commands): Promise<string> {
+  await commands.dismiss();
+  return "";
 }

@@ -9,19 +9,18 @@ const STALE_AFTER_S = 4;
 export class Connection {
   state: ConnectionState = "connecting";
   private message = "";
-  private silentSeconds = 0;
+  private receivedAt = 0;
 
   constructor(
     listener: DataListener,
     private readonly changed: () => void,
   ) {
-    // A view that is out of sight does not poll, so that silence does not count.
-    const timer = setInterval(() => listener.visible && this.tick(), 1000);
+    const timer = setInterval(() => this.check(), 1000);
     listener.signal.addEventListener("abort", () => clearInterval(timer));
   }
 
   received(live: boolean): void {
-    this.silentSeconds = 0;
+    this.receivedAt = Date.now();
     this.enter(live ? "live" : "recorded");
   }
 
@@ -31,7 +30,7 @@ export class Connection {
   }
 
   end(): void {
-    this.enter("ended");
+    if (this.state !== "recorded") this.enter("ended");
   }
 
   notice(): Child {
@@ -41,14 +40,19 @@ export class Connection {
       recorded: "",
       stale: `No update from the job for ${this.silentSeconds} s. What you see is stale.`,
       lost: this.message,
-      ended: "This job has ended. What you see is the last update from it.",
+      ended: "This job has ended, and this server does not know how. What you see is from before its end.",
     }[this.state];
     return text && h("div.notice", { "data-tone": ["stale", "lost"].includes(this.state) && "warn" }, text);
   }
 
-  private tick(): void {
-    if (this.state !== "live" && this.state !== "stale") return;
-    if (++this.silentSeconds >= STALE_AFTER_S) this.enter("stale");
+  /** A view that is out of sight does not poll, so it too is stale until its next update. */
+  check(): void {
+    const isPolling = this.state === "live" || this.state === "stale";
+    if (isPolling && this.silentSeconds >= STALE_AFTER_S) this.enter("stale");
+  }
+
+  private get silentSeconds(): number {
+    return Math.floor((Date.now() - this.receivedAt) / 1000);
   }
 
   private enter(state: ConnectionState): void {

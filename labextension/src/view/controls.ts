@@ -1,8 +1,10 @@
+import type { JobOverview } from "../data/messages";
 import type { Commands, DataSource } from "../sources/data-source";
-import { ABORT_WARNING, abort, dump } from "./commands";
-import type { ConnectionState } from "./connection";
+import { abort, dismiss, dump } from "./commands";
 import { button, type Child, h } from "./dom";
 import { messageOf } from "./format";
+
+type Command = typeof dump;
 
 const NO_SERVER =
   "This page cannot reach nbflight's server extension, so the buttons wait until the running cell ends. " +
@@ -10,70 +12,95 @@ const NO_SERVER =
 
 /** The Dump and Abort buttons, with the confirmation and the outcome. */
 export class Controls {
+  /** The running job that they act on, or null if there is none. */
+  private job: JobOverview | null = null;
   private confirming = false;
-  private readonly running = new Set<typeof dump>();
+  private readonly running = new Set<Command>();
   private outcome: { text: string; failed: boolean } | null = null;
 
   constructor(
-    private readonly source: DataSource,
+    private readonly source: Pick<DataSource, "commands" | "usesKernel">,
+    private readonly root: HTMLElement,
     private readonly changed: () => void,
-  ) {}
+  ) {
+    root.addEventListener("keydown", ({ key }) => key === "Escape" && this.confirming && this.confirm(false));
+  }
 
-  buttons(connection: ConnectionState): Child {
+  /** What was said of an earlier fault goes when a new one comes, and the question goes with its job. */
+  follow(job: JobOverview | null): void {
+    const isFault = (state: JobOverview | null) => state?.headline.level === "fault";
+    const hasChanged = this.job !== null && job !== null && !job.outcome;
+    if (hasChanged && isFault(job) && !isFault(this.job)) this.outcome = null;
+    if (hasChanged && this.job?.headline.level === "attention" && job.headline.level === "healthy") this.outcome = null;
+    this.job = job && !job.outcome ? job : null;
+    this.confirming &&= this.job !== null;
+  }
+
+  get dismiss(): (() => void) | undefined {
     const { commands } = this.source;
-    if (!commands || connection === "ended") return null;
-    const [dumping, aborting] = [dump, abort].map((command) => this.running.has(command));
+    return commands && (() => void this.run(dismiss, commands));
+  }
+
+  buttons(): Child {
+    const { commands } = this.source;
+    if (!commands || !this.job) return null;
+    const dumping = this.running.has(dump);
+    const aborting = this.running.has(abort);
+    // They are not `disabled`, which would take the focus away.
     return h(
       "div.controls",
       {},
-      button(dumping ? "Dumping…" : "Dump", () => this.run(dump, commands), {
-        disabled: dumping,
+      button(dumping ? "Dumping…" : "Dump", (event) => event.detail < 2 && void this.run(dump, commands), {
+        "aria-disabled": `${dumping}`,
         title: "Write all ranks' records to one .nbflight file",
       }),
-      button(aborting ? "Aborting…" : "Abort", () => this.confirm(!this.confirming), {
-        disabled: aborting,
+      button(aborting ? "Aborting…" : "Abort", (event) => event.detail < 2 && !aborting && this.confirm(true), {
+        "aria-disabled": `${aborting}`,
         "data-tone": "fault",
-        title: "Dump, and then free every rank",
+        "data-abort": true,
+        title: this.job.job.abort_effect,
       }),
     );
   }
 
-  notices(connection: ConnectionState): Child {
+  notices(): Child {
     const { commands, usesKernel } = this.source;
-    const { outcome } = this;
-    const dismiss = () => {
+    const { outcome, job } = this;
+    const close = () => {
       this.outcome = null;
       this.changed();
     };
     return [
-      this.confirming && commands && this.question(commands),
-      outcome &&
+      this.confirming && commands && job && this.question(commands, job),
+      outcome?.text &&
         h(
           "div.notice",
           { "data-tone": outcome.failed && "warn" },
           h("span", {}, outcome.text),
-          button("✕", dismiss, { "aria-label": "Dismiss", "data-quiet": true }),
+          button("✕", close, { "aria-label": "Close", "data-quiet": true }),
         ),
-      usesKernel && commands && connection !== "ended" && h("div.notice", {}, NO_SERVER),
+      usesKernel && commands && job && h("div.notice", {}, NO_SERVER),
     ];
   }
 
-  private question(commands: Commands): Child {
+  private question(commands: Commands, { job }: JobOverview): Child {
     return h(
       "div.notice",
       { role: "alertdialog", "aria-label": "Abort the job?", "data-tone": "fault" },
-      h("span", {}, h("b", {}, "Abort the job? "), ABORT_WARNING),
+      h("span", {}, h("b", {}, `Abort ${job.label} (${job.id})? `), job.abort_effect),
       button("Cancel", () => this.confirm(false)),
-      button("Abort all ranks", () => this.run(abort, commands), { "data-tone": "fault", "data-solid": true }),
+      button("Abort all ranks", () => void this.run(abort, commands), { "data-tone": "fault", "data-solid": true }),
     );
   }
 
   private confirm(confirming: boolean): void {
+    if (this.confirming || confirming) this.root.querySelector<HTMLElement>("[data-abort]")?.focus();
     this.confirming = confirming;
     this.changed();
   }
 
-  private async run(command: typeof dump, commands: Commands): Promise<void> {
+  private async run(command: Command, commands: Commands): Promise<void> {
+    if (this.running.has(command)) return;
     this.running.add(command);
     this.outcome = null;
     this.confirm(false);

@@ -1,7 +1,8 @@
 /** Building and updating elements. Strings only ever become text nodes, so a recording cannot inject markup. */
 
 export type Child = Node | string | false | null | undefined | Child[];
-type Attributes = Record<string, string | number | boolean | undefined | (() => void)>;
+type Handler = (event: MouseEvent) => void;
+type Attributes = Record<string, string | number | boolean | undefined | Handler>;
 
 /** `h("button.primary", { onclick }, "Dump")`. Class names get the prefix `nbf-`. */
 export function h<Tag extends keyof HTMLElementTagNameMap>(
@@ -18,7 +19,7 @@ export function svg(selector: string, attributes: Attributes = {}, ...children: 
   return fill(document.createElementNS("http://www.w3.org/2000/svg", tag), classes, attributes, children);
 }
 
-export function button(label: Child, onclick: () => void, attributes: Attributes = {}): HTMLButtonElement {
+export function button(label: Child, onclick: Handler, attributes: Attributes = {}): HTMLButtonElement {
   return h("button.button", { type: "button", onclick, ...attributes }, label);
 }
 
@@ -29,13 +30,24 @@ export function button(label: Child, onclick: () => void, attributes: Attributes
 export function patch(parent: Element, ...children: Child[]): void {
   const wanted = nodes(children);
   wanted.forEach((node, index) => {
-    const old = parent.childNodes[index];
+    const old = keyed(parent, node, index) ?? parent.childNodes[index];
     if (!old) parent.append(node);
     else if (old.nodeName !== node.nodeName) old.replaceWith(node);
     else if (old instanceof Element) morph(old as HTMLElement, node as HTMLElement);
     else if (old.nodeValue !== node.nodeValue) old.nodeValue = node.nodeValue;
   });
   while (parent.childNodes.length > wanted.length) parent.lastChild?.remove();
+}
+
+/** An element with a `data-key` keeps its identity, and so the focus, when its list is reordered. */
+function keyed(parent: Element, wanted: Node, index: number): ChildNode | undefined {
+  const key = (wanted as HTMLElement).dataset?.key;
+  if (key === undefined) return undefined;
+  const old = [...parent.children].find((child) => (child as HTMLElement).dataset.key === key);
+  if (!old) return parent.insertBefore(wanted.cloneNode(), parent.childNodes[index] ?? null) as ChildNode;
+  // Moving the element itself would take its focus, so those before it are moved behind it.
+  while (parent.childNodes[index] !== old) parent.append(parent.childNodes[index]);
+  return old;
 }
 
 function morph(old: HTMLElement, fresh: HTMLElement): void {

@@ -3,6 +3,8 @@ import type { Role } from "../data/rank-status";
 
 export const ROLE_SIGNS: Record<Role, string> = { culprit: "▲", straggler: "△", waiting: "◷", "": "" };
 
+export const NOTHING_PASSES = "Nothing matches the filters.";
+
 const STATE_WORDS: Record<string, string> = {
   gil: "GIL held",
   stopped: "suspended",

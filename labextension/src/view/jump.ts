@@ -3,6 +3,7 @@
 import type { Frame, Mark } from "../data/messages";
 
 export const JUMP_EVENT = "nbflight-jump";
+export const OPEN_FILE_EVENT = "nbflight-open-file";
 export const JUMP_OFFERED = "data-nbflight-jumps";
 
 export interface Jump {
@@ -19,4 +20,10 @@ export function opener(from: Element, marks: Mark[], { cell, line, source }: Fra
     const detail: Jump = { cellId, executionCount: cell, line, source };
     from.dispatchEvent(new CustomEvent(JUMP_EVENT, { bubbles: true, detail }));
   };
+}
+
+/** What opens a recording in its own tab, given its absolute path. */
+export function fileOpener(path: string): (() => void) | undefined {
+  if (!document.body.hasAttribute(JUMP_OFFERED)) return undefined;
+  return () => document.dispatchEvent(new CustomEvent(OPEN_FILE_EVENT, { detail: path }));
 }

@@ -22,7 +22,8 @@ export class Choices {
   at: number | null = null;
   moment: Moment | null = null;
   /** The operation that the Sequence tab is centred on; null for a finding's evidence. */
-  anchor: MatchedOperation | "latest" | null = null;
+  anchor: MatchedOperation | null = null;
+  showsAllWaits = false;
 }
 
 export interface Actions {
@@ -50,7 +51,8 @@ export interface Scene {
 
 export function makeScene(store: Store, choices: Choices, actions: Actions): Scene {
   const now = choices.at ?? store.now;
-  const moment = choices.moment ?? { ...store.sections, at: store.now };
+  const final = { ...store.sections, at: store.now };
+  const moment = choices.moment ?? (choices.at === null ? final : unknownMoment(final));
   const waits = currentWaits(store, moment, now);
   const all = rankStatuses(moment, waits);
   const shown = all.filter(({ rank }) => passes(choices, rank));
@@ -68,6 +70,16 @@ export function makeScene(store: Store, choices: Choices, actions: Actions): Sce
   };
 }
 
+/** Until the source has answered for an earlier time, nothing of the final verdict may stand in for it. */
+function unknownMoment(final: Moment): Moment {
+  const blank = { state: "unknown", since: null, detail: "", stack: 0, native: 0, locals: {} } as const;
+  return {
+    ...final,
+    states: { ranks: final.states.ranks.map((rank) => ({ ...rank, ...blank })), stacks: [[]] },
+    diagnosis: { ...final.diagnosis, status: "inconclusive", findings: [], waits: [], notes: [], notices: [] },
+  };
+}
+
 export function passes({ ranks }: Choices, rank: number): boolean {
   return ranks?.some(([first, last]) => first <= rank && rank <= last) ?? true;
 }
@@ -79,4 +91,20 @@ export function elapsed({ store, choices, now }: Scene, since: number | null): n
 
 export function ranksOf(members: { rank: number }[]): number[] {
   return members.map(({ rank }) => rank);
+}
+
+export function isFiltered({ ranks, group, op }: Choices): boolean {
+  return ranks !== null || group !== null || op !== null;
+}
+
+/** Whether a wait passes the filters. */
+export function isChosen({ choices, store }: Scene, wait: Wait): boolean {
+  const inGroup = choices.group === null || store.group(choices.group).label.startsWith(wait.group_label);
+  const ofRanks = [...wait.ranks, ...wait.waits_for].some((rank) => passes(choices, rank));
+  return inGroup && ofRanks && (choices.op ?? wait.op) === wait.op;
+}
+
+/** " on tp [2, 3]", in a job where that tells operations apart. */
+export function onGroup({ store }: Scene, label: string): string {
+  return store.hasSubgroups ? ` on ${label}` : "";
 }

@@ -1,10 +1,12 @@
+import { busyStretches, shareAt, timeAt } from "../data/playback";
+import type { Store } from "../data/store";
 import type { DataSource } from "../sources/data-source";
 import { button, h } from "./dom";
 import { instant, messageOf } from "./format";
 import type { Actions, Scene } from "./scene";
 
 const STEPS = 1000;
-/** A recording plays at its own speed, unless that would take less or more time than this. */
+/** Playing takes as long as the recording did, but within these limits. */
 const SHORTEST_PLAY_MS = 4000;
 const LONGEST_PLAY_MS = 20_000;
 
@@ -14,6 +16,7 @@ export class Scrubber {
   private readonly slider = h("input", { type: "range", max: STEPS, value: STEPS, "aria-label": "Time" });
   private readonly clock = h("span.clock");
   readonly element = h("div.scrubber", {}, this.play, this.slider, this.clock);
+  private store: Store | null = null;
   private length = 0;
   private at: number | null = null;
   private playing = 0;
@@ -25,7 +28,6 @@ export class Scrubber {
     private readonly actions: Actions,
     signal: AbortSignal,
   ) {
-    this.element.hidden = !source.moment;
     this.slider.oninput = () => {
       this.stop();
       this.seek((this.slider.valueAsNumber / STEPS) * this.length);
@@ -34,6 +36,8 @@ export class Scrubber {
   }
 
   show({ store, now }: Scene): void {
+    this.element.hidden = store.live || !this.source.moment;
+    this.store = store;
     this.length = store.now;
     const step = 10 ** Math.floor(Math.log10(Math.max(this.length, 1) / 100));
     const text = `${instant(now, step)} of ${instant(this.length, step)}`;
@@ -59,7 +63,7 @@ export class Scrubber {
       if (moment && this.at !== null) this.actions.choose({ moment });
     } catch (error) {
       this.problem = messageOf(error);
-      this.actions.choose({});
+      this.actions.choose({ moment: null });
     }
     this.asking = false;
     if (this.at !== at) void this.ask();
@@ -70,11 +74,13 @@ export class Scrubber {
       this.stop();
       return;
     }
-    const speed = this.length / Math.min(Math.max(this.length, SHORTEST_PLAY_MS), LONGEST_PLAY_MS);
-    const [from, began] = [this.at ?? 0, performance.now()];
+    const stretches = busyStretches(this.store?.histories ?? [], this.length);
+    const total = stretches.reduce((sum, { weight }) => sum + weight, 0);
+    const lasts = Math.min(Math.max(this.length, SHORTEST_PLAY_MS), LONGEST_PLAY_MS);
+    const [from, began] = [shareAt(stretches, this.at ?? 0) / total, performance.now()];
     this.play.textContent = "❚❚ Pause";
     this.playing = window.setInterval(() => {
-      const time = from + (performance.now() - began) * speed;
+      const time = timeAt(stretches, (from + (performance.now() - began) / lasts) * total);
       this.slider.value = `${(time / this.length) * STEPS}`;
       this.seek(time);
       if (this.at === null) this.stop();

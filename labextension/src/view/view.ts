@@ -38,7 +38,7 @@ export class View implements DataListener {
     opener: (frame) => opener(this.root, this.store?.sections.marks ?? [], frame),
   };
 
-  private readonly root = h("div.view");
+  private readonly root = h("div.view.themed");
   private readonly head = h("div.head");
   private readonly notices = h("div.notices", { role: "status" });
   private readonly cards = h("div.ranks", { role: "list", "aria-label": "Ranks" });
@@ -51,10 +51,12 @@ export class View implements DataListener {
   private readonly scrubber: Scrubber;
 
   constructor(parent: HTMLElement, source: DataSource) {
-    this.controls = new Controls(source, () => this.redraw());
+    this.controls = new Controls(source, this.root, () => this.redraw());
     this.scrubber = new Scrubber(source, this.actions, this.signal);
-    const main = h("div.main", {}, this.toolbar.element, this.timeline.element, this.pane, this.scrubber.element);
-    this.root.append(h("style", {}, styles), this.head, this.notices, this.cards, main, this.foot);
+    const main = h("div.main", {}, this.toolbar.element, this.timeline.element, this.pane);
+    // The slider comes first, so that it stays under the pointer when the verdict changes its height.
+    const parts = [this.scrubber.element, this.head, this.notices, this.cards, main, this.foot];
+    this.root.append(h("style", {}, styles), ...parts);
     this.root.onkeydown = keepPlainKeys;
     parent.append(this.root);
     this.observe();
@@ -99,11 +101,13 @@ export class View implements DataListener {
     });
     const sight = new IntersectionObserver((entries) => {
       this.onScreen = entries.at(-1)?.isIntersecting ?? true;
+      this.connection.check();
     });
     for (const observer of [size, sight]) {
       observer.observe(this.root);
       this.signal.addEventListener("abort", () => observer.disconnect());
     }
+    document.addEventListener("visibilitychange", () => this.connection.check(), { signal: this.signal });
     watchTheme(() => this.redraw(), this.signal);
   }
 
@@ -128,14 +132,15 @@ export class View implements DataListener {
       this.root.dataset.theme = currentTheme().name;
       this.root.dataset.connection = this.connection.state;
       this.root.toggleAttribute("data-empty", !this.store);
-      patch(this.notices, this.connection.notice(), this.controls.notices(this.connection.state));
+      this.controls.follow((this.connection.state !== "ended" && this.store?.sections.overview) || null);
+      patch(this.notices, this.connection.notice(), this.controls.notices());
       if (this.store) this.draw(makeScene(this.store, this.choices, this.actions), width);
     });
   }
 
   private draw(scene: Scene, width: number): void {
     const { mode } = scene.choices;
-    patch(this.head, verdict(scene, this.connection.state), this.controls.buttons(this.connection.state));
+    patch(this.head, verdict(scene, this.connection.state, this.controls.dismiss), this.controls.buttons());
     patch(this.cards, rankCards(scene));
     this.toolbar.show(scene, mode === "Timeline" && this.timeline.buttons(scene));
     this.timeline.element.hidden = mode !== "Timeline";
@@ -152,7 +157,7 @@ export class View implements DataListener {
 }
 
 /** A notebook would take D or Enter for its own shortcuts. Those with a modifier are still its. */
-function keepPlainKeys(event: KeyboardEvent): void {
+export function keepPlainKeys(event: KeyboardEvent): void {
   const modified = event.ctrlKey || event.metaKey || event.altKey || (event.shiftKey && event.key === "Enter");
   if (!modified) event.stopPropagation();
 }

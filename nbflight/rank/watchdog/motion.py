@@ -97,10 +97,14 @@ def _loops(code: CodeType) -> list[tuple[int, int, tuple[str, ...] | None]]:
             stores = takewhile(lambda it: it.opname.startswith(_STORES), instructions[index + 1 :])
             names = [it.argval[0] if isinstance(it.argval, tuple) else it.argval for it in stores]
             loops[each.offset] = each.argval, tuple(name for name in names if isinstance(name, str))
-        elif "JUMP" in each.opname and "NO_INTERRUPT" not in each.opname and each.argval < each.offset:
+        elif _is_jump_back(each):
             # The jump of a long ``for`` loop goes to the prefix of its instruction.
-            if not {each.argval, each.argval + 2} & {
-                start for start, it in loops.items() if it[1] is not None
-            }:
+            starts = {start for start, (_, names) in loops.items() if names is not None}
+            if starts.isdisjoint((each.argval, each.argval + 2)):
                 loops[each.argval] = each.offset, None
     return [(start, end, names) for start, (end, names) in sorted(loops.items())]
+
+
+def _is_jump_back(instruction: dis.Instruction) -> bool:
+    is_jump = "JUMP" in instruction.opname and "NO_INTERRUPT" not in instruction.opname
+    return is_jump and instruction.argval < instruction.offset
