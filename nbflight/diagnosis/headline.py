@@ -5,9 +5,8 @@ from __future__ import annotations
 from typing import Literal, TypedDict
 
 from nbflight.diagnosis.findings import Diagnosis, Wait
-from nbflight.recording.labels import place
-from nbflight.recording.model import Frame
 from nbflight.text.phrases import rank_list, ranks_do, sentence
+from nbflight.text.places import line_name
 
 # "unknown" is for a view that has no fresh state, and "ended" for a job that ended with no fault.
 Level = Literal["fault", "attention", "waiting", "warning", "healthy", "inconclusive", "ended", "unknown"]
@@ -47,9 +46,11 @@ def describe_wait(wait: Wait) -> str:
     operation = f"{wait.op} #{wait.seq}" if wait.seq else wait.op
     if not wait.waits_for:
         return sentence(f"{ranks_do(wait.ranks, 'is', 'are')} in {operation}")
-    text = f"{ranks_do(wait.ranks, 'waits', 'wait')} in {operation} for {rank_list(wait.waits_for)}"
+    text = f"{ranks_do(wait.ranks, 'waits', 'wait')} for {rank_list(wait.waits_for)}"
     for at in wait.working[:1]:
-        who = ", which" if at.ranks == wait.waits_for else f"; {rank_list(at.ranks)}"
-        there = place(Frame(at.file, at.line, at.function))
-        text += f"{who} {'is' if len(at.ranks) == 1 else 'are'} at {there} and making progress"
-    return sentence(text)
+        doing = (
+            f"{'is' if len(at.ranks) == 1 else 'are'} at {line_name(at.file, at.line)} and making progress"
+        )
+        who = "which" if at.ranks == wait.waits_for else f"of which {rank_list(at.ranks)}"
+        text += f", {who} {doing},"
+    return sentence(f"{text} in {operation}")

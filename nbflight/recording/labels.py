@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from nbflight.recording.model import NONE, Frame, Group, Signature
 from nbflight.text.phrases import numbers, shorten
+from nbflight.text.places import line_name
 
 _MAX_SOURCE = 120
 
 
 def place(frame: Frame) -> str:
-    if frame.cell is not None:
-        return f"cell {frame.cell}, line {frame.line}"
-    return f"{frame.file.rpartition('/')[2]}:{frame.line}"
+    return line_name(frame.file, frame.line)
 
 
 def place_with_source(frame: Frame) -> str:

@@ -5,7 +5,6 @@ Ranks are global. Times are nanoseconds since the epoch on the monitor's clock, 
 
 from __future__ import annotations
 
-import re
 from dataclasses import dataclass, field
 from importlib import import_module
 from typing import Any, NamedTuple
@@ -16,6 +15,7 @@ from numpy.typing import NDArray
 from nbflight.protocol.states import RankState
 from nbflight.recording.backends import Traits, traits
 from nbflight.recording.evidence import Evidence, evidence_of
+from nbflight.text.places import cell_number
 
 Table = NDArray[Any]
 Shape = tuple[int, ...]
@@ -68,8 +68,7 @@ class Frame(NamedTuple):
 
     @property
     def cell(self) -> int | None:
-        match = re.fullmatch(r"<cell (\d{1,9})>", self.file)
-        return int(match[1]) if match else None
+        return cell_number(self.file)
 
 
 Stack = tuple[Frame, ...]  # Innermost first.

@@ -27,7 +27,7 @@ def key_moments(recording: Recording, diagnosis: Diagnosis) -> list[int]:
     # Ranks change state within a millisecond or so of each other, and one moment covers them all.
     rounded = ((time_ns // _JUST_AFTER_NS + 2) * _JUST_AFTER_NS for time_ns in events)
     chosen = list(dict.fromkeys(time_ns for time_ns in rounded if first < time_ns < last))[: room * 2 // 3]
-    spare = room - len(chosen)
+    spare = room - len(chosen) - 1
     return sorted({*chosen, last, *(first + (last - first) * step // spare for step in range(spare))})
 
 

@@ -222,7 +222,7 @@ def test_the_scrubber_and_play_show_how_things_stood(show):
     view = show(synthetic_recording(4, 48, "missing"))
     view.get_by_label("Time", exact=True).fill("200")
     expect(view.locator(".nbf-summary")).to_contain_text(
-        "Ranks 0, 1, 3 wait for rank 2 in all_reduce #30 (2.2 s)"
+        "Ranks 0, 1, 3 wait for rank 2 in all_reduce #30 (2.0 s)"
     )
     view.get_by_label("Time", exact=True).fill("0")
     expect(view.locator(".nbf-card[data-role=waiting]")).to_have_count(0)

@@ -51,6 +51,16 @@ def test_a_double_click_opens_a_file_with_no_kernel_and_its_markup_stays_text(pa
         session for session in server.request("api/sessions")[1] if session["path"].endswith(".nbflight")
     ]
 
+    content = (server.root / f"{NAME}.nbflight").read_bytes()
+    page.evaluate("jupyterapp.shell.currentWidget.context.rename('renamed.nbflight')")
+    page.evaluate("jupyterapp.commands.execute('docmanager:save-all').then(() => null)")
+    page.evaluate("jupyterapp.shell.currentWidget.context.revert()")
+    expect(view.locator(".nbf-verdict")).to_have_attribute("data-tone", "fault")
+    view.get_by_label("Time", exact=True).fill("0")
+    expect(view.locator(".nbf-caption")).to_contain_text("as of 0")
+    expect(page.locator(".jp-Dialog")).to_have_count(0)
+    assert (server.root / "renamed.nbflight").read_bytes() == content
+
     job = create_job(MARKUP, kinds.LAUNCHED, Settings(), world_size=2)
     try:
         page.get_by_title("nbflight jobs").click()

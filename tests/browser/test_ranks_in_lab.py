@@ -98,6 +98,7 @@ def test_a_hang_is_seen_clicked_dumped_aborted_and_replayed(notebook, server):
     expect(notebook.output("hang")).to_contain_text("Aborted")
     notebook.run("next")
     expect(notebook.output("next")).to_contain_text("total 10")
+    expect(notebook.output("next")).not_to_contain_text("abort")
     expect(notebook.view("start").locator(".nbf-badge")).to_contain_text("Healthy")
 
     shutil.copy(dump, server.root / "hang.nbflight")
@@ -161,13 +162,34 @@ def test_the_timeline_follows_a_job_until_it_is_paused(notebook):
     notebook.await_end("hang")
 
 
+def test_the_cell_that_hangs_has_a_card_with_the_buttons(notebook, server):
+    notebook.begin("hang")
+    card = notebook.cell("hang").locator(".nbf-frame-of-card")
+    expect(card).to_contain_text(VERDICT)
+    before = set(server.root.glob("nbflight-dumps/*-dump.nbflight"))
+    card.get_by_role("button", name="Dump", exact=True).dblclick()
+    expect(card).to_contain_text("Dumped to")
+    abort = card.get_by_role("button", name="Abort", exact=True)
+    abort.click()
+    expect(card.get_by_role("alertdialog")).to_contain_text("keep their variables")
+    notebook.page.keyboard.press("Escape")
+    expect(card.get_by_role("alertdialog")).to_have_count(0)
+    expect(abort).to_be_focused()
+    press_abort(card)
+    notebook.await_end("hang")
+    expect(abort).to_have_count(0)
+    assert len(set(server.root.glob("nbflight-dumps/*-dump.nbflight")) - before) == 1
+
+
 def test_the_sidebar_status_bar_and_palette_work_after_a_reload_in_mid_hang(notebook, job):
     page = notebook.page
     notebook.begin("hang")
     expect(page.locator(".nbf-status-item [data-status=fault]")).to_contain_text(VERDICT)
     wait_for(lambda: "has not called" in str(notebook.save().cells[0].outputs), "the verdict to be saved")
     page.reload()
-    expect(notebook.cell("start").locator(".nbflight-verdict")).to_be_visible()  # The kernel cannot be asked.
+    # The kernel cannot be asked for the widget.
+    expect(notebook.cell("start").locator(".nbf-view .nbf-verdict")).to_contain_text(VERDICT)
+    expect(notebook.cell("start").get_by_text("Loading widget")).to_be_hidden()
 
     page.get_by_title("nbflight jobs").click()
     page.locator(".nbf-job", has_text=job.id).click()
@@ -192,3 +214,4 @@ def test_the_sidebar_status_bar_and_palette_work_after_a_reload_in_mid_hang(note
     notebook.await_kernel()
     notebook.run("next")
     expect(notebook.output("next")).to_contain_text("total 10")
+    expect(notebook.output("next")).to_contain_text("The last abort's report")

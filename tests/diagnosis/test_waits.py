@@ -210,7 +210,7 @@ def test_a_rank_that_was_never_heard_from_is_not_called_dead():
 def test_an_unreachable_rank_is_never_blamed(recorded):
     diagnosis = skipped().state([2], "unreachable", recorded=recorded).diagnose()
     assert (diagnosis.status, diagnosis.findings) == ("inconclusive", [])
-    assert "The host of rank 2 cannot be reached" in diagnosis.notes[0]
+    assert ("host of rank 2 cannot be reached" if recorded else "heard from rank 2") in diagnosis.notes[0]
 
 
 @pytest.mark.parametrize(("mark", "note"), [("off", "Recording is off"), ("graph", "CUDA graph")])

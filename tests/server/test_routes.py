@@ -15,8 +15,8 @@ from nbflight.server.routes import ROUTES
 from tests.support.jupyter import jupyter_server, suspended_monitor
 from tests.support.synthetic import synthetic_recording
 
-REQUESTS = [("jobs", None), ("jobs/{}", None), ("file", {"path": "hang.nbflight"})]
-REQUESTS += [(f"jobs/{{}}/{name}", {}) for name in ("view", "dump", "abort")]
+REQUESTS = [("jobs", None), ("jobs/{}", None), ("file", {"path": "hang.nbflight"}), ("locate", {})]
+REQUESTS += [(f"jobs/{{}}/{name}", {}) for name in ("view", "dump", "abort", "dismiss")]
 
 
 AUTHORIZER = """
@@ -72,19 +72,26 @@ def test_one_who_may_only_read_can_look_but_not_dump_or_abort(server, job):
 
 def test_a_job_is_listed_viewed_and_dumped_until_it_ends(server, job, tmp_path):
     assert server.request(f"nbflight/jobs/{job.id}/view", {})[1]["live"]
-    assert "train.py" in [listed["name"] for listed in server.request("nbflight/jobs")[1]["jobs"]]
+    assert "train.py" in [listed["job"]["name"] for listed in server.request("nbflight/jobs")[1]["jobs"]]
     path = server.request(f"nbflight/jobs/{job.id}/dump", {"path": str(server.root / "chosen")})[1]["path"]
     assert Path(path).parent == tmp_path
     assert load(path).job.id == job.id
     Client(job).stop()
-    assert server.request(f"nbflight/jobs/{job.id}/view", {})[0] == 410
+    final = server.request(f"nbflight/jobs/{job.id}/view", {})[1]
+    assert (final["live"], final["sections"]["overview"]["outcome"]["recording"]) == (False, path)
+    assert final["sections"]["overview"] in server.request("nbflight/jobs")[1]["jobs"]
+    assert server.request(f"nbflight/jobs/{job.id}/dump", {})[0] == 410
+    assert server.request("nbflight/jobs/0000/view", {})[0] == 410
 
 
 def test_a_suspended_monitor_holds_up_nothing_else(server, job):
     with ThreadPoolExecutor(20) as pool:
         with suspended_monitor(job):
             views = [pool.submit(server.request, f"nbflight/jobs/{job.id}/view", {}) for _ in range(20)]
-            listed = {each["id"]: each["status"] for each in server.request("nbflight/jobs")[1]["jobs"]}
+            listed = {
+                each["job"]["id"]: each["headline"]["level"]
+                for each in server.request("nbflight/jobs")[1]["jobs"]
+            }
             assert listed[job.id] == "unknown"
             assert not any(view.done() for view in views)
         assert {view.result()[0] for view in views} == {200}
@@ -96,12 +103,16 @@ def test_a_file_is_diagnosed_at_any_moment(server, name):
     assert server.request("nbflight/file", {"path": name, "at": 1000})[1]["diagnosis"]["status"] == "healthy"
 
 
+@pytest.mark.parametrize("name", ["link.nbflight", "up/secret.nbflight"])
+def test_links_are_followed_as_in_jupyters_own_file_browser(server, name):
+    assert server.request(f"api/contents/{name}")[0] == 200
+    assert server.request("nbflight/file", {"path": name})[0] == 200
+
+
 def test_no_path_leads_out_of_the_root(server):
     names = [
         "../secret.nbflight",
         str(server.root.parent / "secret.nbflight"),
-        "link.nbflight",
-        "up/secret.nbflight",
     ]
     for name in [
         *names,

@@ -25,9 +25,10 @@ export function activityOf(scene: Scene, { rank, state, wait }: RankStatus): str
   const time = elapsed(scene, waiting ? wait.since : state.since);
   const timed = !Number.isNaN(time) && (waiting || ["gil", "stopped", "unreachable"].includes(state.state));
   const what = waiting
-    ? `waiting in ${numbered(wait.op, wait.seq)}${onGroup(scene, wait.group_label)}`
+    ? `waiting in ${numbered(wait.op, wait.seq)}`
     : (state.state === "unknown" && lastCall(scene, rank)) || stateName(state.state);
-  return `${what}${timed ? ` for ${duration(time)}` : ""}${state.detail ? `: ${state.detail}` : ""}`;
+  const where = waiting ? onGroup(scene, wait.group_label) : "";
+  return `${what}${timed ? ` for ${duration(time)}` : ""}${where}${state.detail ? `: ${state.detail}` : ""}`;
 }
 
 /** All that a PyTorch dump says of a rank that is not waiting. */

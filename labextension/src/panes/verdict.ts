@@ -78,7 +78,7 @@ function summary({ actions, moment, store }: Scene, { level, text }: Headline): 
   return h(
     "button.summary",
     { onclick: () => actions.choose({ mode: "Waits" }), title: "Show who waits for whom" },
-    `${text} The wait has lasted ${waited}.`,
+    `${text.replace(/\.$/, "")} (${waited}).`,
   );
 }
 

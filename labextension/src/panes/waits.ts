@@ -7,7 +7,7 @@ import { capitalised, count, duration, NOTHING_PASSES, numbered, rankList, waitS
 import { elapsed, isChosen, ranksOf, type Scene } from "../view/scene";
 import { activityOf, roleTag } from "./ranks";
 
-const NODE_HEIGHT = 64;
+const NODE_HEIGHT = 82;
 const GAP = { x: 110, y: 18 };
 const MAX_NODES = 24;
 const MAX_LISTED = 10;

@@ -33,11 +33,11 @@ export class Connection {
     if (this.state !== "recorded") this.enter("ended");
   }
 
-  notice(): Child {
+  notice(hasOutcome: boolean): Child {
     const text = {
       connecting: "Waiting for data…",
       live: "",
-      recorded: "",
+      recorded: hasOutcome ? "This job has ended. What you see is its final state." : "",
       stale: `No update from the job for ${this.silentSeconds} s. What you see is stale.`,
       lost: this.message,
       ended: "This job has ended, and this server does not know how. What you see is from before its end.",

@@ -133,7 +133,11 @@ export class View implements DataListener {
       this.root.dataset.connection = this.connection.state;
       this.root.toggleAttribute("data-empty", !this.store);
       this.controls.follow((this.connection.state !== "ended" && this.store?.sections.overview) || null);
-      patch(this.notices, this.connection.notice(), this.controls.notices());
+      patch(
+        this.notices,
+        this.connection.notice(Boolean(this.store?.sections.overview?.outcome)),
+        this.controls.notices(),
+      );
       if (this.store) this.draw(makeScene(this.store, this.choices, this.actions), width);
     });
   }
