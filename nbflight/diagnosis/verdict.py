@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from nbflight.diagnosis.analysis.matching import Matching
 from nbflight.diagnosis.analysis.wait_graph import Block, WaitGraph
-from nbflight.diagnosis.causes import find_causes
+from nbflight.diagnosis.apply_rules import apply_rules
 from nbflight.diagnosis.findings import Diagnosis, Status, Wait
 from nbflight.diagnosis.notes import blind_spots, failed_exits
 from nbflight.diagnosis.notices import standing_notices
@@ -17,7 +17,7 @@ from nbflight.recording.model import UNRECORDED, Recording
 def diagnose(recording: Recording) -> Diagnosis:
     matching = Matching(recording)
     graph = WaitGraph(matching)
-    findings = find_causes(graph)
+    findings = apply_rules(graph)
     faults = [finding for finding in findings if finding.is_fault]
     notices = standing_notices(recording.marks)
     status: Status = "fault" if faults else "inconclusive" if notices or _saw_too_little(graph) else "healthy"

@@ -10,7 +10,7 @@ from nbflight.errors import FlightError
 from nbflight.protocol.states import OpState
 from nbflight.recording.measures import measure
 from nbflight.recording.model import NONE, Frame, Recording, Table
-from nbflight.recording.user_code import user_frame
+from nbflight.recording.user_code import split_at_thread, user_frame
 
 try:
     import pandas as pd
@@ -78,6 +78,7 @@ def _place_columns(recording: Recording) -> dict[str, object]:
         "line": _optional(np.array([frame.line for frame in frames], np.int64)[index], 0),
         "function": _text([frame.function for frame in frames], index),
         "source": _text([frame.source for frame in frames], index),
+        "thread": _text([split_at_thread(stack)[1] or "main" for stack in (*recording.stacks, ())], index),
     }
 
 

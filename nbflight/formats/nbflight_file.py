@@ -17,6 +17,7 @@ from nbflight.formats.atomic import replacing
 from nbflight.formats.progress import Progress, no_progress
 from nbflight.protocol.codec import from_json, to_json
 from nbflight.protocol.states import OpState
+from nbflight.recording.control_flow import Outline
 from nbflight.recording.model import (
     NONE,
     OPERATION,
@@ -46,6 +47,7 @@ _PARTS: dict[str, Any] = {
     "stacks": list[Stack],
     "changes": list[Change],
     "marks": list[Mark],
+    "outlines": dict[str, Outline],
 }
 _TABLES = {"operations": OPERATION, "progress": PROGRESS}
 # A file may lack any other part or column. A part is then empty, and a column holds its default, or 0.

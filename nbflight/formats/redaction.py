@@ -13,6 +13,7 @@ from nbflight.formats import version_1
 from nbflight.job.processes import describe_end
 from nbflight.protocol.states import RankState
 from nbflight.recording.backends import PEER_GONE, TIMED_OUT
+from nbflight.recording.control_flow import Branch, Outline
 from nbflight.recording.model import Frame, Job, Recording, Stack
 from nbflight.recording.user_code import NBFLIGHT_FOLDERS, TORCH_FOLDERS, is_user_frame, user_frame
 
@@ -52,6 +53,9 @@ def redact(recording: Recording) -> Recording:
                 stack=redact_stack(rank.stack),
                 native_stack=redact_stack(rank.native_stack),
                 locals={},
+                scopes=(),
+                branches=tuple(map(_branch, rank.branches)),
+                worker_stack=redact_stack(rank.worker_stack),
             )
             for rank in recording.ranks
         ],
@@ -65,6 +69,19 @@ def redact(recording: Recording) -> Recording:
             for change in recording.changes
         ],
         marks=[mark._replace(text="") for mark in recording.marks],
+        outlines={without_folders(file): _outline(outline) for file, outline in recording.outlines.items()},
+    )
+
+
+def _branch(branch: Branch) -> Branch:
+    turns = tuple(turn._replace(values="", caught="") for turn in branch.turns)
+    return branch._replace(file=without_folders(branch.file), turns=turns)
+
+
+def _outline(outline: Outline) -> Outline:
+    """Only its shape stays, which is enough to find the line by the branches that were taken."""
+    return tuple(
+        each._replace(source="", reads=(), sets=(), calls=("",) * bool(each.calls)) for each in outline
     )
 
 

@@ -15,6 +15,7 @@ from nbflight.errors import FlightError
 from nbflight.job.dump_writers import deliver_now
 from nbflight.job.folder import SOCKET, JobFolder
 from nbflight.job.messages import AbortReport, JobOverview, JobState, RecoveryReport, Reply
+from nbflight.protocol.inspection import Inspected
 
 PATIENCE_S = 60.0
 _MAX_ADDRESS_BYTES = 100
@@ -69,6 +70,13 @@ class Client:
     def view(self, query: Mapping[str, object]) -> Any:
         """The answer of ``view.feed.Feed``, which has the types."""
         return self.call("view", query=query)
+
+    def inspect(self, expression: str = "", ranks: list[int] | None = None, frame: int = 0) -> Inspected:
+        """Evaluate the expression on the ranks, or without one list the variables that differ."""
+        inspected: Inspected = self.call(
+            "inspect", expression=expression, ranks=ranks, frame=frame, only_reads=False
+        )
+        return inspected
 
     def desync(self) -> str:
         return str(self.call("desync"))

@@ -22,6 +22,7 @@ class Settings:
 
     buffer_size: int = 8192
     timing: bool = True
+    trail: bool = True
     stall_after: float = 5.0
     watchdog_interval: float = 0.1
     poll_interval: float = 0.1
@@ -96,6 +97,7 @@ _VARIABLES: dict[str, tuple[_Parser, dict[str, _Parser]]] = {
         {"TORCH_FR_BUFFER_SIZE": _torch_size, "TORCH_NCCL_TRACE_BUFFER_SIZE": _torch_size},
     ),
     "timing": (_switch, {"TORCH_NCCL_ENABLE_TIMING": _switch}),
+    "trail": (_switch, {}),
     "stall_after": (seconds, {}),
     "watchdog_interval": (seconds, {}),
     "poll_interval": (seconds, {"TORCH_NCCL_COORD_CHECK_MILSEC": _milliseconds}),

@@ -44,6 +44,11 @@ def from_environment() -> str:
     return secret
 
 
+def allows_remote_code() -> bool:
+    """A user who sets their own secret lets the hosts that have it evaluate expressions here."""
+    return bool(os.environ.get("NBFLIGHT_SECRET"))
+
+
 def _derive(key: bytes, purpose: str, text: str) -> str:
     return hmac.new(key, f"{purpose}\0{text}".encode(errors="surrogatepass"), "sha256").hexdigest()
 

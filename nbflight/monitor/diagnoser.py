@@ -31,6 +31,8 @@ class Diagnoser:
 
     def __init__(self, collector: Collector, changed: threading.Condition) -> None:
         self.on_diagnosis: Callable[[], None] = lambda: None  # Called with the lock held.
+        # Called with the lock held when a fault is new. True if it has brought more to go by.
+        self.gather: Callable[[], bool] = lambda: False
         self.is_frozen: Callable[[], bool] = lambda: False  # Then the last diagnosis stays.
         self._changed = changed
         self._wanted = threading.Event()
@@ -129,9 +131,12 @@ class Diagnoser:
             deeper = int(min(_DEEP_OPERATIONS // max(collector.world_size, 1), self._next_ids.max(initial=0)))
         diagnosis = diagnose(recording)
         fresh = {finding_key(finding) for finding in faults(diagnosis)} - self._known
-        if fresh and deeper > 2 * tail:  # A new fault may have begun further back.
-            with self._changed:
-                recording = collector.recording(time.time_ns(), deeper)
+        with self._changed:
+            # A new fault may have begun further back.
+            looks_again = bool(fresh) and (self.gather() or deeper > 2 * tail)
+            if looks_again:
+                recording = collector.recording(time.time_ns(), max(deeper, tail) + self._issued_since())
+        if looks_again:
             diagnosis = diagnose(recording)
         with self._changed:
             if run > self._discarded:
@@ -139,6 +144,10 @@ class Diagnoser:
                     self._pin_mismatches(diagnosis)
                 self._known = (self._known | fresh) if diagnosis.status == "fault" else set()
         return diagnosis
+
+    def _issued_since(self) -> int:
+        now = self._collector.recent.next_id
+        return int((now - self._next_ids).max(initial=0)) if len(now) == len(self._next_ids) else 0
 
     def _take_stock(self) -> int:
         """Note what this run covers, and return how many operations of each rank it needs."""

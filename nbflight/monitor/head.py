@@ -22,17 +22,19 @@ from nbflight.monitor.alarms import Alarms
 from nbflight.monitor.dumps import Dumper
 from nbflight.monitor.journal import Journal
 from nbflight.monitor.local.host import Host
+from nbflight.monitor.questions import Questions
 from nbflight.monitor.reporter import Reporter
 from nbflight.monitor.tracker import JobTracker
 from nbflight.protocol.abort import AbortStep
 from nbflight.protocol.codec import from_json
+from nbflight.protocol.inspection import Inspected, Inspection
 from nbflight.protocol.states import RankState
 from nbflight.recording.collector.rank_process import GONE
 from nbflight.recording.model import ALL_TOPICS, DIFFERENCES, LOSSES, NOTICE, NOTICE_ENDED, Mark
 from nbflight.view.feed import Feed
 
 CALLS = (
-    *("status", "overview", "view", "desync", "dump", "abort", "dismiss"),
+    *("status", "overview", "view", "desync", "dump", "abort", "dismiss", "inspect"),
     *("mark", "recovered", "rank_ended", "seal", "finish"),
 )
 _OTHER_HOSTS_S = 3.0
@@ -52,6 +54,8 @@ class Head:
         self._abort = AbortSequence(self.tracker, self.dumps)
         self._policy = FaultPolicy(self.tracker, self._abort)
         self._is_closing_attempt = False
+        self._questions = Questions(self.tracker)
+        self.tracker.diagnoser.gather = self._gather
         self.tracker.diagnoser.on_diagnosis = self._act_on_diagnosis
         self._feed = Feed(self.tracker.snapshot, live=True, overview=self.overview)
 
@@ -79,6 +83,16 @@ class Head:
     def _is_watching(self) -> bool:
         """False while the job is being aborted or ended, since what happens then is no fault of its own."""
         return not (self._abort.running or self._journal.end_reason)
+
+    def _gather(self) -> bool:
+        return (
+            not self._is_closing_attempt
+            and not self._journal.end_reason
+            and self._questions.refresh_snapshots()
+        )
+
+    def inspect(self, **request: object) -> Inspected:
+        return self._questions.inspect(from_json(request, Inspection))
 
     def _act_on_diagnosis(self) -> None:
         try:
@@ -142,6 +156,8 @@ class Head:
             self.tracker.diagnoser.refresh(PATIENCE_S / 2)
 
     def dump(self, path: str | None = None) -> str:
+        with self._changed:
+            self._questions.refresh_snapshots()
         self.dumps.catch_up()
         written = self.dumps.start(
             "dump", "The user asked for it.", Path(path) if path else None, native=True

@@ -9,6 +9,7 @@ from __future__ import annotations
 from typing import Literal, TypedDict
 
 from nbflight.protocol.abort import AbortOrder, AbortProgress
+from nbflight.protocol.inspection import Inspection
 from nbflight.protocol.states import RankState
 
 FrameRow = tuple[str, int, str, str]  # File, line, function and source.
@@ -103,6 +104,24 @@ class Orders(TypedDict, total=False):
     abort: AbortOrder
 
 
+class Question(TypedDict):
+    """What the monitor asks of the ranks. Without ``inspect``, it asks for a fresh Snapshot."""
+
+    number: int
+    asked_ns: int
+    inspect: Inspection | None
+
+
+class Snapshot(TypedDict):
+    """What a rank knows of how it came to where it is. The lists hold the tuples of ``recording``."""
+
+    question: int  # The latest that it had read.
+    operations: int  # How many it had issued.
+    scopes: list[tuple[FrameRow, dict[str, str]]]
+    branches: list[tuple[object, ...]] | None  # None if they are not recorded.
+    worker_stack: StackRows
+
+
 class GroupEntry(TypedDict):
     """Defines a group. Equal fields on two ranks mean the same group."""
 
@@ -151,6 +170,12 @@ class CellEntry(TypedDict):
     lines: list[str]
 
 
+class OutlineEntry(TypedDict):
+    type: Literal["outline"]
+    file: str
+    statements: list[tuple[object, ...]]  # Those of ``recording.control_flow``. They add to earlier ones.
+
+
 # A definition is written again after the log has moved on by a quarter, so it can have several positions.
 Definition = GroupEntry | SignatureEntry | StackEntry
-LogEntry = Definition | ChangeEntry | MarkEntry | CellEntry
+LogEntry = Definition | ChangeEntry | MarkEntry | CellEntry | OutlineEntry

@@ -75,6 +75,8 @@ class Patch(Enum):
     ABORT = Target(_GROUP, ("abort",), optional=True)
     SET_TIMEOUT = Target((*_GROUP, *_BACKENDS), ("set_timeout", "_set_default_timeout"), optional=True)
 
+    LOADER_WORKER = Target(("torch.utils.data._utils.worker",), ("_worker_loop",), optional=True)
+
     # The fast path. PyTorch 2.13 added the second name of each pair.
     ALL_REDUCE = Target(_GROUP, ("allreduce",), optional=True)
     ALL_GATHER = Target(_GROUP, ("_allgather_base", "all_gather_single"), optional=True)
@@ -103,5 +105,6 @@ class Patch(Enum):
     CUPY_GROUP_END = Target(_CUPY, ("groupEnd",))
 
     # The standard library.
+    START_THREAD = Target(("threading.Thread",), ("start",))
     START_TRACEBACK_TIMER = Target(("faulthandler",), ("dump_traceback_later",))
     CANCEL_TRACEBACK_TIMER = Target(("faulthandler",), ("cancel_dump_traceback_later",))

@@ -11,9 +11,10 @@ from time import time_ns
 from types import CodeType
 from typing import TYPE_CHECKING, Any
 
-from nbflight.protocol.messages import Definition, SignatureEntry
+from nbflight.protocol.messages import Definition, SignatureEntry, StackRows
 from nbflight.protocol.states import OpFlag, OpState
 from nbflight.rank import stacks
+from nbflight.rank.insight import threads
 from nbflight.recording.model import NONE, Group, Signature
 from nbflight.recording.ring.writer import RingWriter
 
@@ -80,6 +81,7 @@ class Recorder:
         self.on = True
         self.open: dict[int, Operation] = {}
         self.finished = 0
+        self.unoutlined: set[tuple[str, int]] = set()  # Files and lines of new stacks, for ``Outlines``.
         self._main_thread = threading.main_thread().ident
         self._kernel_code = stacks.kernel_code()
 
@@ -102,6 +104,8 @@ class Recorder:
             outer = frame.f_back
             if outer is None and may_be_autograd:
                 outer, may_be_autograd = stacks.continuation(frame), False
+                if outer is None:
+                    key.append(threading.current_thread().name)
             if outer is None or (code := outer.f_code) is kernel_code:
                 break
             key += (id(code), outer.f_lasti)
@@ -121,8 +125,12 @@ class Recorder:
         """The positions of a group, a signature and a stack, each defined only if it is new."""
         ring, (counted, signature, *stack) = self.ring, key
         frames = list(stacks.outwards(sys._getframe()))
+        ending: StackRows = []
         if get_ident() != self._main_thread:
-            frames += stacks.outwards(stacks.continuation(frames[-1]))
+            main = stacks.continuation(frames[-1])
+            frames += stacks.outwards(main)
+            ending = [] if main else threads.describe_current()
+        self.unoutlined.update((frame.f_code.co_filename, frame.f_lineno or 0) for frame in frames)
         site_key, stack_key = _KeyWithCode(key), _KeyWithCode(stack)
         site_key.codes = stack_key.codes = [frame.f_code for frame in frames]
         if len(ring.defined) > MAX_SITES:
@@ -130,7 +138,9 @@ class Recorder:
         site = ring.defined[site_key] = (
             self.position(counted),
             self._define(signature, lambda: _describe_signature(signature)),
-            self._define(stack_key, lambda: {"type": "stack", "frames": stacks.describe_frames(frames)}),
+            self._define(
+                stack_key, lambda: {"type": "stack", "frames": stacks.describe_frames(frames) + ending}
+            ),
         )
         return site
 

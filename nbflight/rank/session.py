@@ -10,7 +10,6 @@ import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from types import FrameType
 from typing import Any, TypeVar, cast
 
 import psutil
@@ -26,7 +25,12 @@ from nbflight.rank import stacks
 from nbflight.rank.abort.aborter import Aborter
 from nbflight.rank.cuda.driver import Gpu
 from nbflight.rank.cuda.tracker import GpuTracker
+from nbflight.rank.insight import threads as thread_origins
+from nbflight.rank.insight.inspector import Inspector
+from nbflight.rank.insight.snapshots import Snapshots
+from nbflight.rank.library import Library
 from nbflight.rank.limits import Limits
+from nbflight.rank.patches import Patches
 from nbflight.rank.recorder import Counted, Recorder
 from nbflight.rank.status import Status
 from nbflight.rank.stop.stopper import Stopper
@@ -44,48 +48,6 @@ _TORCH_PIPE = "TORCH_NCCL_DEBUG_INFO_PIPE_FILE"
 
 active: list[Session] = []  # More than one only where CuPy drives several GPUs from this process.
 _closed: list[tuple[str, int, int]] = []  # The job and rank, generation and epoch of earlier sessions.
-
-
-class Library:
-    """What a collective library does for its rank. Each step has nothing to do by default."""
-
-    def poll(self) -> None:
-        """Every round of the watchdog."""
-
-    def check(self) -> None:
-        """About once a second, in the watchdog: look for errors."""
-
-    def note_memory(self) -> None:
-        """In the main thread. An allocator's lock may be held by a call that waits for a stuck GPU."""
-
-    def begin_cell(self) -> None:
-        """In the main thread."""
-
-    def note_interruption(self, frame: FrameType | None) -> None:
-        """An abort or an interrupt is about to raise in this frame of the main thread."""
-
-    def must_finish(self, frame: FrameType | None) -> bool:
-        """Whether an abort must let the main thread run on from this frame."""
-        return False
-
-    def rescue(self) -> None:
-        """In the abort's thread, while the streams are still stuck."""
-
-    def cut(self) -> None:
-        """In the abort's thread: free whatever waits."""
-
-    def restore(self, written: list[int]) -> None:
-        """In the main thread, once the GPU is idle and before it raises."""
-
-    def recover(self) -> dict[str, Any] | None:
-        """After the cell that an abort ended: prepare to go on, and return this rank's report."""
-        return None
-
-    def drain(self) -> None:
-        """The program has ended in order: wait for what the library itself would wait for at exit."""
-
-    def close(self) -> None:
-        """The session is ending."""
 
 
 class Session:
@@ -126,6 +88,14 @@ class Session:
         self.gil_checker = None if active else GilChecker(gil_pipe, self.settings.gil_after)
         self.gc_pause = GcPause()
         self.aborter = Aborter(self, active)
+        self.snapshots = Snapshots(self)
+        self.inspector = Inspector(self)
+        self._cell_file = ""
+        self._patches = Patches()
+        if not active:
+            thread_origins.follow_starts(self._patches)
+        if self.settings.trail and not active:
+            self.snapshots.trail.start()
         self._known_error = getattr(sys, "last_value", None)
         self._threads = self._start_threads()
         atexit.register(self._at_exit)
@@ -181,6 +151,7 @@ class Session:
 
     def begin_epoch(self, epoch: int) -> None:
         self.epoch = epoch
+        self.guarded(self.snapshots.restart)
         self.status.groups = []
         self.status.set_error("", breaks_group=False)
 
@@ -213,6 +184,8 @@ class Session:
         lines = [line[: stacks.MAX_TEXT] for line in mask_cell(source)[:MAX_CELL_LINES]]
         with suppress(OverflowError):
             self.recorder.ring.log({"type": "cell", "file": file, "name": f"<cell {number}>", "lines": lines})
+        self._cell_file = file
+        self.guarded(self.snapshots.restart)
         self.recorder.mark("cell", cell_id[: stacks.MAX_TEXT], number)
         # Other kernels' cells are numbered in their own way, so only a notebook's ranks compare theirs.
         self.status.enter(RankState.RUNNING, cell=number if self.role.follows_notebook else 0)
@@ -223,6 +196,8 @@ class Session:
         self.poll()
         for library in self.libraries:
             self.guarded(library.note_memory)
+        if not self.aborter.refusing:
+            self.guarded(self.snapshots.take_at_end, error, self._cell_file)
         if isinstance(error, KeyboardInterrupt) and not self.aborter.refusing:
             self.status.interrupted(error)
         elif error is None or isinstance(error, Aborted) or self.aborter.refusing:
@@ -235,6 +210,7 @@ class Session:
         error = getattr(sys, "last_value", None)
         if error is not self._known_error and error is not None and not threading.main_thread().is_alive():
             self._known_error = error
+            self.guarded(self.snapshots.take_at_end, error)
             self.status.raised(error)
 
     def _at_exit(self) -> None:
@@ -243,6 +219,8 @@ class Session:
             error = error.__context__ if error.code else None
         try:
             self.notice_ending()
+            if self.status.state is RankState.RUNNING:
+                self.guarded(self.snapshots.take_at_end, error)
             if error is not None:
                 self.status.raised(error)
             if self.status.state is RankState.RUNNING and not self.role.runs_cells:
@@ -274,6 +252,8 @@ class Session:
         self.closed.set()
         atexit.unregister(self._at_exit)
         self._finalizer.cancel()
+        self.snapshots.trail.stop()
+        self._patches.undo()
         active.remove(self)
 
     def forget_in_child(self) -> None:

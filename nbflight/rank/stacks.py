@@ -30,6 +30,11 @@ def name_cell(file: str, number: int) -> str:
     return name
 
 
+def file_name(file: str) -> str:
+    """As a recording has it."""
+    return _cell_names.get(file, file)[-MAX_TEXT:]
+
+
 def is_cell(code: CodeType) -> bool:
     return code.co_filename.startswith("<cell ") or code.co_filename in _cell_names
 
@@ -77,7 +82,10 @@ def continuation(outermost: FrameType) -> FrameType | None:
 
 def describe(places: Iterable[tuple[FrameType, int | None]]) -> StackRows:
     """A stack from frames and their lines, innermost first, without nbflight's and the kernel's."""
-    kept = [(frame.f_code, line or 0) for frame, line in places]
+    return describe_lines([(frame.f_code, line or 0) for frame, line in places])
+
+
+def describe_lines(kept: list[tuple[CodeType, int]]) -> StackRows:
     ends = [index for index, (code, _) in enumerate(kept) if is_cell(code)]
     # What a notebook asks of its ranks between cells has no line of the user's.
     ends = ends or [index for index, (code, _) in enumerate(kept) if code.co_filename == _NOTEBOOK_RANK]
@@ -93,10 +101,14 @@ def describe_frames(frames: Iterable[FrameType]) -> StackRows:
 
 
 def is_own(code: CodeType) -> bool:
-    return code.co_filename.startswith(_OWN_FOLDER)
+    return is_own_file(code.co_filename)
+
+
+def is_own_file(file: str) -> bool:
+    return file.startswith(_OWN_FOLDER)
 
 
 def _describe_one(code: CodeType, line: int) -> FrameRow:
     file = code.co_filename
     source = masked_line(file, line)[:MAX_TEXT]
-    return _cell_names.get(file, file)[-MAX_TEXT:], line, code.co_name[:MAX_TEXT], source
+    return file_name(file), line, code.co_name[:MAX_TEXT], source

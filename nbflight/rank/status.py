@@ -11,7 +11,8 @@ from types import FrameType
 from nbflight.protocol.abort import AbortProgress
 from nbflight.protocol.messages import ChangeEntry, ProgressRow, RankStatus, StackRows, blank_status
 from nbflight.protocol.states import RankState
-from nbflight.rank import exceptions, stacks
+from nbflight.rank import stacks
+from nbflight.rank.insight import exceptions
 from nbflight.rank.recorder import FAILED, Counted, Recorder
 from nbflight.rank.watchdog.motion import Motion
 from nbflight.recording.ring import layout

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from nbflight.protocol.states import RankState
 from nbflight.recording.backends import Traits, traits
+from nbflight.recording.control_flow import Branch, Outline
 from nbflight.recording.evidence import Evidence, evidence_of
 from nbflight.text.places import cell_number
 
@@ -72,6 +73,13 @@ class Frame(NamedTuple):
 
 
 Stack = tuple[Frame, ...]  # Innermost first.
+
+
+class Scope(NamedTuple):
+    """Summaries of the variables of one frame, by names such as ``step`` and ``self.stopping``."""
+
+    frame: Frame
+    values: dict[str, str]
 
 
 class Signature(NamedTuple):
@@ -139,6 +147,11 @@ class Rank:
     # From when until when it was last seen making progress without issuing an operation.
     moving_since_ns: int = 0
     moved_ns: int = 0
+    # From its latest snapshot, which it takes when it stops issuing operations.
+    scopes: tuple[Scope, ...] = ()  # Of the user's frames, innermost first.
+    branches: tuple[Branch, ...] = ()
+    trail_until: int = NONE  # Its branches are known up to the operation with this id. NONE if they are not.
+    worker_stack: Stack = ()  # Where the DataLoader worker that it waits for is stuck.
 
     @property
     def was_interrupted(self) -> bool:
@@ -204,6 +217,7 @@ class Recording:
     progress: Table = field(default_factory=lambda: np.zeros(0, PROGRESS))
     changes: list[Change] = field(default_factory=list)  # By time.
     marks: list[Mark] = field(default_factory=list)  # By time.
+    outlines: dict[str, Outline] = field(default_factory=dict)  # By file.
 
     @property
     def world_size(self) -> int:

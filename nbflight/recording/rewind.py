@@ -150,4 +150,6 @@ def _rank_at(rank: Rank, change: Change | None, lost_later: int, time_ns: int) -
         ended=change.state is RankState.DEAD,
         native_stack=(),
         locals={},
+        scopes=(),
+        worker_stack=(),
     )

@@ -7,6 +7,8 @@ from functools import lru_cache
 
 from nbflight.recording.model import Frame, Stack
 
+# The file of a frame that ends a thread's stack, and has its name. The frames that started it follow.
+THREAD = "<thread>"
 GARBAGE_COLLECTOR = "<frozen gc>"  # The file of a frame that stands for Python's collector.
 TORCH_FOLDERS = (
     "distributed|nn|autograd|utils|optim|cuda|amp|multiprocessing|fx|profiler|futures|jit|_dynamo|_inductor"
@@ -18,7 +20,7 @@ _LIBRARY = re.compile(
     rf"(^|/)(torch/(({TORCH_FOLDERS})/|(_\w+|overrides|library|functional)\.py$)|nbflight/({NBFLIGHT_FOLDERS})/"
     r"|cupyx?/|IPython/|ipykernel(/|_launcher)|tornado/|traitlets/|zmq/|nest_asyncio"
     r"|lib/python3[.\dt]*/(?!site-packages|dist-packages))"
-    r"|^<(frozen |eval_with_key|string>|unknown>)|/torchinductor_|\.(c|cc|cpp|cu|h|so[.\d]*)$|^(\?\?)?$"
+    r"|^<(frozen |eval_with_key|string>|unknown>|thread>)|/torchinductor_|\.(c|cc|cpp|cu|h|so[.\d]*)$|^(\?\?)?$"
 )
 _INSTALLED = re.compile(r"(^|/)(site|dist)-packages/(?!nbflight/gallery/)|/bin/[^/.]+$")
 
@@ -29,6 +31,17 @@ def is_user_frame(frame: Frame) -> bool:
 
 def is_user_file(file: str) -> bool:
     return _ownership(file) == 2
+
+
+def is_outside_torch(file: str) -> bool:
+    """True for the user's code and for packages such as Lightning, but not for Python's and PyTorch's."""
+    return _ownership(file) > 0
+
+
+def split_at_thread(stack: Stack) -> tuple[Stack, str, Stack]:
+    """A thread's own frames, its name, and the frames that started it. The main thread has no name."""
+    at = next((depth for depth, frame in enumerate(stack) if frame.file == THREAD), None)
+    return (stack, "", ()) if at is None else (stack[:at], stack[at].function, stack[at + 1 :])
 
 
 def user_frame(stack: Stack) -> Frame | None:

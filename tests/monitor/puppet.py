@@ -15,7 +15,8 @@ from nbflight.job import registry
 from nbflight.job.folder import JobFolder
 from nbflight.job.settings import Settings
 from nbflight.protocol.states import OpState
-from nbflight.rank.session import Library, Session
+from nbflight.rank.library import Library
+from nbflight.rank.session import Session
 from nbflight.recording.model import Group
 
 job, rank, world_size, timeout_s = sys.argv[1], int(sys.argv[2]), int(sys.argv[3]), float(sys.argv[4])

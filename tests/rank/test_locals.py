@@ -4,7 +4,7 @@ import traceback
 
 import pytest
 
-from nbflight.rank.exceptions import summarise_locals
+from nbflight.rank.insight.exceptions import summarise_locals
 
 AT_TOP_LEVEL = """
 from collections.abc import Sized

@@ -18,7 +18,7 @@ from nbflight.job.folder import ENDING, JobFolder
 from nbflight.monitor.local.liveness import Liveness
 from nbflight.monitor.local.pipes import Pipes
 from nbflight.monitor.local.probes import GpuUse, NativeStack, NativeStacks
-from nbflight.protocol.messages import About, Orders, RankStatus, blank_about, blank_status
+from nbflight.protocol.messages import About, Orders, Question, RankStatus, blank_about, blank_status
 from nbflight.protocol.states import RankState
 from nbflight.recording.collector.rank_process import Health, ring_order
 from nbflight.recording.ring import layout
@@ -42,6 +42,7 @@ class HostOrders:
     """What the job's monitor wants of every host now. Like the orders, a state and not a queue."""
 
     orders: Orders = field(default_factory=Orders)
+    question: Question | None = None
     hurry: bool = False  # An abort is under way, so poll fast.
     end: bool = False  # End every rank, and let no launcher restart them.
     end_rings: list[str] = field(default_factory=list)  # End only the processes of these rings.
@@ -111,6 +112,7 @@ class Host:
         self._gpus = GpuUse()
         self._native = NativeStacks()
         self._kill_at = math.inf
+        self._question = 0
         self.spans_hosts = False
         self._scan()
         orders = [order for rank in self.ranks.values() if (order := rank.reader.read_orders())]
@@ -213,6 +215,11 @@ class Host:
             for rank in self.ranks.values():
                 rank.reader.write_slot(layout.ORDERS, host_orders.orders)
         self.orders = host_orders.orders
+        question = host_orders.question
+        if question and question["number"] != self._question:
+            self._question = question["number"]
+            for rank in self.ranks.values():
+                rank.reader.write_slot(layout.QUESTION, question | {"asked_ns": time.time_ns()})
         for rank in self.ranks.values() if host_orders.hurry else ():
             rank.wake_for_abort()
         if host_orders.sample != self._native.request:

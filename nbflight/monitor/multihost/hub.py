@@ -18,7 +18,7 @@ import zmq
 from zmq.utils import z85
 
 from nbflight.errors import FlightError
-from nbflight.job import link
+from nbflight.job import link, user_key
 from nbflight.job.link import Link
 from nbflight.monitor.head import Head
 from nbflight.monitor.local.host import Batch
@@ -210,6 +210,8 @@ class Hub:
         if call == "dump":  # Another host never says where a file is written here. It gets a copy.
             path = Path(self._head.dump())
             return {"name": path.name, "content": base64.b64encode(path.read_bytes()).decode()}
+        if call == "inspect":
+            return self._head.answer(call, {**arguments, "only_reads": not user_key.allows_remote_code()})
         if call not in _RELAYED_CALLS:
             raise FlightError(f"{call!r} cannot be asked from another host")
         return self._head.answer(call, arguments)

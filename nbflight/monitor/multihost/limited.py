@@ -109,6 +109,8 @@ def _update(update: RingUpdate) -> RingUpdate:
         status=_status(update.status) if update.status else None,
         entries=[(position, entry) for position, entry in entries if entry],
         lost=from_json(update.lost, int),
+        snapshot=None,
+        answer=None,
     )
 
 

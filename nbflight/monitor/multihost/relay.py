@@ -12,6 +12,7 @@ from typing import Any
 from nbflight.errors import FlightError
 from nbflight.formats import nbflight_file
 from nbflight.formats.atomic import replacing
+from nbflight.job import user_key
 from nbflight.job.client import patience
 from nbflight.monitor.local.host import Batch, HostOrders
 from nbflight.monitor.multihost import wire
@@ -30,6 +31,8 @@ class Relay(Uplink):
     def _obey(self, reply: wire.BatchReply) -> None:
         host_orders = HostOrders(**reply["host_orders"])
         self.hurry = host_orders.hurry
+        if host_orders.question and (request := host_orders.question["inspect"]):
+            request["only_reads"] = not user_key.allows_remote_code()
         for message in reply["messages"]:
             self._journal.heard = message["n"]
             self._journal.say(message["text"], message["kind"])

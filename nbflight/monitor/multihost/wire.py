@@ -84,9 +84,9 @@ def pack(batch: Batch) -> list[bytes]:
     """The frames of a batch. Rings with nothing new but their heartbeats cost three integers and a key."""
     updates = [update for _, update in batch.updates]
     texts = {
-        index: [update.about, update.status, update.entries, update.lost]
+        index: [update.about, update.status, update.entries, update.lost, update.snapshot, update.answer]
         for index, update in enumerate(updates)
-        if update.about or update.status or update.entries
+        if update.about or update.status or update.entries or update.snapshot or update.answer
     }
     described = vars(batch) | {
         "updates": [key for key, _ in batch.updates],
@@ -108,10 +108,25 @@ def unpack(frames: list[bytes]) -> Batch:
     counts = np.frombuffer(frames[1], "<i8").reshape(-1, 3).tolist()
     records = np.frombuffer(frames[2], "<i8").reshape(-1, layout.RECORD_WORDS)
     texts, updates, start = described.pop("texts"), [], 0
-    for index, (key, (count, *beats)) in enumerate(zip(described["updates"], counts, strict=True)):
-        about, status, entries, lost = texts.get(str(index), (None, None, [], 0))
+    for index, (key, (count, beat, stamp)) in enumerate(zip(described["updates"], counts, strict=True)):
+        about, status, entries, lost, snapshot, answer = texts.get(
+            str(index), (None, None, [], 0, None, None)
+        )
         updates.append(
-            (key, RingUpdate(about, status, entries, records[start : start + count], lost, *beats))
+            (
+                key,
+                RingUpdate(
+                    about,
+                    status,
+                    entries,
+                    records[start : start + count],
+                    lost,
+                    beat,
+                    stamp,
+                    snapshot,
+                    answer,
+                ),
+            )
         )
         start += count
     health = {key: Health(**fields) for key, fields in described["health"].items()}

@@ -8,16 +8,22 @@ import time
 import weakref
 from contextlib import AbstractContextManager
 from datetime import timedelta
-from functools import cached_property
+from functools import cached_property, partial
 from types import FrameType
 from typing import Any
 
 import torch
 from torch.distributed import ProcessGroup, Store
 
+from nbflight.protocol.inspection import RankValue
+from nbflight.protocol.messages import StackRows
 from nbflight.rank import patches, stacks
 from nbflight.rank.abort.aborter import Aborter, together
 from nbflight.rank.environment import ERROR_HANDLING_OFF, abortable_environment, environment
+from nbflight.rank.insight.trail import Trail
+from nbflight.rank.library import Library
+from nbflight.rank.patch_registry import Patch
+from nbflight.rank.pytorch import inspection, loader_workers
 from nbflight.rank.pytorch.backends import gloo_sockets, graphs, groups
 from nbflight.rank.pytorch.backends.backend import WatchedBackend
 from nbflight.rank.pytorch.backends.groups import WatchedGroup
@@ -29,13 +35,15 @@ from nbflight.rank.pytorch.tap.issuer import CudaIssuer
 from nbflight.rank.pytorch.tap.size_table import SizeTable
 from nbflight.rank.pytorch.tap.works import Works
 from nbflight.rank.recorder import FAILED, Channel, Counted, Operation
-from nbflight.rank.session import Library, Session
+from nbflight.rank.session import Session
 from nbflight.recording.model import SETUP, UNABORTABLE, UNRECORDED, Group, Signature
 
 _EXIT_WAIT_S = 1.0
 
 # The signal can arrive inside a compiled model, where torch.compile would take up its handler too.
 c10d.untraced(Aborter.on_signal)
+for _callback in (Trail.on_start, Trail.on_branch, Trail.on_line):
+    c10d.untraced(_callback)
 c10d.untraced(patches.FORWARDER, callees_too=False)
 
 
@@ -66,6 +74,10 @@ class World(Library):
             os.environ.update(abortable_environment())
         session.libraries = [*session.libraries, self]
         session.describe(library=_versions())
+        self._patches = patches.Patches()
+        self._patches.install(
+            {Patch.LOADER_WORKER: partial(loader_workers.WatchedWorker, session.folder.path)}
+        )
 
     @cached_property
     def size_table(self) -> SizeTable:
@@ -231,6 +243,15 @@ class World(Library):
     def recover(self) -> dict[str, Any] | None:
         return None if self.recovery.report is None else self.recovery.mend_alone()
 
+    def stuck_worker(self) -> StackRows:
+        return loader_workers.stuck_worker(self.session.folder.path)
+
+    def inspecting(self) -> AbstractContextManager[object]:
+        return inspection.inspecting()
+
+    def describe_tensor(self, value: object, is_brief: bool) -> RankValue | None:
+        return inspection.describe_tensor(value, is_brief)
+
     def drain(self) -> None:
         # A slower peer may still need this rank for an operation that it never waited for.
         while self.works.has_callbacks():
@@ -244,6 +265,7 @@ class World(Library):
 
     def _stop(self) -> None:
         self.destroyed.set()
+        self._patches.undo()
         self.recovery.close()
         for thread in self.threads:
             thread.join(_EXIT_WAIT_S)
@@ -257,6 +279,7 @@ class World(Library):
     def destroy(self) -> None:
         """The user has destroyed the world. The session goes on, for the next one."""
         session = self.session
+        session.guarded(session.snapshots.take_at_end)
         self._stop()
         self.settle_callbacks()
         session.poll()

@@ -17,7 +17,7 @@ from types import CodeType, FrameType
 import psutil
 
 from nbflight.rank import stacks
-from nbflight.rank.frame_variables import variables
+from nbflight.rank.insight.frame_variables import variables
 
 _MIN_BYTES = 1 << 20
 _MAX_PLACES = 10_000

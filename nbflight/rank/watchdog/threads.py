@@ -46,7 +46,12 @@ class Heartbeat(Periodic):
 
     def tasks(self) -> tuple[Callable[[], None], ...]:
         checker = self.session.gil_checker
-        return self.session.aborter.take_orders, self._pause_gc, *([checker.rearm] if checker else [])
+        return (
+            self.session.aborter.take_orders,
+            self.session.inspector.take_question,
+            self._pause_gc,
+            *([checker.rearm] if checker else []),
+        )
 
     def _pause_gc(self) -> None:
         tracker, abort = self.session.tracker, self.session.aborter.refusing
@@ -64,7 +69,7 @@ class Watchdog(Periodic):
 
     def tasks(self) -> tuple[Callable[[], None], ...]:
         session = self.session
-        own = self._sample, self._check_monitor
+        own = self._sample, session.snapshots.poll, self._check_monitor
         return session.notice_ending, session.aborter.report_progress, session.poll, *own
 
     def _sample(self) -> None:

@@ -66,7 +66,8 @@ class Collector:
         for process, update in known:
             process.heartbeat_ns = process.local_time(update.heartbeat_ns)
             process.watchdog_ns = process.local_time(update.watchdog_ns)
-            if update.entries or update.status or update.about:
+            process.answer = update.answer or process.answer
+            if update.entries or update.status or update.about or update.snapshot:
                 self._add_json(process, update)
         if busy := [(process, update.records) for process, update in known if len(update.records)]:
             self._add_records([process for process, _ in busy], [records for _, records in busy])
@@ -89,8 +90,12 @@ class Collector:
             if entry["type"] == "mark" or entry["type"] == "change" or entry["type"] == "cell":
                 process.switched_off |= entry["type"] == "mark" and entry["kind"] == "off"
                 self.events.add_entry(process, entry)
+            elif entry["type"] == "outline":
+                self.events.add_outline(entry)
             else:
                 process.defined[entry["type"]][position] = self.tables[entry["type"]].number(to_value(entry))
+        if update.snapshot:
+            process.set_snapshot(update.snapshot)
         if update.status:
             process.set_status(update.status)
             for position, sender, receiver, tag, issued in update.status["progress"]:
@@ -211,6 +216,7 @@ class Collector:
             progress,
             self.events.changes(),
             self.events.marks(),
+            dict(self.events.outlines),
         )
 
     def ranks(self) -> list[Rank]:
@@ -224,6 +230,11 @@ class Collector:
             else Rank(rank, False, state=state, detail=detail)
             for rank in range(self.world_size)
         ]
+        for process in self.by_rank.values():
+            rank = ranks[process.rank]
+            rank.trail_until = process.snapshot_id if process.branches is not None else NONE
+            if process.snapshot_id < self.recent.next_id[rank.rank]:  # It has moved on since.
+                rank.scopes = rank.worker_stack = ()
         compare_strings(self.by_rank.values(), ranks)
         return ranks
 

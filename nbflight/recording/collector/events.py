@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections import deque
 from typing import TypeVar
 
-from nbflight.protocol.messages import CellEntry, ChangeEntry, MarkEntry
+from nbflight.protocol.messages import CellEntry, ChangeEntry, MarkEntry, OutlineEntry
 from nbflight.protocol.states import RankState
 from nbflight.recording.collector.rank_process import RankProcess
-from nbflight.recording.collector.tables import to_stack
+from nbflight.recording.collector.tables import to_stack, to_statement
+from nbflight.recording.control_flow import Outline
 from nbflight.recording.model import LIMIT_ENDED, NONE, UNABORTABLE, UNRECORDED, Change, Frame, Mark, Stack
 
 MAX_MARKS_OF_A_KIND = 2000
@@ -30,7 +31,14 @@ class EventLog:
     def __init__(self) -> None:
         self._marks: dict[str, dict[Mark, Mark]] = {}
         self._changes: deque[Change] = deque(maxlen=MAX_CHANGES)
+        self.outlines: dict[str, Outline] = {}
         self._cells: dict[str, tuple[str, list[str]]] = {}
+
+    def add_outline(self, entry: OutlineEntry) -> None:
+        known = self.outlines.get(entry["file"], ())
+        if added := set(map(to_statement, entry["statements"])).difference(known):
+            merged = sorted(added.union(known), key=lambda each: (each.line, -each.end, each.kind))
+            _put(self.outlines, entry["file"], tuple(merged), MAX_CELLS)
 
     def marks(self) -> list[Mark]:
         return sorted(mark for marks in self._marks.values() for mark in marks.values())

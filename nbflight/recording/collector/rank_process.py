@@ -7,10 +7,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Final, Literal
 
-from nbflight.protocol.messages import About, RankStatus, StackRows, blank_status
+from nbflight.protocol.inspection import Answer
+from nbflight.protocol.messages import About, RankStatus, Snapshot, StackRows, blank_status
 from nbflight.protocol.states import RankState
-from nbflight.recording.collector.tables import to_stack
-from nbflight.recording.model import NONE, Rank, Stack
+from nbflight.recording.collector.tables import to_branch, to_stack
+from nbflight.recording.control_flow import Branch
+from nbflight.recording.model import NONE, Frame, Rank, Scope, Stack
 from nbflight.recording.ring import layout
 
 GONE: Final = "gone"
@@ -65,6 +67,14 @@ class RankProcess:
     # The state last put among the changes by the collector.
     shown: tuple[RankState, str, Stack] | None = None
 
+    answer: Answer | None = None
+    # Of its latest snapshot.
+    question: int = 0
+    snapshot_id: int = NONE  # The id of its next operation at that time.
+    scopes: tuple[Scope, ...] = ()
+    branches: tuple[Branch, ...] | None = None
+    worker_stack: Stack = ()
+
     def __post_init__(self) -> None:
         self.rank = self.about["rank"]
 
@@ -75,6 +85,14 @@ class RankProcess:
         self.status = status
         self.own_state = RankState(status["state"])
         self.own_stack = to_stack(status["stack"])
+
+    def set_snapshot(self, snapshot: Snapshot) -> None:
+        rows = snapshot["branches"]
+        self.question = snapshot["question"]
+        self.snapshot_id = self.first_id + snapshot["operations"]
+        self.scopes = tuple(Scope(Frame(*frame), values) for frame, values in snapshot["scopes"])
+        self.branches = None if rows is None else tuple(to_branch(row, self.first_id) for row in rows)
+        self.worker_stack = to_stack(snapshot["worker_stack"])
 
     @property
     def outside_state(self) -> RankState | None:
@@ -156,6 +174,9 @@ class RankProcess:
             returncode=self.health.returncode,
             moving_since_ns=self.local_time(status["moving_since_ns"]),
             moved_ns=self.local_time(status["moved_ns"]),
+            scopes=self.scopes,
+            branches=self.branches or (),
+            worker_stack=self.worker_stack,
         )
 
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from nbflight.protocol.messages import Definition, FrameRow
 from nbflight.protocol.states import OpFlag, OpState
+from nbflight.recording.control_flow import Branch, Statement, Turn
 from nbflight.recording.model import NONE, PROGRESS, Frame, Group, Signature, Stack, Table
 
 Value = TypeVar("Value", bound=Hashable)
@@ -100,6 +101,17 @@ def _frozen(value: object) -> Any:
 
 def to_stack(frames: Iterable[FrameRow]) -> Stack:
     return tuple(Frame(*frame) for frame in frames)
+
+
+def to_statement(row: Iterable[object]) -> Statement:
+    return Statement(*_frozen(list(row)))
+
+
+def to_branch(row: Iterable[object], first_id: int) -> Branch:
+    """``first_id`` is that of the ring's first operation."""
+    branch = Branch(*_frozen(list(row)))
+    turns = (Turn(*turn) for turn in branch.turns)
+    return branch._replace(turns=tuple(it._replace(operation=it.operation + first_id) for it in turns))
 
 
 def to_value(entry: Definition) -> Group | Signature | Stack:

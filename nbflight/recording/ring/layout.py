@@ -3,7 +3,10 @@
     counters     8-byte words, each written in one store
     about        a slot: who the rank is
     status       a slot: what it is doing
-    orders       a slot: what the monitor wants of it; the only part that others write
+    orders       a slot: what the monitor wants of it
+    question     a slot: what the monitor asks of it; others write only this and the orders
+    snapshot     a slot: its variables and the branches that it has taken
+    answer       a slot: its answer to `inspect`
     records      `capacity` operations of RECORD_WORDS words, at id % capacity
     log          a ring of bytes with definitions and events, each a checksummed piece of JSON
 
@@ -25,7 +28,16 @@ from typing import cast
 import numpy as np
 from numpy.typing import NDArray
 
-from nbflight.protocol.messages import About, Orders, RankStatus, blank_about, blank_status
+from nbflight.protocol.inspection import Answer
+from nbflight.protocol.messages import (
+    About,
+    Orders,
+    Question,
+    RankStatus,
+    Snapshot,
+    blank_about,
+    blank_status,
+)
 
 MAGIC = int.from_bytes(b"nbfring2", "little")
 SUFFIX = ".ring"
@@ -51,9 +63,9 @@ MAX_ENTRY_BYTES = LOG_BYTES // 8
 PIECE = struct.Struct("II")  # Length and CRC-32 of the JSON that follows.
 READS = 3  # How often one poll reads something that fails its checksum.
 
-ABOUT, STATUS, ORDERS = range(3)
+ABOUT, STATUS, ORDERS, QUESTION, SNAPSHOT, ANSWER = _SLOTS = range(6)
 SLOT_BYTES = 1 << 16
-RECORDS_OFFSET = COUNTERS_BYTES + 3 * 2 * SLOT_BYTES
+RECORDS_OFFSET = COUNTERS_BYTES + len(_SLOTS) * 2 * SLOT_BYTES
 
 
 def file_size(capacity: int) -> int:
@@ -118,6 +130,15 @@ class RingFile:
 
     def read_orders(self) -> Orders | None:
         return cast("Orders | None", self.read_slot(ORDERS))
+
+    def read_question(self) -> Question | None:
+        return cast("Question | None", self.read_slot(QUESTION))
+
+    def read_snapshot(self) -> Snapshot | None:
+        return cast("Snapshot | None", self.read_slot(SNAPSHOT))
+
+    def read_answer(self) -> Answer | None:
+        return cast("Answer | None", self.read_slot(ANSWER))
 
     def read_piece(self, start: int, room: int, place: int) -> bytes:
         """The JSON at that offset, or nothing if it fails its checksum."""

@@ -11,7 +11,8 @@ from typing import TypeVar
 
 import numpy as np
 
-from nbflight.protocol.messages import About, LogEntry, RankStatus
+from nbflight.protocol.inspection import Answer
+from nbflight.protocol.messages import About, LogEntry, RankStatus, Snapshot
 from nbflight.protocol.states import OpState
 from nbflight.recording.model import Table
 from nbflight.recording.ring import layout
@@ -30,6 +31,8 @@ class RingUpdate:
     lost: int  # Operations overwritten before they were read.
     heartbeat_ns: int
     watchdog_ns: int
+    snapshot: Snapshot | None = None
+    answer: Answer | None = None
 
 
 class RingReader(layout.RingFile):
@@ -45,7 +48,7 @@ class RingReader(layout.RingFile):
                 raise ValueError(f"{path.name} is not a complete ring file of this version of nbflight")
             super().__init__(file.fileno(), capacity)
         self.path = path
-        self._versions = {layout.ABOUT: 0, layout.STATUS: 0}
+        self._versions = dict.fromkeys((layout.ABOUT, layout.STATUS, layout.SNAPSHOT, layout.ANSWER), 0)
         self._next_id = 0
         self._log_position = 0
         # The new record that failed its checksum in the last poll, or -1. None before the first poll,
@@ -58,12 +61,14 @@ class RingReader(layout.RingFile):
         # operation read has had its definitions written.
         about = self._if_changed(layout.ABOUT, self.read_about)
         status = self._if_changed(layout.STATUS, self.read_status)
+        snapshot = self._if_changed(layout.SNAPSHOT, self.read_snapshot)
+        answer = self._if_changed(layout.ANSWER, self.read_answer)
         records, lost = self._read_records()
         if self._doubted_id == self._next_id:
             status = None
             self._versions[layout.STATUS] = 0
         beats = self.words[layout.AT_HEARTBEAT], self.words[layout.AT_WATCHDOG]
-        return RingUpdate(about, status, self._read_log(), records, lost, *beats)
+        return RingUpdate(about, status, self._read_log(), records, lost, *beats, snapshot, answer)
 
     def _if_changed(self, slot: int, read: Callable[[], _Slot | None]) -> _Slot | None:
         version = self.slot_version(slot)

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch.utils import _python_dispatch
+from torch.utils import _python_dispatch, _pytree
 
 _C: Any = torch._C
 bindings: Any = _C._distributed_c10d
@@ -52,6 +53,38 @@ def untraced(function: _Function, callees_too: bool = True) -> _Function:
     strategy = frames._FrameExecStrategy(skip, skip if callees_too else frames._FrameAction.DEFAULT)
     frames.set_code_exec_strategy(function.__code__, strategy)
     return function
+
+
+def intercepting(handle: Callable[[Any, Any, Any], Any]) -> AbstractContextManager[object]:
+    """Within it, this thread's operators on plain tensors go to ``handle``, with their arguments."""
+
+    class Mode(_python_dispatch.TorchDispatchMode):
+        @classmethod
+        def _should_skip_dynamo(cls) -> bool:
+            return False  # Otherwise its first use imports Dynamo, which takes seconds.
+
+        def __torch_dispatch__(
+            self, operator: Any, types: Any, arguments: Any = (), options: Any = None
+        ) -> Any:
+            # A subclass such as DTensor comes back with its local tensors.
+            is_plain = all(kind in (torch.Tensor, torch.nn.Parameter) for kind in types)
+            return handle(operator, arguments, options or {}) if is_plain else NotImplemented
+
+    return _pushed(Mode())  # type: ignore[no-untyped-call]
+
+
+@contextmanager
+def _pushed(mode: Any) -> Iterator[None]:
+    """Entering a mode would also set flags that all threads share."""
+    _C._push_on_torch_dispatch_stack(mode)
+    try:
+        yield
+    finally:
+        _C._pop_torch_dispatch_stack(None)
+
+
+def map_tensors(function: Callable[[torch.Tensor], torch.Tensor], tree: Any) -> Any:
+    return _pytree.tree_map_only(torch.Tensor, function, tree)
 
 
 class Operator:

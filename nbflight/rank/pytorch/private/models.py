@@ -238,3 +238,8 @@ def forget(owner: Any, *names: str) -> None:
             value.clear()  # type: ignore[union-attr]
         elif value is not None:
             setattr(owner, name, None)
+
+
+def local_shard(tensor: torch.Tensor) -> torch.Tensor:
+    local: torch.Tensor = getattr(tensor, "_local_tensor", tensor)
+    return local

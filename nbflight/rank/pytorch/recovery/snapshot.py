@@ -100,6 +100,19 @@ class Snapshot:
             raise RuntimeError(f"CUDA is blocked, and reading from outside failed: {cause}") from None
 
 
+def copy_to_host(device: int, address: int, size: int) -> Any:
+    """The bytes at a GPU's address, as an array. It waits for no stream."""
+    gpu = driver.gpu(device)
+    copy = np.empty(size, np.uint8)
+    if _driver_answers({gpu}):
+        with gpu.current():
+            gpu.copy(copy.ctypes.data, address, size, gpu.free_stream())
+    else:
+        with closing(OutsideCopy()) as reader:
+            reader.copy(gpu, address, copy.data)
+    return copy
+
+
 def _storages(tensors: list[torch.Tensor]) -> dict[int, UntypedStorage]:
     storages = (models.storage_of(tensor) for tensor in tensors)
     return {each.data_ptr(): each for each in storages if each.device.type == "cuda" and each.nbytes()}

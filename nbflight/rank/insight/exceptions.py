@@ -9,8 +9,6 @@ import ast
 import builtins
 import gc
 import linecache
-import os
-import sys
 import traceback
 from collections.abc import Iterable, Iterator
 from types import FrameType, FunctionType, ModuleType
@@ -19,7 +17,8 @@ from typing import Any
 from nbflight.job import user_key
 from nbflight.masking.message import mask_message, prose_words
 from nbflight.masking.source import masked_file
-from nbflight.masking.words import MAX_DIGITS, WORD, is_harmless_string
+from nbflight.masking.words import WORD
+from nbflight.rank.insight.summaries import given_to_process, summarise
 from nbflight.rank.stacks import MAX_FRAMES, MAX_TEXT, is_own
 
 Places = list[tuple[FrameType, int]]  # Frames and their lines, innermost first.
@@ -28,7 +27,6 @@ _MAX_DETAIL = 500
 _MAX_DEPTH = 4
 _MAX_ITEMS = 200  # A larger container is data, such as a vocabulary, and no configuration.
 _MAX_OBJECTS = 20_000
-_MIN_PIN = 10**5  # A smaller number that is also in the environment is a rank, a size or a port.
 
 
 def describe(error: BaseException, places: Places) -> str:
@@ -43,7 +41,7 @@ def describe(error: BaseException, places: Places) -> str:
     held = list(_reachable(value for frame in frames for value in _variables(frame)))
     names = [name, *vars(builtins), *{type(value).__name__ for value in held}]
     known = {*WORD.findall(" ".join(names).lower()), *_words_of_code(places[:MAX_FRAMES])}
-    message = mask_message(message, known, [*_given_to_process(), *_strings(held)])
+    message = mask_message(message, known, [*given_to_process(), *_strings(held)])
     return (f"{name}: {message}" if message else name)[:_MAX_DETAIL]
 
 
@@ -56,7 +54,7 @@ def summarise_locals(places: Places) -> tuple[dict[str, str], dict[str, str]]:
     # At the top level the locals are all the globals, and most have nothing to do with this line.
     others = () if values is frame.f_globals else values
     names = dict.fromkeys([*_names_around(frame.f_code.co_filename, line), *others])
-    summaries = ((name, _summarise(values[name])) for name in names if name in values)
+    summaries = ((name, summarise(values[name])) for name in names if name in values)
     shown = [(name, text) for name, text in summaries if text][:MAX_LOCALS]
     hidden = {name: values[name] for name, text in shown if text.startswith("str of ")}
     return (
@@ -92,24 +90,6 @@ def _names_around(file: str, line: int) -> list[str]:
     return [node.id for head in heads for node in ast.walk(head) if isinstance(node, ast.Name)]
 
 
-def _summarise(value: Any) -> str:
-    kind = type(value)
-    if kind is int and abs(value) >= _MIN_PIN:
-        is_shown = abs(value) < 10**MAX_DIGITS and str(value) not in _given_to_process()
-        return repr(value) if is_shown else f"int of {value.bit_length()} bits"
-    if kind in (bool, int, float, type(None)) or (kind is str and is_harmless_string(value)):
-        return repr(value)
-    if kind in (str, bytes, list, tuple, dict, set):
-        return f"{kind.__name__} of {len(value)}"
-    if kind.__name__ in ("Tensor", "Parameter", "DTensor", "ndarray") and not getattr(
-        value, "is_nested", False
-    ):
-        # Never its values: reading them would wait for a GPU that may be stuck.
-        return f"{kind.__name__} {list(value.shape)} {str(value.dtype).removeprefix('torch.')}"
-    is_code = issubclass(kind, type) or kind.__name__ in ("module", "function", "builtin_function_or_method")
-    return "" if is_code else kind.__name__
-
-
 def _words_of_code(places: Places) -> Iterator[str]:
     """The names in the code that raised, and the words of the message as its author wrote it."""
     for file in {frame.f_code.co_filename for frame, _ in places}:
@@ -127,10 +107,6 @@ def _written_message(frame: FrameType, line: int) -> list[str]:
         [node.value for node in ast.walk(message) if isinstance(node, ast.Constant)] if message else []
     )
     return [text for text in constants if isinstance(text, str)]
-
-
-def _given_to_process() -> list[str]:
-    return [*os.environ.values(), *(word.split("=", 1)[-1] for word in sys.argv[1:])]
 
 
 def _variables(frame: FrameType) -> list[Any]:

@@ -32,7 +32,7 @@ RULES: tuple[Rule, ...] = (
 )
 
 
-def find_causes(graph: WaitGraph) -> list[Finding]:
+def apply_rules(graph: WaitGraph) -> list[Finding]:
     """The faults, earliest first, and then the warnings."""
     context = Context(graph, find_disagreements(graph))
     for rule in RULES:
