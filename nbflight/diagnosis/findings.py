@@ -20,6 +20,28 @@ class Location:
 
 
 @dataclass(frozen=True)
+class Path:
+    """What some ranks did at a cause's line."""
+
+    ranks: list[int]
+    text: str
+
+
+@dataclass(frozen=True)
+class Cause:
+    """The one line at which the ranks parted. ``related`` are the lines that explain it further."""
+
+    file: str
+    line: int
+    source: str
+    summary: str
+    certain: bool
+    function: str = ""
+    paths: list[Path] = field(default_factory=list)
+    related: list[Location] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
 class Finding:
     """One root cause. docs/findings.md describes the kinds."""
 
@@ -36,6 +58,7 @@ class Finding:
     advice: str = ""
     evidence: list[tuple[int, int]] = field(default_factory=list)  # Rank and id of operations.
     since_ns: int = 0
+    cause: Cause | None = None
 
     @property
     def is_fault(self) -> bool:
@@ -97,6 +120,22 @@ class LocationJson(TypedDict):
     source: str
 
 
+class PathJson(TypedDict):
+    ranks: list[int]
+    text: str
+
+
+class CauseJson(TypedDict):
+    file: str
+    line: int
+    source: str
+    summary: str
+    certain: bool
+    function: str
+    paths: list[PathJson]
+    related: list[LocationJson]
+
+
 class FindingJson(TypedDict):
     kind: Kind
     severity: Literal["fault", "warning"]
@@ -112,6 +151,7 @@ class FindingJson(TypedDict):
     advice: str
     evidence: list[tuple[int, int]]
     since_ns: int
+    cause: CauseJson | None
 
 
 class WaitJson(TypedDict):

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from nbflight.diagnosis.desync import desync_report
-from nbflight.diagnosis.findings import Diagnosis, Finding
+from nbflight.diagnosis.findings import Cause, Diagnosis, Finding
 from nbflight.diagnosis.headline import describe_wait, long_waits
 from nbflight.text.escaping import printable
 from nbflight.text.phrases import rank_list
+from nbflight.text.places import line_name
 
 __all__ = ["describe", "desync_report"]
 
@@ -43,4 +44,17 @@ def _no_fault(diagnosis: Diagnosis, has_ended: bool) -> list[str]:
 def _finding(finding: Finding) -> list[str]:
     label = finding.kind if finding.proven or not finding.is_fault else f"{finding.kind}, suspected"
     advice = [f"Fix: {finding.advice}"] if finding.advice else []
-    return [f"[{label}] {finding.summary}", *(f"  {line}" for line in finding.details + advice)]
+    cause = _cause(finding.cause) if finding.cause else []
+    return [f"[{label}] {finding.summary}", *(f"  {line}" for line in cause + finding.details + advice)]
+
+
+def _cause(cause: Cause) -> list[str]:
+    """Its line, and under that a row for each way that ranks went."""
+    title = "Cause" if cause.certain else "Likely cause"
+    names = [rank_list(path.ranks) for path in cause.paths]
+    width = max(map(len, names), default=0)
+    return [
+        f"{title}: {line_name(cause.file, cause.line)}   {cause.source}".rstrip(),
+        *(f"    {name:{width}}   {path.text}" for name, path in zip(names, cause.paths, strict=True)),
+        *(f"  See {line_name(it.file, it.line)}   {it.source}".rstrip() for it in cause.related),
+    ]

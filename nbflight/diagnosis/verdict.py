@@ -5,6 +5,7 @@ from __future__ import annotations
 from nbflight.diagnosis.analysis.matching import Matching
 from nbflight.diagnosis.analysis.wait_graph import Block, WaitGraph
 from nbflight.diagnosis.apply_rules import apply_rules
+from nbflight.diagnosis.cause.explain import with_causes
 from nbflight.diagnosis.findings import Diagnosis, Status, Wait
 from nbflight.diagnosis.notes import blind_spots, failed_exits
 from nbflight.diagnosis.notices import standing_notices
@@ -17,7 +18,7 @@ from nbflight.recording.model import UNRECORDED, Recording
 def diagnose(recording: Recording) -> Diagnosis:
     matching = Matching(recording)
     graph = WaitGraph(matching)
-    findings = apply_rules(graph)
+    findings = with_causes(graph, apply_rules(graph))
     faults = [finding for finding in findings if finding.is_fault]
     notices = standing_notices(recording.marks)
     status: Status = "fault" if faults else "inconclusive" if notices or _saw_too_little(graph) else "healthy"

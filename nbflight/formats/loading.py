@@ -8,6 +8,7 @@ from pathlib import Path
 from nbflight.errors import FlightError
 from nbflight.formats import limits, sources
 from nbflight.formats.dispatch import RINGS, read_files
+from nbflight.formats.pytorch.outlines import outlines_at_hand
 from nbflight.formats.reading import Result
 from nbflight.recording.model import Recording
 from nbflight.text.escaping import printable
@@ -48,6 +49,8 @@ def _load(paths: list[Path]) -> Recording:
     usable = [result for result in results if result.build]
     if usable and usable[0].build:
         recording = usable[0].build()
+        if not recording.evidence.follows_ranks:
+            recording.outlines = recording.outlines or outlines_at_hand(recording.stacks)
         recording.job.notes += [result.note_if_unused for result in usable[1:] if result.note_if_unused]
         return recording
     problems = [*(problem for result in results for problem in result.problems), *advice]

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import re
 from functools import lru_cache
+from typing import TYPE_CHECKING
 
-from nbflight.recording.model import Frame, Stack
+if TYPE_CHECKING:  # `%load_ext` imports this module, and must not load NumPy.
+    from nbflight.recording.model import Frame, Stack
 
 # The file of a frame that ends a thread's stack, and has its name. The frames that started it follow.
 THREAD = "<thread>"
-GARBAGE_COLLECTOR = "<frozen gc>"  # The file of a frame that stands for Python's collector.
 TORCH_FOLDERS = (
     "distributed|nn|autograd|utils|optim|cuda|amp|multiprocessing|fx|profiler|futures|jit|_dynamo|_inductor"
     "|_functorch|_subclasses|_library|_prims_common|_higher_order_ops"

@@ -109,7 +109,7 @@ def test_the_palette_never_acts_on_another_job_and_abort_says_that_its_dump_fail
         expect(panel).to_contain_text("This job has ended")
 
         for command in ("Dump", "Abort"):
-            notice = page.locator(".jp-toast-message", has_text=f"train.py ({first.id}) has ended")
+            notice = page.locator(".jp-toast-message", has_text=f"({first.id}) has ended")
             expect(notice).to_have_count(0)
             from_palette(page, f"nbflight: {command} the Job")
             expect(notice.first).to_be_visible()

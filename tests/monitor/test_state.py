@@ -145,4 +145,4 @@ def test_a_long_collection_is_blamed_on_its_own_line(start_job, tmp_path):
     (tmp_path / "collect.py").write_text(code)
     job.ranks[1].start("raised_in('collect.py')")
     job.ranks[0].start("hang()")
-    wait_for(lambda: "at collect.py:5, collecting garbage" in job.finding("gil")["summary"])
+    wait_for(lambda: "at collect.py:5;" in job.finding("gil")["summary"])

@@ -140,7 +140,10 @@ def test_a_prompt_does_not_keep_out_an_abort_or_an_interrupt(ranks):
 
 def test_an_abort_between_cells_is_recovered_from_before_the_next(ranks):
     ranks.monitor().abort("a colleague asked")
-    assert "The job was aborted. A colleague asked." in ranks.run("%%ranks\ndist.barrier()").text
+    assert (
+        "The job was aborted before this cell. A colleague asked."
+        in ranks.run("%%ranks\ndist.barrier()").text
+    )
 
 
 def test_a_rank_that_raises_while_others_wait_is_shown_at_once(ranks):

@@ -10,7 +10,7 @@ import numpy as np
 
 from nbflight.diagnosis.analysis import agreement
 from nbflight.diagnosis.analysis.matching import Call, MatchedOperation, Matching
-from nbflight.diagnosis.analysis.wait_graph import WaitGraph
+from nbflight.diagnosis.analysis.wait_graph import Block, WaitGraph
 from nbflight.protocol.states import OpState
 from nbflight.recording.model import SETUP, Recording, Table
 
@@ -122,9 +122,22 @@ def _unbalanced(matching: Matching, signatures: Table) -> Table:
 
 def _can_be_compared(graph: WaitGraph, match: MatchedOperation) -> bool:
     if match.group.backend == SETUP:  # Ranks may make different groups, as long as nobody gets stuck.
-        return any(block.match is match and block.is_suspect for block in graph.blocks)
+        asked = {frozenset(graph.matching.signature(call).members) for call in match.calls.values()}
+        return any(
+            block.is_suspect and (block.match is match or _is_first_use(graph, block, asked))
+            for block in graph.blocks
+        )
     captured = graph.conditions.captured
     return captured.isdisjoint(match.members) or captured.issuperset(match.members)
+
+
+def _is_first_use(graph: WaitGraph, block: Block, asked: set[frozenset[int]]) -> bool:
+    """NCCL connects at a group's first operation. It hangs there if another group has the same name."""
+    own = block.match.group
+    twins = [
+        it for it in graph.recording.groups if it._replace(ranks=own.ranks) == own and it.ranks != own.ranks
+    ]
+    return block.match.seq <= 1 and frozenset(own.ranks) in asked and bool(twins)
 
 
 def _sides(matching: Matching, match: MatchedOperation) -> list[list[Call]]:

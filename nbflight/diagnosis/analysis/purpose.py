@@ -78,3 +78,9 @@ def is_loading(stack: Stack) -> bool:
         frame.function == "_get_data" and frame.file.endswith("data/dataloader.py")
         for frame in _inside_call(stack)
     )
+
+
+def is_implicit(stack: Stack) -> bool:
+    """True if DDP, FSDP or autograd issued the operation, so that the model's own branches decide on it."""
+    files = "\n".join(frame.file for frame in _inside_call(stack))
+    return any(part in files for part in ("/autograd/", "/fsdp/", "nn/parallel/distributed.py"))

@@ -22,6 +22,7 @@ from nbflight.diagnosis.rules.phrases import (
     purpose_of,
 )
 from nbflight.protocol.states import OpFlag, OpState
+from nbflight.recording.model import SETUP
 from nbflight.text.phrases import rank_list, ranks_do, sentence
 
 # How long to wait for ranks whose calls could still change the majority.
@@ -39,6 +40,7 @@ _ADVICE = {
     "splits": "What one rank sends to another must be what that one expects. Exchange the counts first, "
     "with an all_to_all of their own, and build the output splits from them.",
 }
+NO_MAJORITY = "No side has a majority, so any of them may be the wrong one."
 _ONE_TOO_MANY = "If that call is under a branch such as `if rank == 0:`, make it on all ranks."
 
 
@@ -65,6 +67,8 @@ def _follows_from(graph: WaitGraph, disagreement: Disagreement, hang: Candidate)
     blamed = set(disagreement.culprits or match.members)
     if disagreement.is_past:
         return False
+    if match.group.backend == SETUP and not blamed.isdisjoint([*finding.culprits, *finding.waiting]):
+        return True
     if finding.kind == "deadlock":
         return not blamed.isdisjoint(finding.culprits)
     block = hang.blocks[0]
@@ -141,7 +145,7 @@ def _describe_sides(matching: Matching, disagreement: Disagreement) -> _Wording:
     if len(sides) > len(shown):
         details.append(f"In all, they call it in {len(sides)} different ways.")
     if is_tie:
-        details.append("No side has a majority, so any of them may be the wrong one.")
+        details.append(NO_MAJORITY)
     if _majority_may_change(disagreement):
         absent = ranks_do(disagreement.match.absent, "is", "are")
         details.append(sentence(f"{absent} not seen in it, and not counted"))
@@ -192,7 +196,7 @@ def _outcome(match: MatchedOperation) -> list[str]:
     refused = [call.rank for call in match.calls.values() if call.has(OpFlag.REFUSED)]
     if refused:
         return [
-            f"nbflight raised an exception on {rank_list(refused)}, where Gloo would have killed the process."
+            f"nbflight raised an exception on {rank_list(refused)}, where Gloo could have killed the process."
         ]
     if all(call.state == OpState.COMPLETED for call in match.calls.values()):
         return ["It ended without an error, so its results are wrong and nothing said so."]

@@ -22,7 +22,7 @@ from nbflight.diagnosis.rules.phrases import (
 from nbflight.protocol.states import OpState, RankState
 from nbflight.recording.labels import place, place_with_source
 from nbflight.recording.model import Rank
-from nbflight.recording.user_code import GARBAGE_COLLECTOR, user_frame
+from nbflight.recording.user_code import user_frame
 from nbflight.text.phrases import duration, rank_list, ranks_do, sentence, shorten
 
 _MAX_LOCALS = 12
@@ -158,7 +158,6 @@ def _what_happened(graph: WaitGraph, ranks: list[Rank]) -> str:
     lasted = f" for {duration(graph.conditions.now - first.since_ns)}" * (
         not first.ended and first.since_ns > 0
     )
-    there += ", collecting garbage" * any(each.file == GARBAGE_COLLECTOR for each in first.stack[:1])
     state = f"held the GIL{lasted}{there}" if first.state == RankState.GIL else f"been suspended{lasted}"
     return f"{ranks_do(culprits, 'has', 'have')} {state}"
 

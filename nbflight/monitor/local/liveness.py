@@ -19,7 +19,6 @@ from nbflight.job.settings import Settings
 from nbflight.masking.source import masked_line
 from nbflight.protocol.messages import About, RankStatus, StackRows
 from nbflight.recording.collector.rank_process import GONE, Health
-from nbflight.recording.user_code import GARBAGE_COLLECTOR
 
 # Reading frames while Python threads run can crash the rank, so the GIL must have been held this long.
 DRAIN_AFTER_S = 1.0
@@ -229,7 +228,6 @@ def _parse(report: bytes) -> dict[int, list[tuple[str, int, str]]]:
     """The stacks in faulthandler's latest report, by Python's thread id."""
     text = report.rpartition(b"Timeout (")[2].decode("unicode_escape", "replace")
     return {
-        int(ident, 16): [(GARBAGE_COLLECTOR, 0, "collect")] * frames.startswith("  Garbage-collecting")
-        + [(file, int(line), function) for file, line, function in _FRAME.findall(frames)]
+        int(ident, 16): [(file, int(line), function) for file, line, function in _FRAME.findall(frames)]
         for ident, frames in _THREAD.findall(text)
     }

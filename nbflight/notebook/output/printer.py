@@ -33,6 +33,7 @@ class FindingPrinter:
     def __init__(self, prints_abort_dumps: bool = False) -> None:
         self._printed_elsewhere = ("dump",) if prints_abort_dumps else ("dump", "abort")
         self._hung = False
+        self._shows_suspicion = False
         self._standing: dict[str, Finding] = {}
         self._epoch = 0
         self._dump = self._message = 0
@@ -43,6 +44,7 @@ class FindingPrinter:
         return any(not finding.proven for finding in self._standing.values())
 
     def note_cell(self, cell: Cell) -> None:
+        self._shows_suspicion &= cell.number in self._cell_ids  # Only its own cell withdraws it.
         self._cell_ids[cell.number] = cell.id
 
     def news(self, status: JobState, hang_advice: str = "", shows_verdicts: bool = True) -> News:
@@ -59,7 +61,7 @@ class FindingPrinter:
         if not status["is_aborting"]:
             found = faults_in(status)
             fresh += self._unshown(found)
-            if not found and self.suspects:
+            if not found and self.suspects and self._shows_suspicion:
                 remarks.append("The job has moved on, so that suspicion is withdrawn.")
             self._standing = {finding_key(finding): finding for finding in found}
         remarks += self._dumps(status)
@@ -71,6 +73,7 @@ class FindingPrinter:
             diagnosis = Diagnosis("fault", len(status["ranks"]), fresh)
             news.card = card(diagnosis, status["job"]["id"], shown_epoch, self._cell_ids) if fresh else None
             news.remarks = remarks
+            self._shows_suspicion |= bool(fresh)
         return news
 
     def _unshown(self, findings: Iterable[Finding]) -> list[Finding]:
