@@ -77,6 +77,7 @@ export function updateOf({ groups, operations, diagnosis, now = 100, limit = 100
       processes: forEachRank({ host: "", pid: 0, library: "", device: "" }),
       marks: [],
       overview: null,
+      variables: null,
       intervals: [],
       states: { ranks: forEachRank(running), stacks: [[]] },
       gpus: forEachRank([0, 0, NONE]),
@@ -94,6 +95,15 @@ export function updateOf({ groups, operations, diagnosis, now = 100, limit = 100
 }
 
 export function wait(ranks: number[], waitsFor: number[], fields: Partial<Wait> = {}): Wait {
-  const operation = { group: "0", group_label: "0", op: "all_reduce", seq: 1, since: 1, since_ns: 1, working: [] };
+  const operation = {
+    group: "0",
+    group_label: "0",
+    op: "all_reduce",
+    seq: 1,
+    since: 1,
+    since_ns: 1,
+    working: [],
+    paused: [],
+  };
   return { ranks, waits_for: waitsFor, evidence: ranks.map((rank) => [rank, 0]), ...operation, ...fields };
 }

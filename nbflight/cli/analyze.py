@@ -33,10 +33,15 @@ def _analyze(arguments: argparse.Namespace) -> int:
     from nbflight.diagnosis.report import describe, desync_report
     from nbflight.diagnosis.verdict import diagnose
     from nbflight.formats.loading import load
+    from nbflight.view.variables import stacks_and_variables
 
     recording = load(*arguments.paths)
     diagnosis = diagnose(recording)
-    print(json.dumps(diagnosis.to_dict()) if arguments.json else describe(diagnosis))
+    print(
+        json.dumps({**diagnosis.to_dict(), "stacks": stacks_and_variables(recording)})
+        if arguments.json
+        else describe(diagnosis)
+    )
     if arguments.desync:
         print(f"\n{desync_report(recording)}")
     return fail_on.exit_status(diagnosis.to_dict(), arguments.fail_on)

@@ -66,6 +66,7 @@ def _status(arguments: argparse.Namespace) -> int:
     from nbflight.diagnosis.report import desync_report
     from nbflight.monitor import black_box
     from nbflight.view import terminal
+    from nbflight.view.variables import stacks_and_variables
 
     folder = registry.find_job(arguments.job)
     if arguments.desync:
@@ -77,7 +78,8 @@ def _status(arguments: argparse.Namespace) -> int:
         return 0
     state = Client(folder).status(fresh=True) if folder.running else black_box.final_state(folder)
     if arguments.json:
-        print(json.dumps({**state["diagnosis"], **state}))
+        stacks = Client(folder).stacks() if folder.running else stacks_and_variables(black_box.read(folder))
+        print(json.dumps({**state["diagnosis"], **state, "stacks": stacks}))
     else:
         terminal.show(terminal.status_view(state))
     return fail_on.exit_status(state["diagnosis"], arguments.fail_on) if arguments.fail_on else 0

@@ -87,6 +87,7 @@ class Wait:
     since_ns: int
     evidence: list[tuple[int, int]] = field(default_factory=list)
     working: list[Location] = field(default_factory=list)  # Where needed ranks are making progress.
+    paused: list[Location] = field(default_factory=list)  # Where needed ranks wait at a debugger's prompt.
 
 
 @dataclass
@@ -163,6 +164,7 @@ class WaitJson(TypedDict):
     since_ns: int
     evidence: list[tuple[int, int]]
     working: list[LocationJson]
+    paused: list[LocationJson]
 
 
 class DiagnosisJson(TypedDict):

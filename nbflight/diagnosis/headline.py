@@ -39,7 +39,7 @@ def headline(diagnosis: Diagnosis) -> Headline:
 def long_waits(diagnosis: Diagnosis) -> list[Wait]:
     """Those that say the most come first."""
     waits = [wait for wait in diagnosis.waits if diagnosis.time_ns - wait.since_ns >= NOTICEABLE_NS]
-    return sorted(waits, key=lambda wait: (not wait.working, not wait.waits_for))
+    return sorted(waits, key=lambda wait: (not (wait.working or wait.paused), not wait.waits_for))
 
 
 def describe_wait(wait: Wait) -> str:
@@ -47,10 +47,10 @@ def describe_wait(wait: Wait) -> str:
     if not wait.waits_for:
         return sentence(f"{ranks_do(wait.ranks, 'is', 'are')} in {operation}")
     text = f"{ranks_do(wait.ranks, 'waits', 'wait')} for {rank_list(wait.waits_for)}"
-    for at in wait.working[:1]:
-        doing = (
-            f"{'is' if len(at.ranks) == 1 else 'are'} at {line_name(at.file, at.line)} and making progress"
-        )
+    for at in (wait.paused or wait.working)[:1]:
+        there = f"at {line_name(at.file, at.line)}"
+        doing = "is " if len(at.ranks) == 1 else "are "
+        doing += f"paused in the debugger {there}" if wait.paused else f"{there} and making progress"
         who = "which" if at.ranks == wait.waits_for else f"of which {rank_list(at.ranks)}"
         text += f", {who} {doing},"
     return sentence(f"{text} in {operation}")

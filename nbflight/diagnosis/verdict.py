@@ -58,6 +58,10 @@ def _wait(graph: WaitGraph, block: Block) -> Wait:
     evidence = [(call.rank, call.id) for call in block.calls]
     op = graph.matching.signature(block.calls[0]).op
     needs = sorted(block.needs or block.unseen)
-    moving = [graph.recording.ranks[rank] for rank in graph.conditions.moving.intersection(needs)]
-    working = locations(by_place((rank.rank, rank.stack) for rank in moving))
-    return Wait(block.ranks, needs, match.group.name, op, match.seq, block.since_ns, evidence, working)
+    working, paused = (
+        locations(by_place((rank, graph.recording.ranks[rank].stack) for rank in some.intersection(needs)))
+        for some in (graph.conditions.moving - graph.conditions.paused, graph.conditions.paused)
+    )
+    return Wait(
+        block.ranks, needs, match.group.name, op, match.seq, block.since_ns, evidence, working, paused
+    )

@@ -78,6 +78,10 @@ class Client:
         )
         return inspected
 
+    def stacks(self) -> object:
+        """Each rank's stack and the summaries of its variables, as JSON."""
+        return self.call("stacks")
+
     def desync(self) -> str:
         return str(self.call("desync"))
 

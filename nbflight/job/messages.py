@@ -84,6 +84,7 @@ class PastFault(TypedDict):
 
     verdict: str
     summary: str
+    culprits: list[int]
     time_ns: int
     epoch: int  # The aborts before it.
 
@@ -100,6 +101,7 @@ class Outcome(TypedDict):
 class RankSummary(TypedDict):
     rank: int
     state: RankState
+    is_paused: bool  # It is running, but waits at a debugger's prompt.
     detail: str
     error_type: str
     returncode: int | None

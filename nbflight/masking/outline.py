@@ -93,7 +93,7 @@ class _Outliner(ast.NodeVisitor):
         self.generic_visit(node)
         self._function, self._loops = outer
 
-    visit_AsyncFunctionDef = visit_FunctionDef  # noqa: N815 - the visitor's own naming.
+    visit_AsyncFunctionDef = visit_FunctionDef
 
     def visit_If(self, node: ast.If) -> None:
         self._branch("if", node, node.test, node.body)
@@ -151,7 +151,7 @@ class _Outliner(ast.NodeVisitor):
     def visit_AugAssign(self, node: ast.AugAssign | ast.AnnAssign) -> None:
         self._assignment(node, [node.target], node.value)
 
-    visit_AnnAssign = visit_AugAssign  # noqa: N815
+    visit_AnnAssign = visit_AugAssign
 
     def visit_Expr(self, node: ast.Expr) -> None:
         called = node.value.func if isinstance(node.value, ast.Call) else None

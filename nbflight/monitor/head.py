@@ -32,9 +32,10 @@ from nbflight.protocol.states import RankState
 from nbflight.recording.collector.rank_process import GONE
 from nbflight.recording.model import ALL_TOPICS, DIFFERENCES, LOSSES, NOTICE, NOTICE_ENDED, Mark
 from nbflight.view.feed import Feed
+from nbflight.view.variables import stacks_and_variables
 
 CALLS = (
-    *("status", "overview", "view", "desync", "dump", "abort", "dismiss", "inspect"),
+    *("status", "overview", "view", "desync", "dump", "abort", "dismiss", "inspect", "stacks"),
     *("mark", "recovered", "rank_ended", "seal", "finish"),
 )
 _OTHER_HOSTS_S = 3.0
@@ -172,6 +173,11 @@ class Head:
 
     def view(self, query: Any) -> object:
         return self._feed.answer(query)
+
+    def stacks(self) -> list[dict[str, object]]:
+        with self._changed:
+            self._questions.refresh_snapshots()
+        return stacks_and_variables(self.tracker.snapshot()[0])
 
     def desync(self) -> str:
         self.dumps.catch_up()

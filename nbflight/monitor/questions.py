@@ -7,12 +7,12 @@ import time
 from collections.abc import Callable
 
 from nbflight.errors import FlightError
-from nbflight.monitor.comparison import compare
 from nbflight.monitor.tracker import JobTracker
 from nbflight.protocol.inspection import Inspected, Inspection
 from nbflight.protocol.messages import Question
 from nbflight.protocol.states import RankState
 from nbflight.recording.collector.rank_process import RankProcess
+from nbflight.view.variables import compare
 
 MAX_EXPRESSION = 10_000
 _SNAPSHOT_S = 0.35
@@ -48,6 +48,8 @@ class Questions:
         tracker = self._tracker
         if len(request["expression"]) > MAX_EXPRESSION:
             raise FlightError(f"an expression can have {MAX_EXPRESSION:,} characters at most")
+        if request["frame"] < 0:
+            raise FlightError("frames are counted from 0, the innermost")
         with self._inspecting, tracker.changed:
             everyone = range(tracker.collector.world_size)
             ranks = sorted(set(everyone if request["ranks"] is None else request["ranks"]))

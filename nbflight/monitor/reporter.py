@@ -101,5 +101,5 @@ class Reporter:
 def _has_moved_on(diagnosis: Diagnosis, stall_after_s: float) -> bool:
     """A suspicion also vanishes when its culprit can no longer be seen, but then its ranks still wait."""
     long_ago_ns = time.time_ns() - stall_after_s * 1e9
-    is_seen = diagnosis.status == "healthy" or any(wait.working for wait in diagnosis.waits)
+    is_seen = diagnosis.status == "healthy" or any(wait.working or wait.paused for wait in diagnosis.waits)
     return is_seen or all(wait.since_ns > long_ago_ns for wait in diagnosis.waits)

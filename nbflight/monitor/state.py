@@ -23,6 +23,7 @@ def remember_fault(tracker: JobTracker) -> None:
         tracker.journal.last_fault = PastFault(
             verdict=describe(tracker.diagnosis),
             summary=found[0].summary,
+            culprits=found[0].culprits,
             time_ns=tracker.diagnosis.time_ns,
             epoch=max((mark.number for mark in tracker.journal.marks if mark.kind == "abort"), default=0),
         )
@@ -109,6 +110,7 @@ def _ranks(tracker: JobTracker) -> list[RankSummary]:
         RankSummary(
             rank=rank.rank,
             state=rank.state,
+            is_paused=rank.is_paused,
             detail=rank.detail,
             error_type=rank.error_type,
             returncode=rank.returncode,

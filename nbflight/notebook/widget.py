@@ -26,7 +26,7 @@ from nbflight.job.folder import JobFolder
 from nbflight.job.messages import JobState
 from nbflight.recording.model import Recording
 from nbflight.view import BUNDLES
-from nbflight.view.commands import COMMANDS
+from nbflight.view.commands import COMMANDS, inspect
 from nbflight.view.feed import Feed
 from nbflight.view.messages import Cursor, KernelMessage, SavedView, Update, WidgetRequest
 
@@ -122,6 +122,8 @@ class LiveWidget(_View):
     def _run(self, request: WidgetRequest) -> object:
         if request["name"] == "hello":
             return self._pusher.subscribe(request["needs_pushes"])
+        if request["name"] == "inspect":
+            return inspect(self._client, request["inspect"])
         return COMMANDS[request["name"]](self._client)
 
     def _watch(self) -> None:

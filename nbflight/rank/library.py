@@ -53,7 +53,7 @@ class Library:
         """Within it, this thread issues no collective and waits for no GPU."""
         return nullcontext()
 
-    def describe_tensor(self, value: object, is_brief: bool) -> RankValue | None:  # noqa: ARG002
+    def describe_tensor(self, value: object, is_brief: bool) -> RankValue | None:
         """None if it is not one of this library's tensors. ``is_brief`` spares large ones."""
         return None
 

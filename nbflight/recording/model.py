@@ -16,6 +16,7 @@ from nbflight.protocol.states import RankState
 from nbflight.recording.backends import Traits, traits
 from nbflight.recording.control_flow import Branch, Outline
 from nbflight.recording.evidence import Evidence, evidence_of
+from nbflight.recording.user_code import is_in_debugger
 from nbflight.text.places import cell_number
 
 Table = NDArray[Any]
@@ -152,6 +153,11 @@ class Rank:
     branches: tuple[Branch, ...] = ()
     trail_until: int = NONE  # Its branches are known up to the operation with this id. NONE if they are not.
     worker_stack: Stack = ()  # Where the DataLoader worker that it waits for is stuck.
+
+    @property
+    def is_paused(self) -> bool:
+        """True if it is waiting at a debugger's prompt."""
+        return self.state is RankState.RUNNING and not self.ended and is_in_debugger(self.stack)
 
     @property
     def was_interrupted(self) -> bool:

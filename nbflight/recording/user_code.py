@@ -19,9 +19,10 @@ NBFLIGHT_FOLDERS = "rank|recording|notebook|monitor|job|cli"
 # By what follows the package's name, since users also have folders called torch and nbflight.
 _LIBRARY = re.compile(
     rf"(^|/)(torch/(({TORCH_FOLDERS})/|(_\w+|overrides|library|functional)\.py$)|nbflight/({NBFLIGHT_FOLDERS})/"
-    r"|cupyx?/|IPython/|ipykernel(/|_launcher)|tornado/|traitlets/|zmq/|nest_asyncio"
+    r"|debugpy/|cupyx?/|IPython/|ipykernel(/|_launcher)|tornado/|traitlets/|zmq/|nest_asyncio"
     r"|lib/python3[.\dt]*/(?!site-packages|dist-packages))"
-    r"|^<(frozen |eval_with_key|string>|unknown>|thread>)|/torchinductor_|\.(c|cc|cpp|cu|h|so[.\d]*)$|^(\?\?)?$"
+    r"|^<(frozen |eval_with_key|string>|unknown>|thread>)"
+    r"|/torchinductor_|\.(c|cc|cpp|cu|h|so[.\d]*)$|^(\?\?)?$"
 )
 _INSTALLED = re.compile(r"(^|/)(site|dist)-packages/(?!nbflight/gallery/)|/bin/[^/.]+$")
 
@@ -37,6 +38,13 @@ def is_user_file(file: str) -> bool:
 def is_outside_torch(file: str) -> bool:
     """True for the user's code and for packages such as Lightning, but not for Python's and PyTorch's."""
     return _ownership(file) > 0
+
+
+def is_in_debugger(stack: Stack) -> bool:
+    return any(
+        frame.function in ("interaction", "do_wait_suspend") and frame.file.endswith(("pdb.py", "pydevd.py"))
+        for frame in stack
+    )
 
 
 def split_at_thread(stack: Stack) -> tuple[Stack, str, Stack]:

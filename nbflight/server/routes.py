@@ -17,7 +17,7 @@ from tornado import web
 from nbflight.errors import FlightError
 from nbflight.job.client import Client
 from nbflight.server import files, jobs
-from nbflight.view.commands import COMMANDS
+from nbflight.view.commands import COMMANDS, inspect
 from nbflight.view.messages import DumpResult, ErrorReply, JobList
 
 _Method = TypeVar("_Method", bound=Callable[..., Awaitable[None]])
@@ -83,6 +83,14 @@ class _Command(_Route):
         await self.answer(lambda: jobs.ask(job_id, lambda job: COMMANDS[name](Client(job))))
 
 
+class _Inspect(_Route):
+    @_guarded("execute")
+    @_guarded("execute", "kernels")  # Evaluating an expression is running code.
+    async def post(self, job_id: str) -> None:
+        query = self.json_object()
+        await self.answer(lambda: jobs.ask(job_id, lambda job: inspect(Client(job), query)))
+
+
 class _File(_Route):
     @_guarded("read", "contents")
     async def post(self) -> None:
@@ -118,6 +126,7 @@ ROUTES = [
     (r"jobs/(\w+)", _Job),
     (r"jobs/(\w+)/view", _View),
     (rf"jobs/(\w+)/({'|'.join(COMMANDS)})", _Command),
+    (r"jobs/(\w+)/inspect", _Inspect),
     ("file", _File),
     ("locate", _Locate),
 ]

@@ -11,7 +11,7 @@ from typing import cast
 import numpy as np
 
 from nbflight.diagnosis.analysis.agreement import terms
-from nbflight.diagnosis.findings import Diagnosis, FindingJson, WaitJson
+from nbflight.diagnosis.findings import CauseJson, Diagnosis, FindingJson, LocationJson, WaitJson
 from nbflight.diagnosis.headline import headline
 from nbflight.protocol.states import RankState
 from nbflight.recording.labels import group_label, place
@@ -159,7 +159,14 @@ def verdict(diagnosis: Diagnosis, origin_ns: int = 0) -> messages.Diagnosis:
 
 def _finding(finding: FindingJson, origin_ns: int) -> messages.Finding:
     frames = [Frame(at["file"], at["line"], at["function"], at["source"]) for at in finding["locations"]]
-    return {**finding, "since": milliseconds(finding["since_ns"], origin_ns), "frames": _stack(tuple(frames))}
+    cause = finding["cause"]
+    lines: list[CauseJson | LocationJson] = [cause, *cause["related"]] if cause else []
+    return {
+        **finding,
+        "since": milliseconds(finding["since_ns"], origin_ns),
+        "frames": _stack(tuple(frames)),
+        "cause_frames": [_frame(Frame(at["file"], at["line"], at["function"], at["source"])) for at in lines],
+    }
 
 
 def _wait(recording: Recording, wait: WaitJson, origin_ns: int) -> messages.Wait:
@@ -174,7 +181,7 @@ def _states(recording: Recording, origin_ns: int) -> messages.States:
     stacks: dict[Stack, int] = {}
     ranks: list[messages.RankInfo] = [
         {
-            "state": rank.state if rank.recorded else "unrecorded",
+            "state": "paused" if rank.is_paused else rank.state if rank.recorded else "unrecorded",
             "since": milliseconds(rank.since_ns, origin_ns),
             "detail": rank.detail,
             "stack": stacks.setdefault(rank.stack, len(stacks)),

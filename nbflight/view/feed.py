@@ -20,7 +20,7 @@ from nbflight.protocol.codec import from_json
 from nbflight.protocol.states import RankState
 from nbflight.recording.model import Job, Rank, Recording
 from nbflight.recording.rewind import Rewinder, time_span
-from nbflight.view import encoding
+from nbflight.view import encoding, variables
 from nbflight.view.catalog import Catalog
 from nbflight.view.changes import SentOperations
 from nbflight.view.messages import Cursor, Moment, Query, Sections, Update
@@ -124,6 +124,7 @@ class Feed:
         catalog.fix_capacity()
         origin_ns = catalog.origin_ns
         sections = encoding.sections(recording, diagnosis, origin_ns)
+        sections["variables"] = None if self._live else variables.recorded(recording)
         sections["overview"] = self._overview()
         digests = {name: zlib.crc32(json.dumps(section).encode()) for name, section in sections.items()}
         seen = cursor["digests"] if cursor else {}

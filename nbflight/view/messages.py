@@ -11,6 +11,7 @@ from typing import Literal, TypedDict
 from nbflight.diagnosis.findings import FindingJson, WaitJson
 from nbflight.diagnosis.headline import Headline
 from nbflight.job.messages import AbortReport, JobOverview
+from nbflight.protocol.inspection import Inspected
 from nbflight.protocol.states import RankState
 
 # The columns of the table of operations, with their NumPy types. Groups, signatures and stacks are
@@ -70,10 +71,11 @@ Entry = Group | Signature | list[Frame]
 
 
 class Finding(FindingJson):
-    """`frames` has one frame for each of `locations`."""
+    """`frames` has one frame for each of `locations`, and `cause_frames` for the cause and its `related`."""
 
     since: float | None
     frames: list[Frame]
+    cause_frames: list[Frame]
 
 
 class Wait(WaitJson):
@@ -93,7 +95,7 @@ class Diagnosis(TypedDict):
 class RankInfo(TypedDict):
     """`stack` and `native` are indices into `States.stacks`."""
 
-    state: RankState | Literal["unrecorded"]
+    state: RankState | Literal["unrecorded", "paused"]
     since: float | None
     detail: str
     stack: int
@@ -158,6 +160,7 @@ class Sections(TypedDict, total=False):
     states: States
     gpus: list[tuple[int, int, int]]
     diagnosis: Diagnosis
+    variables: Inspected | None  # None for a running job, which is asked instead.
     overview: JobOverview | None  # None for a file.
 
 
@@ -198,6 +201,11 @@ class Query(TypedDict, total=False):
     cursor: Cursor | None
     at: float
     path: str
+
+
+class InspectQuery(TypedDict):
+    expression: str
+    frame: int
 
 
 class Export(TypedDict):
@@ -249,8 +257,9 @@ class WidgetRequest(TypedDict):
     """From the widget to its kernel. "hello" says whether the widget needs the kernel to push updates."""
 
     request: str
-    name: Literal["view", "hello", "dump", "abort", "dismiss"]
+    name: Literal["view", "hello", "dump", "abort", "dismiss", "inspect"]
     query: Query
+    inspect: InspectQuery | None
     needs_pushes: bool
 
 

@@ -119,7 +119,7 @@ def status_view(status: JobState) -> RenderableType:
 def _fold(ranks: list[RankSummary], culprits: set[int]) -> Iterable[list[RankSummary]]:
     folded: dict[Hashable, list[RankSummary]] = {}
     for rank in ranks:
-        alike = rank["state"], rank["ended"], rank["waiting_in"], rank["rank"] in culprits
+        alike = rank["state"], rank["is_paused"], rank["ended"], rank["waiting_in"], rank["rank"] in culprits
         folded.setdefault(alike if len(ranks) > _FOLD_ABOVE else rank["rank"], []).append(rank)
     return folded.values()
 
@@ -130,6 +130,8 @@ def _row(alike: list[RankSummary], blamed: bool) -> list[object]:
     state = _STATES.get(first["state"], first["state"])
     if first["ended"] and first["state"] in ("running", "idle", "gil", "stopped"):
         state = "ended"
+    elif first["is_paused"]:
+        state = "paused in the debugger"
     elif first["state"] == "running" and first["waiting_in"]:
         state = f"waiting in {first['waiting_in']} for {duration((first['waiting_s'] or 0) * 1e9)}"
     ages = [rank["heartbeat_age_s"] for rank in alike if rank["heartbeat_age_s"] is not None]

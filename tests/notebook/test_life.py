@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from nbflight.notebook.kernels import devices
-from nbflight.notebook.magics.syntax import numbers
+from nbflight.text.rank_lists import parse_numbers
 from tests.support.kernel import REPOSITORY, Notebook
 from tests.support.waiting import wait_for
 
@@ -99,7 +99,7 @@ def test_misuse_with_ranks_gets_one_line(ranks):
 
 @pytest.mark.parametrize("text", ["0,2-3", "0, 2 - 3", "[0, 2, 3]", "0 2 3 2,"])
 def test_lists_of_ranks_as_people_write_them(text):
-    assert numbers(text, 4) == [0, 2, 3]
+    assert parse_numbers(text, 4) == [0, 2, 3]
 
 
 @pytest.mark.parametrize(

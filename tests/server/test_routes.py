@@ -16,7 +16,7 @@ from tests.support.jupyter import jupyter_server, suspended_monitor
 from tests.support.synthetic import synthetic_recording
 
 REQUESTS = [("jobs", None), ("jobs/{}", None), ("file", {"path": "hang.nbflight"}), ("locate", {})]
-REQUESTS += [(f"jobs/{{}}/{name}", {}) for name in ("view", "dump", "abort", "dismiss")]
+REQUESTS += [(f"jobs/{{}}/{name}", {}) for name in ("view", "dump", "abort", "dismiss", "inspect")]
 
 
 AUTHORIZER = """
@@ -24,6 +24,8 @@ from jupyter_server.auth import Authorizer
 
 class MayOnlyRead(Authorizer):
     def is_authorized(self, handler, user, action, resource):
+        if "No-Kernels" in handler.request.headers:
+            return resource != "kernels"
         return action == "read" or "Onlooker" not in handler.request.headers
 """
 
@@ -68,6 +70,14 @@ def test_one_who_may_only_read_can_look_but_not_dump_or_abort(server, job):
     headers = {"Authorization": f"token {server.token}", "Onlooker": "yes"}
     routes = [f"nbflight/jobs/{job.id}/{name}" for name in ("view", "dump", "abort")]
     assert [server.request(route, {}, headers=headers)[0] for route in routes] == [200, 403, 403]
+
+
+def test_inspect_needs_the_right_to_run_code_in_a_kernel(server, job):
+    route, query = f"nbflight/jobs/{job.id}/inspect", {"expression": "1", "frame": 0}
+    headers = {"Authorization": f"token {server.token}", "No-Kernels": "yes"}
+    assert server.request(route, query, headers=headers)[0] == 403
+    assert server.request(route, query)[1]["unanswered"] == [{"ranks": [0, 1], "text": "it is not recorded"}]
+    assert server.request(route, {"expression": 1})[0] == 400
 
 
 def test_a_job_is_listed_viewed_and_dumped_until_it_ends(server, job, tmp_path):

@@ -62,7 +62,7 @@ export interface Signature {
   agreement: number;
 }
 
-/** `frames` has one frame for each of `locations`. */
+/** `frames` has one frame for each of `locations`, and `cause_frames` for the cause and its `related`. */
 export interface Finding {
   kind: "missing" | "mismatch" | "deadlock" | "stalled" | "dead" | "raised" | "stopped" | "gil" | "straggler";
   severity: "fault" | "warning";
@@ -78,8 +78,10 @@ export interface Finding {
   advice: string;
   evidence: [number, number][];
   since_ns: number;
+  cause: CauseJson | null;
   since: number | null;
   frames: Frame[];
+  cause_frames: Frame[];
 }
 
 export interface LocationJson {
@@ -88,6 +90,22 @@ export interface LocationJson {
   line: number;
   function: string;
   source: string;
+}
+
+export interface CauseJson {
+  file: string;
+  line: number;
+  source: string;
+  summary: string;
+  certain: boolean;
+  function: string;
+  paths: PathJson[];
+  related: LocationJson[];
+}
+
+export interface PathJson {
+  ranks: number[];
+  text: string;
 }
 
 export interface Wait {
@@ -99,6 +117,7 @@ export interface Wait {
   since_ns: number;
   evidence: [number, number][];
   working: LocationJson[];
+  paused: LocationJson[];
   since: number | null;
   group_label: string;
 }
@@ -120,7 +139,7 @@ export interface Headline {
 
 /** `stack` and `native` are indices into `States.stacks`. */
 export interface RankInfo {
-  state: "unknown" | "running" | "idle" | "raised" | "gil" | "stopped" | "dead" | "exited" | "unreachable" | "unrecorded";
+  state: "unknown" | "running" | "idle" | "raised" | "gil" | "stopped" | "dead" | "exited" | "unreachable" | "unrecorded" | "paused";
   since: number | null;
   detail: string;
   stack: number;
@@ -181,7 +200,28 @@ export interface Sections {
   states?: States;
   gpus?: [number, number, number][];
   diagnosis?: Diagnosis;
+  variables?: Inspected | null;
   overview?: JobOverview | null;
+}
+
+/** `values` is for an expression. Without one, `variables` has those that differ between ranks. */
+export interface Inspected {
+  values: Value[];
+  variables: Variable[];
+  frames: Value[];
+  depth: number;
+  unanswered: Value[];
+}
+
+export interface Value {
+  ranks: number[];
+  text: string;
+}
+
+export interface Variable {
+  name: string;
+  place: string;
+  values: Value[];
 }
 
 /** The part of a job's state that does not grow with its ranks. */
@@ -218,6 +258,7 @@ export interface Outcome {
 export interface PastFault {
   verdict: string;
   summary: string;
+  culprits: number[];
   time_ns: number;
   epoch: number;
 }
@@ -257,6 +298,11 @@ export interface Query {
   cursor?: Cursor | null;
   at?: number;
   path?: string;
+}
+
+export interface InspectQuery {
+  expression: string;
+  frame: number;
 }
 
 /** The data in an HTML export. */
@@ -325,6 +371,7 @@ export interface FindingJson {
   advice: string;
   evidence: [number, number][];
   since_ns: number;
+  cause: CauseJson | null;
 }
 
 export interface StuckRank {
@@ -339,8 +386,9 @@ export interface ErrorReply {
 /** From the widget to its kernel. "hello" says whether the widget needs the kernel to push updates. */
 export interface WidgetRequest {
   request: string;
-  name: "view" | "hello" | "dump" | "abort" | "dismiss";
+  name: "view" | "hello" | "dump" | "abort" | "dismiss" | "inspect";
   query: Query;
+  inspect: InspectQuery | null;
   needs_pushes: boolean;
 }
 

@@ -3,7 +3,7 @@
 import type { JupyterFrontEnd } from "@jupyterlab/application";
 import { Notification } from "@jupyterlab/apputils";
 import type { INotebookTracker, NotebookPanel } from "@jupyterlab/notebook";
-import { JUMP_EVENT, JUMP_OFFERED, type Jump } from "../view/jump";
+import { JUMP_EVENT, JUMP_OFFERED, type Jump, lineNow } from "../view/jump";
 
 export function offerJumps(app: JupyterFrontEnd, notebooks: INotebookTracker): void {
   document.body.setAttribute(JUMP_OFFERED, "");
@@ -15,7 +15,7 @@ export function offerJumps(app: JupyterFrontEnd, notebooks: INotebookTracker): v
     const panel = [around, notebooks.currentWidget].find(holds) ?? notebooks.find((other) => Boolean(holds(other)));
     if (panel) {
       app.shell.activateById(panel.id);
-      void show(panel, indexOf(panel, jump), jump.line);
+      void show(panel, indexOf(panel, jump), jump);
     } else {
       Notification.info(`Cell ${jump.executionCount} is in no open notebook.`, { autoClose: 4000 });
     }
@@ -26,13 +26,12 @@ export function offerJumps(app: JupyterFrontEnd, notebooks: INotebookTracker): v
 function indexOf({ content }: NotebookPanel, { cellId, executionCount, line, source }: Jump): number {
   return content.widgets.findIndex(({ model }) => {
     if (cellId) return model.id === cellId;
-    const text = model.sharedModel.getSource().split("\n")[line - 1];
-    const start = source.split(/"?\*{3}/)[0].trim();
-    return "executionCount" in model && model.executionCount === executionCount && !!text?.trim().startsWith(start);
+    const isSameRun = "executionCount" in model && model.executionCount === executionCount;
+    return isSameRun && lineNow(model.sharedModel.getSource().split("\n"), { line, source }) >= 0;
   });
 }
 
-async function show({ content }: NotebookPanel, index: number, line: number): Promise<void> {
+async function show({ content }: NotebookPanel, index: number, jump: Jump): Promise<void> {
   const cell = content.widgets[index];
   content.deselectAll();
   content.activeCellIndex = index;
@@ -42,7 +41,12 @@ async function show({ content }: NotebookPanel, index: number, line: number): Pr
   content.mode = "edit";
   const { editor } = cell;
   if (!editor) return;
-  const position = { line: Math.max(0, Math.min(line, editor.lineCount) - 1), column: 0 };
-  editor.setCursorPosition(position);
+  const lines = cell.model.sharedModel.getSource().split("\n");
+  const line = lineNow(lines, jump);
+  if (line < 0) Notification.info("That line has been changed or removed since the cell ran.", { autoClose: 4000 });
+  const at = line < 0 ? Math.min(jump.line, lines.length) - 1 : line;
+  const [start, end] = [line < 0 ? 0 : lines[at].length, 0].map((column) => ({ line: at, column }));
   editor.focus();
+  editor.setSelection({ start, end });
+  editor.revealPosition(end);
 }

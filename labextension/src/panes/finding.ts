@@ -21,19 +21,44 @@ export function finding(one: Finding, { link, showEvidence }: FindingActions): C
     ),
     h("code", {}, frames[index].source),
   ];
+  const places = locations.length > 0 && h("div.locations", {}, locations.slice(0, MAX_LOCATIONS).map(location));
   return h(
     "div.finding",
     {},
     showEvidence
       ? h("button.summary", { onclick: () => showEvidence(one), title: "Show the evidence" }, sentence(summary))
       : h("div.summary", {}, sentence(summary)),
-    locations.length > 0 && h("div.locations", {}, locations.slice(0, MAX_LOCATIONS).map(location)),
+    one.cause ? cause(one, link) : places,
     h(
       "details",
       {},
-      h("summary", {}, advice ? "Details, and what usually fixes it" : "Details"),
-      [...details, advice].map((text) => h("div.detail", {}, sentence(text))),
+      h("summary", {}, advice && !one.cause ? "Details, and what usually fixes it" : "Details"),
+      one.cause && places,
+      [...details, one.cause ? "" : advice].map((text) => h("div.detail", {}, sentence(text))),
     ),
+  );
+}
+
+/** A few lines of source, with what each rank did beside the line at which they parted. */
+function cause({ cause, cause_frames: [own, ...related], advice }: Finding, link: FindingActions["link"]): Child {
+  if (!cause) return null;
+  const paths = cause.paths.map(({ ranks, text }) => h("div", {}, h("b", {}, rankList(ranks, 3)), " ", sentence(text)));
+  const inOwnFile = (frame: Frame) => Number(frame.file === own.file);
+  const lines = [own, ...related].sort((a, b) => inOwnFile(b) - inOwnFile(a) || inOwnFile(a) * (a.line - b.line));
+  const row = (frame: Frame) =>
+    h(
+      "div.cause-line",
+      { "data-cause": frame === own },
+      h("span", {}, link(frame)),
+      h("code", {}, frame.source),
+      h("div.paths", {}, frame === own && paths),
+    );
+  return h(
+    "div.cause",
+    {},
+    h("div.faint", {}, cause.certain ? "Cause" : "Likely cause"),
+    h("div.cause-lines", {}, lines.map(row)),
+    advice && h("div", {}, h("b", {}, "Fix: "), sentence(advice)),
   );
 }
 

@@ -1,4 +1,4 @@
-import type { CommandResults, Moment, Update } from "../data/messages";
+import type { CommandResults, Inspected, InspectQuery, Moment, Update } from "../data/messages";
 
 export type Commands = { [Name in keyof CommandResults]: () => Promise<CommandResults[Name]> };
 
@@ -20,6 +20,8 @@ export interface DataSource {
   moment?(at: number): Promise<Moment>;
   /** Only for a running job. */
   commands?: Commands;
+  /** Only for a running job. */
+  inspect?(query: InspectQuery): Promise<Inspected>;
   /** True if requests go to the kernel, which does not answer while a cell runs. */
   usesKernel?: boolean;
 }

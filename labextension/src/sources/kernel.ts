@@ -15,6 +15,7 @@ export function ask<Result>(
     request: Math.random().toString(36),
     name,
     query: {},
+    inspect: null,
     needs_pushes: false,
     ...fields,
   };
@@ -46,6 +47,7 @@ export function pushedSource(model: Model): DataSource {
       abort: () => ask(model, "abort"),
       dismiss: () => ask(model, "dismiss"),
     },
+    inspect: (inspect) => ask(model, "inspect", { inspect }),
     start(listener) {
       const startOver = () =>
         ask(model, "hello", { needs_pushes: true }).then((running) => running || listener.ended());

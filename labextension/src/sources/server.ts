@@ -1,6 +1,6 @@
 /** Jobs and files, through the Jupyter server extension. */
 
-import type { Cursor, ErrorReply, Query, Update } from "../data/messages";
+import type { Cursor, ErrorReply, InspectQuery, Query, Update } from "../data/messages";
 import { messageOf } from "../view/format";
 import { type DataListener, type DataSource, pause } from "./data-source";
 
@@ -21,7 +21,7 @@ function pageConfig(): { baseUrl?: string; token?: string } {
   return JSON.parse(document.getElementById("jupyter-config-data")?.textContent ?? "{}");
 }
 
-export async function request<Result>(route: string, body?: Query): Promise<Result> {
+export async function request<Result>(route: string, body?: Query | InspectQuery): Promise<Result> {
   const { baseUrl, token } = pageConfig();
   if (!baseUrl) throw new Error("This page is not served by Jupyter.");
   // JupyterHub wants one of the two even on a GET.
@@ -44,6 +44,7 @@ export function jobSource(id: string): DataSource & Required<Pick<DataSource, "c
   return {
     start: (listener) => void poll(`${route}/view`, listener),
     moment: (at) => request(`${route}/view`, { at }),
+    inspect: (query) => request(`${route}/inspect`, query),
     commands: {
       dump: () => request(`${route}/dump`, {}),
       abort: () => request(`${route}/abort`, {}),

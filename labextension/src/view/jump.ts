@@ -27,3 +27,10 @@ export function fileOpener(path: string): (() => void) | undefined {
   if (!document.body.hasAttribute(JUMP_OFFERED)) return undefined;
   return () => document.dispatchEvent(new CustomEvent(OPEN_FILE_EVENT, { detail: path }));
 }
+
+/** The index of a frame's line in a cell that may have been edited since: the nearest that begins alike, or -1. */
+export function lineNow(lines: string[], { line, source }: Pick<Jump, "line" | "source">): number {
+  const start = source.split(/\w{0,2}"?\*{3}/)[0].trim(); // What follows is masked.
+  const alike = lines.flatMap((text, index) => (text.trim().startsWith(start) ? [index] : []));
+  return alike.sort((a, b) => Math.abs(a + 1 - line) - Math.abs(b + 1 - line))[0] ?? -1;
+}

@@ -2,7 +2,7 @@ import type { Operation } from "../data/operation";
 import { button, type Child, h, patch } from "./dom";
 import { type Actions, type Choices, FOLD_ABOVE, type Mode, passes, type Scene } from "./scene";
 
-const MODES: Mode[] = ["Timeline", "Sequence", "Waits", "Stacks"];
+const MODES: Mode[] = ["Timeline", "Sequence", "Waits", "Stacks", "Variables"];
 
 /** The tabs and the filters. */
 export class Toolbar {

@@ -6,6 +6,7 @@ import { details } from "../panes/details";
 import { rankCards } from "../panes/ranks";
 import { sequence } from "../panes/sequence";
 import { stacks } from "../panes/stacks";
+import { Variables } from "../panes/variables";
 import { verdict } from "../panes/verdict";
 import { waitGraph } from "../panes/waits";
 import type { DataListener, DataSource } from "../sources/data-source";
@@ -49,11 +50,13 @@ export class View implements DataListener {
   private readonly connection = new Connection(this, () => this.redraw());
   private readonly controls: Controls;
   private readonly scrubber: Scrubber;
+  private readonly variables: Variables;
 
   constructor(parent: HTMLElement, source: DataSource) {
     this.controls = new Controls(source, this.root, () => this.redraw());
     this.scrubber = new Scrubber(source, this.actions, this.signal);
-    const main = h("div.main", {}, this.toolbar.element, this.timeline.element, this.pane);
+    this.variables = new Variables(source, () => this.redraw());
+    const main = h("div.main", {}, this.toolbar.element, this.timeline.element, this.pane, this.variables.element);
     // The slider comes first, so that it stays under the pointer when the verdict changes its height.
     const parts = [this.scrubber.element, this.head, this.notices, this.cards, main, this.foot];
     this.root.append(h("style", {}, styles), ...parts);
@@ -155,6 +158,7 @@ export class View implements DataListener {
       mode === "Waits" && waitGraph(scene, width),
       mode === "Stacks" && stacks(scene),
     );
+    this.variables.show(scene, mode === "Variables");
     this.scrubber.show(scene);
     patch(this.foot, details(scene));
   }

@@ -46,6 +46,7 @@ class Conditions:
         self.frozen = {
             rank.rank for rank in self._ranks(RankState.GIL, RankState.STOPPED) if self._is_frozen(rank)
         }
+        self.paused = {rank.rank for rank in self._ranks(RankState.RUNNING) if rank.is_paused}
         # They issue no operation, but are visibly getting on with something else.
         self.moving = {
             rank.rank

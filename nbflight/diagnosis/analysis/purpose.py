@@ -14,15 +14,8 @@ class Purpose(NamedTuple):
     advice: str = ""
 
 
-_SAME_MODULES = (
-    "Under FSDP every rank must run the same modules in the same order, for the same number of batches. "
-    "Look for a branch or an early exit that depends on the rank or on its data."
-)
-_SAME_STEPS = (
-    "Every rank must take the same steps: look for a `continue` or `break` that only some take. If loaders "
-    "differ in length, use DistributedSampler or `with model.join():`. If a branch skips parameters, pass "
-    "find_unused_parameters=True."
-)
+_SAME_MODULES = "Under FSDP every rank must run the same modules in the same order, equally often."
+_SAME_STEPS = "Under DDP every rank must run backward equally often."
 _STATE_DICT = Purpose(
     "gathering a sharded state_dict",
     "A sharded model's state_dict is gathered by all ranks. Call it on every rank, and put only the saving "
@@ -31,8 +24,7 @@ _STATE_DICT = Purpose(
 _DDP_START = Purpose("DDP's start-up check", "Build the same model, and wrap it in DDP, on every rank.")
 _DDP_FORWARD = Purpose(
     "DDP's synchronisation in forward",
-    "DDP's forward is a collective. To run the model on only some ranks, call `model.module` instead. "
-    + _SAME_STEPS,
+    "DDP's forward is a collective. To run the model on only some ranks, call `model.module` instead.",
 )
 
 

@@ -99,7 +99,7 @@ class Chooser:
         weighed = [
             Choice(it.suspect, it.weight - 45 * self._is_balanced(it.suspect), fork=it.fork) for it in guesses
         ]
-        ranked = sorted(reversed(weighed), key=lambda each: -each.weight)
+        ranked = sorted(weighed, key=lambda each: (each.weight, not each.suspect.is_final))[::-1]
         if not ranked or ranked[0].weight < LIKELY:
             return None
         best = ranked[0]
@@ -147,6 +147,6 @@ class Chooser:
 
 
 def _follows(later: Line, first: Line) -> bool:
-    """True if a fork of ``later`` is to be expected after one of ``first``: it is a loop, or lies after it."""
+    """True if a fork of ``later`` is expected after one of ``first``: it is a loop, or lies after it."""
     is_beside = (later.file, later.statement.function) == (first.file, first.statement.function)
     return later.kind in LOOPS or (is_beside and later.number > first.number)

@@ -157,15 +157,10 @@ class _Explainer:
         return replace(narrowed, summary=sentence(summary), details=details)
 
     def _without_branch(self, finding: Finding, found: list[Parting]) -> Finding:
-        """Ranks that call from different lines are out of step, so their sizes and dtypes are only symptoms."""
-        if finding.kind != "mismatch" or not found:
-            return finding
-        one, other = found[0].pairs[-1]
-        if site_of(one.stack) != site_of(other.stack):
-            return replace(finding, advice="")
-        frame = user_frame(one.stack)
-        if finding.op == "new_group" and frame:
+        """Different members are the one argument that parts the ranks by itself."""
+        frames = [user_frame(position.stack) for parting in found for position in parting.pairs[-1]]
+        if finding.kind == "mismatch" and finding.op == "new_group" and len(set(frames)) == 1 and frames[0]:
             return replace(
-                finding, cause=at_line(frame, finding.culprits, "passed different ranks to one new_group")
+                finding, cause=at_line(frames[0], finding.culprits, "passed different ranks to one new_group")
             )
         return finding

@@ -6,13 +6,14 @@ import re
 from collections.abc import Iterator
 from enum import IntEnum
 
+from nbflight.diagnosis.cause.parting import site_of
 from nbflight.diagnosis.cause.program import Line, Program
 from nbflight.diagnosis.cause.suspects import Suspect, setters
 from nbflight.recording.control_flow import LOOPS
 from nbflight.recording.model import Rank, Recording
 from nbflight.recording.user_code import is_user_file, user_frame
 
-LIKELY, STRONG = 40, 75  # Below the first, no cause is given. From the second, it can decide a tie of ranks.
+LIKELY, STRONG = 40, 75  # Below the first, no cause is given. Below the second, none is certain.
 _OF_A_RANK = re.compile(
     r"(?i)(^|[._])(rank|getpid|gethostname|process_index|process_zero|global_zero|main_process)($|[._])"
     r"|(^|\.)_?is_(main|master|chief|primary|leader|root)($|_)"
@@ -60,13 +61,17 @@ class Weigher:
     def __init__(self, recording: Recording, program: Program) -> None:
         self._ranks = recording.ranks
         self._program = program
-        frames = filter(None, map(user_frame, recording.stacks))
-        # What a collective has just made equal cannot part the ranks.
-        self._agreed = {found[2] for frame in frames if (found := _AGREEING.search(frame.source))}
+        frames = set(filter(None, map(user_frame, recording.stacks)))
+        # What a collective has made equal cannot part the ranks. By file, function and name.
+        self._agreed = {
+            (frame.file, program.function_at(frame.file, frame.line), found[2])
+            for frame in frames
+            if (found := _AGREEING.search(frame.source))
+        }
 
     def weigh(self, suspect: Suspect) -> int:
         line = suspect.line
-        weight = _BASES[suspect.role] - 20 * suspect.is_shared - 45 * is_harmless(self._program, suspect)
+        weight = _BASES[suspect.role] - 10 * suspect.is_shared - 45 * is_harmless(self._program, suspect)
         lead = self._lead(suspect)
         if suspect.role == "handler" or (
             suspect.jump and suspect.jump.kind == "raise" and not suspect.is_shared
@@ -96,12 +101,8 @@ class Weigher:
         if _OF_CHANCE.search(name):
             return Variation.CHANCE
         head = name.partition(".")[0]
-        if (
-            name in _PLAIN
-            or _SETTINGS.search(name)
-            or {name, head} & self._agreed
-            or self._is_counter(head, reader)
-        ):
+        is_agreed = (reader.file, reader.statement.function, head) in self._agreed
+        if name in _PLAIN or _SETTINGS.search(name) or is_agreed or self._is_counter(head, reader):
             return Variation.NONE
         only_this = Line(reader.file, reader.statement._replace(reads=(name,)))
         sources = (
@@ -114,9 +115,7 @@ class Weigher:
     def _of_assignment(self, assignment: Line, guard: Line | None, depth: int) -> Variation:
         own = self.variation(assignment, depth)
         if len(assignment.statement.reads) > 2 and own is not Variation.NONE:
-            own = (
-                Variation.DATA
-            )  # Much is made with the rank or a random seed, and yet differs only as data does.
+            own = Variation.DATA  # It may be made with the rank or a seed, but differs only as data does.
         is_flag = not assignment.statement.reads and (guard or self._is_called_back(assignment))
         inherited = self.variation(guard, depth) if guard and guard.kind == "if" else Variation.CHANCE
         return max(own, inherited) if is_flag or guard else own
@@ -179,7 +178,7 @@ class Weigher:
         return {}
 
     def _lead(self, suspect: Suspect) -> int | None:
-        """Whether the rank without the call is ahead (1), level or behind (-1) in the loop around the call."""
+        """Whether the rank without the call is ahead (1), level or behind (-1) in the call's loop."""
         around = self._program.around(suspect.call.file, suspect.call.line)
         loops = (
             [suspect.line]
@@ -194,6 +193,10 @@ class Weigher:
             )
             if own.isdecimal() and theirs.isdecimal():
                 return (int(theirs) > int(own)) - (int(theirs) < int(own))
+            # Its last call was earlier in the same round, so it had begun that round.
+            earlier = range(loop.statement.first, suspect.call.line)
+            if any(file == loop.file and line in earlier for file, line in site_of(suspect.other.previous)):
+                return 0
         return None
 
 
@@ -210,7 +213,7 @@ def _fits_lead(suspect: Suspect, lead: int) -> int:
     if jump is None or jump.kind == "continue":
         return (-35, 5, 25)[lead + 1]
     is_before_call = jump.number < suspect.call.line
-    return 15 if lead == (0 if is_before_call else -1) else -35 if jump.kind == "break" else 0
+    return 25 if lead == (0 if is_before_call else -1) else -35 if jump.kind == "break" else 0
 
 
 def is_harmless(program: Program, suspect: Suspect) -> bool:
@@ -223,6 +226,6 @@ def is_harmless(program: Program, suspect: Suspect) -> bool:
         loops = [it for it in program.around(handler.file, handler.number) if it.kind in LOOPS]
         if loops and (line.kind == "except" or line == loops[-1]):
             exits = program.within(loops[-1], ("break", "return"))
-            if any(program.guard_of(each) is None for each in exits):
+            if any(program.around(each.file, each.number)[-1] == loops[-1] for each in exits):
                 return True
     return False

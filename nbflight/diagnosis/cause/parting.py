@@ -30,6 +30,7 @@ class Position:
     stack: Stack
     operation: int  # The id of its operation there, or of its next one.
     is_call: bool
+    previous: Stack  # That of its operation before this one.
 
 
 Pair = tuple[Position, Position]
@@ -41,6 +42,9 @@ class Parting:
 
     ranks: tuple[int, int]
     pairs: list[Pair]
+    # Calls that only one of the two makes, and that the other answers from a line of its own, by design.
+    roles: frozenset[Site]
+    sites: dict[int, set[Site]]  # Those from which each of the two has made calls.
 
 
 @lru_cache(maxsize=4096)
@@ -59,12 +63,12 @@ def partings(graph: WaitGraph, finding: Finding) -> Iterator[Parting]:
         if finding.kind == "mismatch"
         else _absent(graph, finding, calls)
     )
-    seen = set()
+    seen: set[tuple[Site, Site]] = set()
     for final in finals:
         sites = site_of(final[0].stack), site_of(final[1].stack)
         if sites not in seen and len(seen) < _MAX_PARTINGS:
             seen.add(sites)
-            yield Parting((final[0].rank, final[1].rank), [*_earlier_pairs(matching, final), final])
+            yield _with_history(matching, final)
 
 
 def position_of(graph: WaitGraph, rank: int) -> Position:
@@ -77,11 +81,21 @@ def position_of(graph: WaitGraph, rank: int) -> Position:
     state = graph.recording.ranks[rank]
     is_over = state.state in (RankState.EXITED, RankState.IDLE) and not state.was_interrupted
     left_at = tuple(scope.frame for scope in state.scopes if scope.frame.line)
-    return Position(rank, left_at if is_over else state.stack, int(own["id"].max(initial=NONE)) + 1, False)
+    following = int(own["id"].max(initial=NONE)) + 1
+    previous = _stack_before(graph.matching, rank, following)
+    return Position(rank, left_at if is_over else state.stack, following, False, previous)
 
 
 def _at_call(matching: Matching, call: Call) -> Position:
-    return Position(call.rank, matching.stack(call), call.id, True)
+    return Position(
+        call.rank, matching.stack(call), call.id, True, _stack_before(matching, call.rank, call.id)
+    )
+
+
+def _stack_before(matching: Matching, rank: int, id_: int) -> Stack:
+    row = matching.row_of(rank, id_) - 1
+    index = matching.operations["stack"][row] if row >= matching.rank_starts[rank] else NONE
+    return matching.recording.stacks[index] if index != NONE else ()
 
 
 def _mismatched(matching: Matching, finding: Finding, calls: list[Call]) -> Iterator[Pair]:
@@ -102,8 +116,8 @@ def _absent(graph: WaitGraph, finding: Finding, calls: list[Call]) -> Iterator[P
             yield position_of(graph, rank), _at_call(matching, call)
 
 
-def _earlier_pairs(matching: Matching, final: Pair) -> list[Pair]:
-    """The operations in which the two ranks met from different lines, unless each has its own line for that."""
+def _with_history(matching: Matching, final: Pair) -> Parting:
+    """Adds the earlier operations in which the two ranks met from different lines."""
     one, other = (_collectives(matching, position) for position in final)
     _, here, there = np.intersect1d(matching.keys[one], matching.keys[other], return_indices=True)
     order = np.argsort(here)
@@ -116,14 +130,21 @@ def _earlier_pairs(matching: Matching, final: Pair) -> list[Pair]:
         for side in (0, 1)
     ]
     pairs = []
+    roles: set[Site] = set()
+    met: set[Site] = set()
     for at in np.sort(firsts).tolist():
         own, theirs = (stacks[index] for index in indices[at])
-        differ = site_of(own) != site_of(theirs) or split_at_thread(own)[1] != split_at_thread(theirs)[1]
-        is_shared = site_of(own) in used[1] or site_of(theirs) in used[0]
-        if differ and is_shared and not is_join_stand_in(own) and not is_join_stand_in(theirs):
+        sites = {site_of(own), site_of(theirs)}
+        is_own_line = site_of(own) not in used[1] and site_of(theirs) not in used[0]
+        if is_own_line and met.isdisjoint(sites):
+            roles |= sites
+        met |= sites
+        differ = len(sites) > 1 or split_at_thread(own)[1] != split_at_thread(theirs)[1]
+        if differ and not sites <= roles and not is_join_stand_in(own) and not is_join_stand_in(theirs):
             first, second = matching.calls(rows[at])
             pairs.append((_at_call(matching, first), _at_call(matching, second)))
-    return pairs[:_MAX_PAIRS]
+    ranks = final[0].rank, final[1].rank
+    return Parting(ranks, [*pairs[:_MAX_PAIRS], final], frozenset(roles), dict(zip(ranks, used, strict=True)))
 
 
 def _collectives(matching: Matching, position: Position) -> Table:

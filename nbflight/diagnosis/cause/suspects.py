@@ -7,14 +7,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from nbflight.diagnosis.cause.parting import Parting, Position
+from nbflight.diagnosis.cause.parting import Parting, Position, site_of
 from nbflight.diagnosis.cause.program import Line, Program, holds, is_in_first_arm
 from nbflight.recording.control_flow import JUMPS, LOOPS
 from nbflight.recording.model import Frame
 from nbflight.recording.user_code import is_outside_torch, is_user_file, split_at_thread
 
-# guard: it holds the call. loop: it repeats the call. jump: it holds a jump past the call. swallow: it
-# catches what is raised before the call. handler: a rank is inside it. effect: it changes what a later call does.
+# guard: it holds the call. loop: it repeats the call. jump: it holds a jump past the call.
+# swallow: it catches what is raised before the call. handler: a rank is inside it.
+# effect: it changes what a later call does.
 Role = Literal["guard", "loop", "jump", "swallow", "handler", "effect"]
 _CALLED_DEPTH = 4
 _COMPREHENSIONS = ("<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>")
@@ -30,6 +31,7 @@ class Suspect:
     jump: Line | None = None
     is_shared: bool = False  # Both ranks are past it, so it can only have acted in an earlier round.
     is_final: bool = True  # It comes from the fault's own pair of calls, and not from an earlier pair.
+    is_extra: bool = False  # The other rank has never made this call.
     through: Line | None = None  # A library's statement, through which this one acts.
 
 
@@ -38,10 +40,27 @@ def suspects(program: Program, parting: Parting) -> list[Suspect]:
     for pair in parting.pairs:
         for caller, other in (pair, pair[::-1]):
             for suspect in _of_side(program, caller, other):
+                if (
+                    suspect.role == "guard"
+                    and site_of(caller.stack) in parting.roles
+                    and _is_innermost(program, suspect)
+                ):
+                    continue
                 known = found.get(suspect.line)
                 if known is None or (known.is_shared and not suspect.is_shared):
-                    found[suspect.line] = replace(suspect, is_final=pair is parting.pairs[-1])
+                    found[suspect.line] = replace(
+                        suspect,
+                        is_final=pair is parting.pairs[-1],
+                        is_extra=site_of(caller.stack) not in parting.sites[other.rank],
+                    )
     return [each for suspect in found.values() for each in _in_users_code(program, suspect)]
+
+
+def _is_innermost(program: Program, suspect: Suspect) -> bool:
+    """True if no other branch lies between the suspect and its call."""
+    path = path_of(suspect.caller)
+    around = [it for frame, called in path for it in program.around(frame.file, frame.line, called)]
+    return [each for each in around if each.kind == "if" and is_user_file(each.file)][-1:] == [suspect.line]
 
 
 def path_of(position: Position) -> list[tuple[Frame, frozenset[str]]]:
@@ -106,7 +125,7 @@ def _raises_again(program: Program, handler: Line) -> bool:
 
 
 def _is_fatal(program: Program, jump: Line) -> bool:
-    """A ``raise`` is reported where it is caught, or as the rank's exception, unless its class is the user's."""
+    """True for a ``raise``, unless the user catches a class of their own. Others count where caught."""
     return jump.kind == "raise" and not any(
         _catches_own(each, jump) for each in program.users_lines("except")
     )

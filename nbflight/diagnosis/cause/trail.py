@@ -1,4 +1,4 @@
-"""Compares the branches that two ranks have recorded. The k-th visit on one goes with the k-th on the other."""
+"""Compares two ranks' recorded branches. The k-th visit on one goes with the k-th on the other."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ def arm_at(branch: Branch, visit: int) -> int | None:
 
 
 def forks(line: Line, one: Rank, other: Rank) -> list[Fork] | None:
-    """The known visits at which the two went different ways, earliest first. None if the trails cannot say."""
+    """The known visits at which the two went different ways, earliest first. None if no trail says."""
     own, theirs = branch_of(one, line), branch_of(other, line)
     if own is None or theirs is None:
         return None

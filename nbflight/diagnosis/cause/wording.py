@@ -25,17 +25,17 @@ _ADVICE = {
     "break": f"Decide together when to stop: {_TOGETHER}.",
     "return": f"Decide together whether to leave early: {_TOGETHER}.",
     "raise": f"Decide together when to stop: {_TOGETHER}.",
-    "except": "Decide together whether to skip a batch: catch the error before the step's first collective, and "
-    f"{_TOGETHER}.",
-    "loop": "The loop calls a collective, so it must run equally often on every rank. Give all ranks the same "
-    "number of items, or agree on the count first.",
-    "rank": "Every rank of the group must make this call. Move it out of the branch, and keep only the local work, "
-    "such as printing or saving, under the condition.",
+    "except": "Decide together whether to skip a batch: catch the error before the step's first "
+    f"collective, and {_TOGETHER}.",
+    "loop": "The loop calls a collective, so it must run equally often on every rank. Give all ranks "
+    "the same number of items, or agree on the count first.",
+    "rank": "Every rank of the group must make this call. Move it out of the branch, and keep only local "
+    "work, such as printing or saving, under the condition.",
     "guard": f"Every rank of the group must make this call. Move it out of the branch, or {_TOGETHER}.",
     "flag": f"Set the flag on every rank at the same step: {_TOGETHER}.",
-    "effect": "Every rank must use the same parameters in each step, and pass alike tensors. Make this choice the "
-    "same on all ranks. With DDP, find_unused_parameters=True allows a branch that skips parameters.",
-    "elsewhere": "The other ranks wait while this branch runs. End what it waits for, or take it on all ranks.",
+    "effect": "Every rank must use the same parameters in each step, and pass alike tensors. Make this "
+    "choice the same on all ranks. With DDP, find_unused_parameters=True lets a branch skip parameters.",
+    "elsewhere": "The other ranks wait while this branch runs. End its wait, or take it on all ranks.",
 }
 
 
@@ -107,6 +107,7 @@ class Writer:
         if arm is None:
             return None
         values = next((turn.values for turn in branch.turns if turn.visit == visit), "")
+        values = ", ".join(it for it in values.split(", ") if it != f"rank = {rank}")
         text = _rounds(branch, visit) if suspect.line.kind in LOOPS else self._went(suspect, arm)
         text += f" on visit {visit:,}" * (visit > 1 and suspect.line.kind == "if")
         return arm == arm_at(callers, visit), text + f", with {values}" * bool(
@@ -121,6 +122,8 @@ class Writer:
             text = (
                 "caught an exception" if is_with_caller == (suspect.role == "handler") else "raised nothing"
             )
+        elif suspect.through:
+            text = "did not set the flag" if is_with_caller == bool(suspect.jump) else "set the flag"
         elif suspect.role == "effect":
             text = "went one way" if is_with_caller else "went the other way"
         else:
@@ -134,15 +137,14 @@ class Writer:
     def _went(self, suspect: Suspect, arm: int) -> str:
         jump = suspect.jump if suspect.through is None else None
         does_jump = jump and is_in_first_arm(suspect.line.statement, jump.number) == (arm == TAKEN)
-        then = f" and ran `{jump.statement.source or jump.kind}`" if jump and does_jump else ""
+        then = f" and ran `{jump.kind}`" if jump and does_jump else ""
         return f"found it {'true' if arm == TAKEN else 'false'}{then}"
 
     def _odd_side(self, suspect: Suspect, sides: dict[bool, list[int]]) -> list[int]:
         """The minority. In a tie, those that left the common path."""
         if len(sides[True]) != len(sides[False]):
             return min(sides.values(), key=len)
-        is_extra = suspect.role == "guard" and self._weigher.variation(suspect.line) is Variation.RANK
-        return sides[suspect.role == "handler" or is_extra]
+        return sides[suspect.role == "handler" or (suspect.role == "guard" and suspect.is_extra)]
 
     def _related(self, suspect: Suspect, sides: dict[bool, list[int]]) -> Iterator[Location]:
         if suspect.through:
@@ -167,7 +169,11 @@ class Writer:
             return _ADVICE["except"]
         if suspect.role == "guard" and not suspect.caller.is_call:
             return _ADVICE["elsewhere"]
-        if suspect.role == "guard" and self._weigher.variation(suspect.line) is Variation.RANK:
+        if (
+            suspect.role == "guard"
+            and suspect.is_extra
+            and self._weigher.variation(suspect.line) is Variation.RANK
+        ):
             return _ADVICE["rank"]
         return _ADVICE[suspect.jump.kind if suspect.jump else suspect.role]
 

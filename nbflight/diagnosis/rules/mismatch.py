@@ -23,15 +23,15 @@ from nbflight.diagnosis.rules.phrases import (
 )
 from nbflight.protocol.states import OpFlag, OpState
 from nbflight.recording.model import SETUP
+from nbflight.recording.user_code import user_frame
 from nbflight.text.phrases import rank_list, ranks_do, sentence
 
 # How long to wait for ranks whose calls could still change the majority.
 _PATIENCE_NS = 500_000_000
 _ADVICE = {
-    "operation": "Every rank must issue the same operations in the same order. Look just before this line "
-    "for a branch, a loop or an exception that made some ranks skip one or add one.",
+    "operation": "Every rank must issue the same operations in the same order.",
     "size": "Give every rank a tensor of the same size. If lengths really differ, exchange them first and "
-    "pad, or use all_gather_object. If these are different tensors, the order of the calls differs.",
+    "pad, or use all_gather_object.",
     "dtype": "Cast to one dtype on every rank before the call. Check that autocast is on for all or none.",
     "reduce_op": "Pass the same `op` on every rank.",
     "root": "Pass the same `src` or `dst` on every rank. It is a global rank, also in a subgroup.",
@@ -154,6 +154,9 @@ def _describe_sides(matching: Matching, disagreement: Disagreement) -> _Wording:
 
 def _advice(matching: Matching, sides: list[list[Call]], term: str) -> str:
     """How to fix a difference in ``term``. The culprits' side must be the first of ``sides``."""
+    is_rooted = matching.signature(sides[0][0]).op in (*agreement.ROOTED, "send", "recv", "new_group")
+    if len({user_frame(matching.stack(side[0])) for side in sides}) > 1 and not is_rooted:
+        term = "operation"  # The ranks are out of step, and their arguments differ only because of that.
     if term not in ("operation", "size"):
         return _ADVICE[term]
     own, *others = (purpose_of(matching, side[0]).advice for side in sides)

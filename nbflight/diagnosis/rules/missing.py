@@ -32,10 +32,6 @@ from nbflight.recording.labels import operation_label, place
 from nbflight.recording.model import NONE, Rank
 from nbflight.text.phrases import duration, rank_list, ranks_do
 
-_ADVICE = (
-    "Every rank of a group must make the same calls. Look for a branch on the rank, a loop or loader that "
-    "is shorter on some ranks, or an exception that was caught."
-)
 _ADVICE_BY_OP = {
     "send": "Every send needs a recv on the other rank, with the same group and tag.",
     "recv": "Every recv needs a send on the other rank, with the same group and tag.",
@@ -81,6 +77,8 @@ def is_proven(graph: WaitGraph, block: Block, rank: int) -> bool:
 
 def is_overdue(graph: WaitGraph, block: Block, rank: int) -> bool:
     conditions = graph.conditions
+    if rank in conditions.paused and not block.timed_out:
+        return False
     if not graph.evidence.shows_ages or block.timed_out:
         return True
     # A rank that the launcher tore down is late only if it was late before that.
@@ -144,7 +142,7 @@ def _finding(graph: WaitGraph, block: Block, culprits: list[int], proven: bool) 
     is_all_loading = busy and all(is_loading(rank.stack) for rank in busy)
     advice = _LOADING if is_all_loading else advice_for(graph.matching, block.calls[0])
     if not is_final and not ranks[0].was_interrupted:
-        advice = f"If it is only slow (saving, loading, compiling), this clears by itself. {advice}"
+        advice = f"If it is only slow (saving, loading, compiling), this clears by itself. {advice}".strip()
     return missing_from(
         graph,
         block,
@@ -158,7 +156,7 @@ def _finding(graph: WaitGraph, block: Block, culprits: list[int], proven: bool) 
 
 
 def advice_for(matching: Matching, call: Call) -> str:
-    return purpose_of(matching, call).advice or _ADVICE_BY_OP.get(matching.signature(call).op, _ADVICE)
+    return purpose_of(matching, call).advice or _ADVICE_BY_OP.get(matching.signature(call).op, "")
 
 
 def _doing(ranks: list[Rank]) -> str:

@@ -28,7 +28,7 @@ from nbflight.monitor.server import reply_to
 from nbflight.monitor.tracker import Origin
 from nbflight.text.phrases import shorten
 
-_RELAYED_CALLS = ("status", "overview", "abort", "dismiss", "view", "desync", "mark", "seal")
+_RELAYED_CALLS = ("status", "overview", "abort", "dismiss", "view", "desync", "stacks", "mark", "seal")
 _GATHER_NS = 50_000_000
 _MAX_NAME = 64
 _FULL, _LIMITED = "full", "limited"

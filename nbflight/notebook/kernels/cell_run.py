@@ -21,6 +21,7 @@ from nbflight.notebook.output.outcomes import Outcomes
 from nbflight.notebook.output.printer import faults_in, waiting_ranks
 from nbflight.protocol import requests
 from nbflight.protocol.recovery import Counts
+from nbflight.protocol.stop_file import StopFile
 from nbflight.rank.stop.steps import left_mid_step, out_of_step, stopped_between_steps
 
 _SETTLE_S = 2.0
@@ -42,12 +43,17 @@ class CellRun:
         self._attended = bool(getattr(getattr(shell, "kernel", None), "_allow_stdin", True))
         self._failed_at = math.inf
 
-    def run(self, code: str) -> None:
-        supervisor = self._supervisor
-        if supervisor.interrupts:
+    def start(self, code: str) -> None:
+        if self._supervisor.interrupts:
             raise concise(KeyboardInterrupt("the cell was not run"))
+        with closing(StopFile(self._job.folder.path)) as stop_file:
+            stop_file.clear()
+        self._send(code)
+
+    def wait(self) -> None:
+        """It may be called in a later cell than ``start``, on another instance."""
+        supervisor = self._supervisor
         with closing(Stopping(supervisor, self._kernels)) as self._stopping:
-            self._send(code)
             self._outcomes = Outcomes(self._kernels)
             supervisor.hang_advice = HANG_ADVICE if self._attended else ""
             supervisor.after_findings = self._show_causes
@@ -56,7 +62,18 @@ class CellRun:
                 self._update()
         supervisor.hang_advice = ""
         supervisor.after_findings = lambda: None
-        self._end()
+        try:
+            self._end()
+        except BaseException:
+            self._job.failed_ranks = self._outcomes.failed_ranks
+            raise
+        self._pass_on_help()
+
+    def _pass_on_help(self) -> None:
+        """``x?`` answers in the reply, and not in the output."""
+        for payload in self._outcomes.first_payloads():
+            if payload.get("source") == "page":
+                self._shell.payload_manager.write_payload(payload)
 
     @property
     def _busy(self) -> list[Kernel]:

@@ -10,8 +10,8 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from nbflight.errors import FlightError
-from nbflight.notebook.magics.syntax import numbers
 from nbflight.text.phrases import numbers as abridged
+from nbflight.text.rank_lists import parse_numbers
 
 _RANKS_WITHOUT_GPU = 2
 _DRIVER_PATIENCE_S = 60
@@ -61,7 +61,7 @@ def place(count: int | None, backend: str, wanted_gpus: str | None) -> Placement
         if backend == "nccl" or wanted_gpus is not None:
             raise FlightError(f"NCCL cannot be used, since {why}; plain `%flight start` uses Gloo")
         return Placement(count or _RANKS_WITHOUT_GPU, "gloo", why_gloo=why)
-    gpus = list(range(visible)) if wanted_gpus is None else numbers(wanted_gpus, visible, "GPU")
+    gpus = list(range(visible)) if wanted_gpus is None else parse_numbers(wanted_gpus, visible, "GPU")
     return Placement(count or len(gpus), "nccl", tuple(gpus[:count]))
 
 

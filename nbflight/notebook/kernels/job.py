@@ -15,6 +15,7 @@ from nbflight.job.client import Client
 from nbflight.job.registry import create_job
 from nbflight.job.settings import Settings
 from nbflight.notebook.abort.outcome import LostRank
+from nbflight.notebook.cells import Cell
 from nbflight.notebook.kernels.devices import Placement
 from nbflight.notebook.kernels.kernel import Kernel, Request
 from nbflight.notebook.output.printer import FindingPrinter
@@ -36,6 +37,10 @@ class NotebookJob:
         self.epoch = 0  # Of the latest abort that has been dealt with.
         self.lost: dict[int, LostRank] = {}  # The ranks that keep the groups from being rebuilt.
         self.reported_to: str | None = None  # The page that an abort's report has just gone to.
+        self.background: tuple[list[int], Cell] | None = (
+            None  # A cell that nobody has waited for, and its ranks.
+        )
+        self.failed_ranks: list[int] = []  # Those on which the last cell that failed had raised.
         self.ended = False  # By the policy "end".
         self._timeout = timeout
         self._pid = os.getpid()

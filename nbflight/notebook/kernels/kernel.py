@@ -27,6 +27,7 @@ from nbflight.notebook.kernels.messages import Message, Prompt, Reply
 from nbflight.protocol.requests import Answer, Argument, Call, CellInfo
 
 _BATCH = 200  # Messages read at a time, so that one rank's flood holds up nothing else.
+_CONSULT_MS = 5000
 _LOST_IDLE_S = 2.0
 _CONSOLE_BYTES = 1 << 20
 _KILL_PATIENCE_S = 10.0
@@ -138,6 +139,15 @@ class Kernel:
         sent: Any = self._session.send(self._shell, kind, dict(content), **parts)
         self.request = Request(sent["header"]["msg_id"], what, drained=kind == "flight_request")
         return self.request
+
+    def consult(self, kind: str, content: Mapping[str, object]) -> dict[str, Any] | None:
+        """Jupyter's reply to a request such as completion, or None if it is late. The kernel must be free."""
+        sent: Any = self._session.send(self._shell, kind, dict(content))
+        while self._shell.poll(_CONSULT_MS):
+            reply = self._session.recv(self._shell)[1]
+            if reply and reply["parent_header"].get("msg_id") == sent["header"]["msg_id"]:
+                return dict(reply["content"])
+        return None
 
     def answer(self, line: str) -> None:
         self.request.prompt = None

@@ -23,6 +23,7 @@ class _Status(TypedDict):
 
 
 class Reply(_Status, total=False):
+    payload: list[dict[str, object]]
     # Of a cell that raised.
     ename: str
     evalue: str

@@ -32,6 +32,7 @@ from nbflight.notebook.kernels.messages import Reply
 from nbflight.notebook.output.failures import concise, last_line
 from nbflight.protocol import requests
 from nbflight.protocol.requests import Answer, Argument, Call
+from nbflight.recording.user_code import is_user_file
 
 _PR_SET_PDEATHSIG = 1
 # Operations that nbflight issues are then shown as coming from here, and not from the kernel's event loop.
@@ -170,6 +171,19 @@ class RankShell(ZMQInteractiveShell):
         _release_connections(traceback)
         if not isinstance(error, Aborted):  # The notebook reports an abort, once.
             super().showtraceback(*arguments, **options)
+        else:
+            _keep_for_debugger(error, traceback)
+
+
+def _keep_for_debugger(error: BaseException, traceback: TracebackType | None) -> None:
+    """``%debug`` opens on the last frame, which should be the user's and not the blocked call's."""
+    last_of_user = entry = traceback
+    while entry is not None:
+        last_of_user = entry if is_user_file(entry.tb_frame.f_code.co_filename) else last_of_user
+        entry = entry.tb_next
+    if last_of_user is not None:
+        last_of_user.tb_next = None
+    vars(sys).update(last_type=type(error), last_value=error, last_exc=error, last_traceback=traceback)
 
 
 def _drop_own_frames(traceback: TracebackType | None) -> None:

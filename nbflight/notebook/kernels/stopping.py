@@ -38,7 +38,6 @@ class Stopping:
         self._supervisor = supervisor
         self._kernels = kernels
         self._stop_file = StopFile(supervisor.job.folder.path)
-        self._stop_file.clear()
         self._interrupts = 0
         self._number = 0  # Of the latest request to stop.
         self._order: StopOrder | None = None  # Until every rank has obeyed it.

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import sys
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from IPython.display import display
 
-from nbflight.errors import FlightError
+from nbflight.errors import Aborted, FlightError
 from nbflight.job.client import Client
 from nbflight.job.kinds import NOTEBOOK_RANK
 from nbflight.job.messages import RecoveryReport
@@ -20,17 +21,20 @@ from nbflight.notebook.cells import Cell
 from nbflight.notebook.kernels import devices, transfer
 from nbflight.notebook.kernels.cell_run import CellRun
 from nbflight.notebook.kernels.job import NotebookJob
+from nbflight.notebook.kernels.kernel import Kernel
 from nbflight.notebook.kernels.supervisor import Supervisor
-from nbflight.notebook.magics.syntax import numbers
+from nbflight.notebook.output.failures import RankError
 from nbflight.notebook.output.printer import ASKED, abort_lines, shown_path, stuck_lines, stuck_ranks
 from nbflight.notebook.screen import Screen
 from nbflight.protocol import requests
 from nbflight.rank.abort.report import explain_differences, explain_repairs
 from nbflight.text.phrases import rank_list
+from nbflight.text.rank_lists import parse_numbers
 
 # How long idle ranks get to exit in order. Jupyter gives a kernel that shuts down only a few seconds.
 _PATIENCE_S = 15.0
 _HASTE_S = 1.0
+_CATCH_UP_S = 1.0  # For the messages of a cell that has ended in the background.
 
 
 class Commands:
@@ -95,13 +99,77 @@ class Commands:
         self.close(_PATIENCE_S if was_running else _HASTE_S)
         print(f"Stopped {rank_list(own.everyone)}." if was_running else "The ranks had already ended.")
 
-    def run_cell(self, wanted: str, code: str, cell: Cell) -> None:
+    def run_cell(self, options: str, code: str, cell: Cell) -> None:
         job = self._ranks()
+        wanted = options.replace("--background", "").strip()
         ranks = sorted(self._numbers(wanted)) if wanted else job.everyone
         self._screen.select(job.folder)
         with Supervisor(job) as supervisor:
-            recovery.prepare(supervisor, ranks)
-            CellRun(supervisor, ranks, cell, self._shell).run(code)
+            self._prepare(supervisor, ranks)
+            run = CellRun(supervisor, ranks, cell, self._shell)
+            run.start(code)
+            if wanted == options.strip():
+                run.wait()
+                return
+        job.background = ranks, cell
+        print(f"Cell {cell.number} is running in the background. `%flight wait` shows its output.")
+
+    def wait(self) -> None:
+        job = self._ranks()
+        if job.background is None:
+            print("No cell is running in the background.")
+            return
+        with Supervisor(job) as supervisor:
+            self._wait_for_background(supervisor)
+
+    def _wait_for_background(self, supervisor: Supervisor) -> None:
+        background, supervisor.job.background = supervisor.job.background, None
+        if background is not None:
+            CellRun(supervisor, *background, self._shell).wait()
+
+    def _prepare(self, supervisor: Supervisor, ranks: list[int]) -> None:
+        """A cell that has ended in the background is reported first, so that its error is not lost."""
+        job = supervisor.job
+        if job.background is not None:
+            supervisor.until(lambda: not any(kernel.busy for kernel in job.kernels.values()), _CATCH_UP_S)
+            if any(kernel.busy for kernel in job.kernels.values()) and not supervisor.abort:
+                raise FlightError(
+                    f"cell {job.background[1].number} is still running in the background. "
+                    "`%flight wait` waits for it, and `%flight abort` ends it"
+                )
+            self._wait_for_background(supervisor)
+        recovery.prepare(supervisor, ranks)
+
+    def inspect(self, expression: str, ranks: str | None, frame: int) -> None:
+        from nbflight.view.variables import describe
+
+        client = Client(self._screen.job)
+        chosen = parse_numbers(ranks, client.overview()["job"]["world_size"]) if ranks else None
+        print(describe(client.inspect(expression, chosen, frame), not expression))
+
+    def debug_culprit(self, cell: Cell) -> bool:
+        """Open the debugger on the rank to blame for the last error. False if that was not the ranks'."""
+        job = self._job
+        if (
+            job is None
+            or not job.running
+            or not isinstance(getattr(sys, "last_value", None), RankError | Aborted | KeyboardInterrupt)
+        ):
+            return False
+        state = job.client.status()
+        blamed = [it["culprits"] for it in (*state["diagnosis"]["findings"], state["last_fault"]) if it]
+        failed = [rank for rank in job.failed_ranks if job.kernels[rank].free]
+        if not failed:
+            return False
+        rank = next((rank for culprits in blamed for rank in culprits if rank in failed), failed[0])
+        self.run_cell(str(rank), "%debug", cell._replace(source="%%ranks\n%debug"))
+        return True
+
+    @property
+    def free_kernel(self) -> Kernel | None:
+        """A rank that can say now what its variables are."""
+        kernels = self._job.kernels.values() if self._job and self._job.background is None else ()
+        return next((kernel for kernel in kernels if kernel.free), None)
 
     def show(self) -> None:
         self._screen.show(self._screen.job)
@@ -145,6 +213,7 @@ class Commands:
     def abort(self) -> None:
         folder = self._screen.job
         if self._job is not None and folder.id == self._job.folder.id:
+            self._job.background = None
             with Supervisor(self._job) as supervisor:
                 recovery.abort(supervisor)
             return
@@ -153,13 +222,14 @@ class Commands:
 
     def restart(self, words: list[str]) -> None:
         with Supervisor(self._ranks()) as supervisor:
+            supervisor.job.background = None
             recovery.restart(supervisor, self._numbers(" ".join(words)))
 
     def repair(self, source: str) -> None:
         job = self._ranks()
         rank = self._one_rank(source)
         with Supervisor(job) as supervisor:
-            recovery.prepare(supervisor, job.everyone)
+            self._prepare(supervisor, job.everyone)
             replies = supervisor.call(job.everyone, requests.REPAIR, rank)
             surveys = supervisor.call_all(requests.SURVEY, None)
         differences = explain_differences([survey["models"] for survey in surveys], NOTEBOOK_RANK)
@@ -172,7 +242,7 @@ class Commands:
     def push(self, words: list[str]) -> None:
         job = self._ranks()
         with Supervisor(job) as supervisor:
-            recovery.prepare(supervisor, job.everyone)
+            self._prepare(supervisor, job.everyone)
             supervisor.call(job.everyone, requests.UNPACK, None, transfer.pack(self._shell, _names(words)))
 
     def pull(self, words: list[str], source: str | None) -> None:
@@ -180,7 +250,7 @@ class Commands:
         names = _names(words)
         ranks = job.everyone if source is None else [self._one_rank(source)]
         with Supervisor(job) as supervisor:
-            recovery.prepare(supervisor, ranks)
+            self._prepare(supervisor, ranks)
             replies = supervisor.call(ranks, requests.PACK, names)
         pulled = [transfer.unpack(self._shell, reply.buffers) for reply in replies]
         lists = {name: [values[name] for values in pulled] for name in names}
@@ -193,7 +263,7 @@ class Commands:
         return self._job
 
     def _numbers(self, text: str) -> list[int]:
-        return numbers(text, len(self._ranks().everyone))
+        return parse_numbers(text, len(self._ranks().everyone))
 
     def _one_rank(self, text: str) -> int:
         first, *others = self._numbers(text)

@@ -11,6 +11,7 @@ from IPython.core.magic import Magics, cell_magic, line_magic, magics_class
 
 from nbflight.errors import Aborted, FlightError
 from nbflight.notebook.cells import CellTracker
+from nbflight.notebook.magics.completion import Completion
 from nbflight.notebook.magics.syntax import parse
 from nbflight.notebook.output.failures import concise
 from nbflight.notebook.own_groups import OwnGroups
@@ -27,6 +28,26 @@ class FlightMagics(Magics):
         self._screen = Screen()
         self._own_groups = OwnGroups(self._screen)
         self._cells = CellTracker(shell, self._own_groups.begin_cell, self._own_groups.end_cell)
+        self._completion = Completion(
+            shell, lambda: self._commands.free_kernel if self._has_commands else None
+        )
+        self._plain_debug = shell.find_line_magic("debug")
+        self._line_magics = shell.magics_manager.magics["line"]
+        self._line_magics["debug"] = self._debug
+
+    @property
+    def _has_commands(self) -> bool:
+        return "_commands" in vars(self)
+
+    def _debug(self, line: str = "", **options: Any) -> None:
+        """IPython's ``%debug``. After a ``%%ranks`` cell has failed, it opens on the rank to blame."""
+        with _concise_errors():
+            if not line.strip() and self._has_commands and self._commands.debug_culprit(self._cells.current):
+                return
+        self._plain_debug(line, **options)
+
+    # IPython reads these from a magic.
+    _debug.needs_local_scope = _debug._ipython_magic_no_var_expand = True  # type: ignore[attr-defined]
 
     @cached_property
     def _commands(self) -> Commands:
@@ -44,6 +65,8 @@ class FlightMagics(Magics):
             %flight                               show the live view again
             %flight status                        each rank's state
             %flight why                           which rank and which line is at fault
+            %flight inspect [EXPR] [--ranks 0,2]  EXPR on each rank; alone, the variables that differ
+            %flight wait                          bring back the cell that runs in the background
             %flight dump [PATH]                   write all ranks to one file
             %flight abort                         free every rank, keeping its variables
             %flight dismiss                       clear the warnings that an abort has left
@@ -66,6 +89,7 @@ class FlightMagics(Magics):
 
         ``torch``, ``dist``, ``rank``, ``world_size`` and ``device`` are defined there, and variables
         last from cell to cell. The cell ends when the ranks have, and fails if one of them fails.
+        With ``--background`` it ends at once, and ``%flight wait`` shows its output later.
 
         ::
 
@@ -79,7 +103,9 @@ class FlightMagics(Magics):
         self._cells.close()
         self._own_groups.close()
         self._screen.close()
-        if "_commands" in vars(self):
+        self._completion.close()
+        self._line_magics["debug"] = self._plain_debug
+        if self._has_commands:
             self._commands.close()
 
 

@@ -13,6 +13,9 @@ from nbflight.job.settings import seconds
 MAX_RANKS = 64  # Each is a process of some hundred megabytes on this one machine.
 
 
+_INSPECT_OPTION = re.compile(r"(?<!\S)(--ranks|--frame)[ =]\s*([\d,-]+)")
+
+
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise FlightError(f"{message} (see `{self.prog} --help`)")
@@ -21,7 +24,7 @@ class _Parser(argparse.ArgumentParser):
 def parse(line: str) -> argparse.Namespace | None:
     """None when the line asked for help, which has then been printed."""
     try:
-        words = shlex.split(line)
+        words = _inspect_words(line) or shlex.split(line)
     except ValueError as error:
         raise FlightError(f'{error}: put "double quotes" around a path with a quote in it') from None
     if words[:1] == ["help"]:
@@ -32,19 +35,17 @@ def parse(line: str) -> argparse.Namespace | None:
         return None
 
 
-def numbers(text: str, count: int, noun: str = "rank") -> list[int]:
-    """``0,2-3`` as a list in the order given. Each number must be below ``count``."""
-    found: list[int] = []
-    for part in re.split(r"\s*,\s*|\s+", re.sub(r"\s*-\s*", "-", text.strip(" [],"))):
-        match = re.fullmatch(r"(\d{1,9})(?:-(\d{1,9}))?", part)
-        if not match or int(match[1]) > int(match[2] or match[1]):
-            raise FlightError(f"{text!r} is not a list of {noun}s; write it like 0,2-3")
-        last = int(match[2] or match[1])
-        if last >= count:
-            known = f"the {noun}s are 0 to {count - 1}" if count > 1 else f"there is only {noun} 0"
-            raise FlightError(f"there is no {noun} {last}: {known}")
-        found += range(int(match[1]), last + 1)
-    return list(dict.fromkeys(found))
+def _inspect_words(line: str) -> list[str]:
+    """An expression is Python, so its quotes and spaces stay as they were typed."""
+    command, _, rest = line.strip().partition(" ")
+    if command != "inspect" or rest.strip() in ("-h", "--help"):
+        return []
+    options = [f"{name}={value}" for name, value in _INSPECT_OPTION.findall(rest)]
+    return [command, *options, "--", _INSPECT_OPTION.sub("", rest).strip()]
+
+
+def command_names() -> list[str]:
+    return [name for action in _parser()._actions for name in action.choices or ()]
 
 
 def _without_comment(words: list[str]) -> list[str]:
@@ -95,6 +96,19 @@ def _add_start(start: _Parser) -> None:
 def _add_looking(command: Any) -> None:
     command("status", "Print each rank's state, and the verdict.")
     command("why", "Print the verdict, and how far each rank has come in each group.")
+    inspect = command(
+        "inspect",
+        "Evaluate an expression on each rank, also while the ranks are blocked.",
+        "Alone, it lists the variables that differ between ranks.",
+    )
+    inspect.add_argument(
+        "expression", nargs="?", default="", metavar="EXPR", help="Python, such as len(loader)"
+    )
+    inspect.add_argument("--ranks", metavar="LIST", help="such as 0,2-3 (default: all)")
+    inspect.add_argument(
+        "--frame", type=int, default=0, metavar="N", help="count N of your own frames outwards"
+    )
+    command("wait", "Wait for the cell that is running in the background, and show its output.")
     dump = command("dump", "Write all ranks to one .nbflight file.", "The job is not disturbed.")
     dump.add_argument("words", nargs="*", metavar="PATH", help="default: a new file in nbflight-dumps/")
     replay = command("replay", "Show a dump in the view.", "It needs no ranks, no torch and no GPU.")

@@ -17,7 +17,11 @@ def card(diagnosis: Diagnosis, job_id: str, epoch: int, cell_ids: Mapping[int, s
     from nbflight.view import encoding, messages  # Late, since they need NumPy.
 
     shown = encoding.verdict(diagnosis)
-    cells = {frame["cell"] for finding in shown["findings"] for frame in finding["frames"]}
+    cells = {
+        frame["cell"]
+        for finding in shown["findings"]
+        for frame in finding["frames"] + finding["cause_frames"]
+    }
     marks = [
         messages.Mark(time=None, kind="cell", text=cell_ids[number], number=number, rank=-1)
         for number in cell_ids.keys() & cells

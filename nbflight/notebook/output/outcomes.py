@@ -27,6 +27,14 @@ class Outcomes:
         return bool(self._errors() or self._deaths())
 
     @property
+    def failed_ranks(self) -> list[int]:
+        return list(self._errors())
+
+    def first_payloads(self) -> list[dict[str, object]]:
+        reply = next(iter(self._requests.values())).reply
+        return reply.get("payload", []) if reply else []
+
+    @property
     def unshown(self) -> bool:
         return bool(self._unshown(early=True))
 

@@ -54,7 +54,7 @@ def _arm_at(instructions: dict[int, Any], offset: int, test: Span, body: Span) -
         start = _start(each)
         if start and _holds(body, start):
             return TAKEN
-        if each.opname in _FILLERS or start is None and not each.opname.startswith(("JUMP", "RETURN")):
+        if each.opname in _FILLERS or (start is None and not each.opname.startswith(("JUMP", "RETURN"))):
             offset = offsets[min(offsets.index(offset) + 1, len(offsets) - 1)]
         elif each.opname.startswith("JUMP") and (start is None or start <= test[1]):
             offset = each.argval

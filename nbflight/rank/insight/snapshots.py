@@ -72,7 +72,7 @@ class Snapshots:
         self._write(self._scopes([(frame, frame.f_lineno or 0) for frame in frames]))
 
     def take_at_end(self, error: BaseException | None = None, file: str = "") -> None:
-        """In the main thread, where the program or the cell in ``file`` ends. The variables of its frames stay."""
+        """In the main thread, where the program or the cell in ``file`` ends. These variables are kept."""
         places = list(traceback.walk_tb(error.__traceback__))[::-1] if error else []
         if not places and self._kept_at == self._ring.head:
             return
@@ -94,7 +94,7 @@ class Snapshots:
             self._write([])
 
     def _scopes(self, places: Sequence[Place]) -> list[tuple[FrameRow, dict[str, str]]]:
-        scopes = []
+        scopes: list[tuple[FrameRow, dict[str, str]]] = []
         for depth, (frame, line) in enumerate(places):
             code = frame.f_code
             self._session.recorder.unoutlined.add((code.co_filename, line))

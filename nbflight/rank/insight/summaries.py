@@ -45,7 +45,7 @@ def _length(value: Any) -> int | None:
     """That of a container, or the number of samples that a DataLoader plainly has."""
     for base in _SIZED:
         if issubclass(type(value), base):
-            return int(base.__len__(value))  # type: ignore[arg-type]
+            return int(base.__len__(value))
     if type(value).__name__ != "DataLoader":
         return None
     samples = attribute(attribute(value, "sampler"), "num_samples")
