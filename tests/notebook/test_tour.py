@@ -39,7 +39,9 @@ def run_tour(python, tour, folder):
     assert "Rank 2 never called all_reduce" in output_of("has_validation_data")
     assert "Rank 2 never called all_reduce" in output_of("%flight replay")
     before, after = (re.findall(r"loss ([\d.]+)", output_of(code)) for code in ("range(3)", "range(3, 6)"))
-    assert float(after[0]) < float(before[-1])
+    losses = [float(loss) for loss in before + after]
+    assert losses == sorted(losses, reverse=True)
+    assert re.search(r"Cause: cell \d+, line 4 +if has_validation_data:", output_of("has_validation_data"))
     assert "Stopped ranks 0-3" in output_of("%flight stop")
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from nbflight.diagnosis.analysis.purpose import is_implicit
 from nbflight.diagnosis.analysis.wait_graph import WaitGraph
 from nbflight.diagnosis.cause.choice import Choice, Chooser
-from nbflight.diagnosis.cause.likelihood import STRONG, Weigher
+from nbflight.diagnosis.cause.likelihood import Weigher
 from nbflight.diagnosis.cause.parting import Parting, Position, partings, position_of, site_of
 from nbflight.diagnosis.cause.program import Program, holds
 from nbflight.diagnosis.cause.suspects import Suspect
@@ -133,11 +133,7 @@ class _Explainer:
     def _narrowed(self, finding: Finding, choice: Choice, explanation: Explanation) -> Finding:
         """Where the calls alone give no majority, the cause says who went elsewhere."""
         odd = explanation.odd_ranks
-        if (
-            choice.weight < STRONG - 10
-            or not odd
-            or (choice.suspect.role == "effect" and not choice.suspect.through)
-        ):
+        if not odd or (choice.suspect.role == "effect" and not choice.suspect.through):
             return finding
         waiting = sorted({*finding.culprits, *finding.waiting}.difference(odd))
         details = [line for line in finding.details if line != NO_MAJORITY]

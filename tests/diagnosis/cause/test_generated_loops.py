@@ -1,0 +1,87 @@
+"""Causes in seeded training loops, with the trail of branches where this Python has one, and without."""
+
+from collections import Counter
+
+import pytest
+
+from nbflight import load
+from nbflight.formats import nbflight_file
+from nbflight.formats.pytorch import writer
+from nbflight.formats.redaction import redact
+from tests.diagnosis.cause.loops import FAULTS, fault_lines, program
+from tests.diagnosis.cause.player import HAS_TRAIL, play
+
+needs_trail = pytest.mark.skipif(not HAS_TRAIL, reason="needs Python 3.12 or later")
+
+
+def outcome(seed, trail, steps=None):
+    source, _, culprit, world_size = program(seed, steps)
+    (finding,) = play(source, world_size, trail).diagnose().findings
+    if finding.cause is None:
+        return "none"
+    is_right = finding.cause.line in fault_lines(source) and finding.culprits == [culprit]
+    assert is_right or not finding.cause.certain, f"seed {seed}: {finding.cause.summary}\n{source}"
+    return "right" if is_right else "wrong"
+
+
+@pytest.mark.parametrize("trail", [False, pytest.param(True, marks=needs_trail)])
+@pytest.mark.parametrize("rounds", [4, pytest.param(40, marks=pytest.mark.full)])
+def test_nine_in_ten_causes_are_right_and_no_certain_one_is_wrong(trail, rounds):
+    outcomes = Counter(outcome(seed, trail) for seed in range(rounds * len(FAULTS)))
+    assert outcomes["right"] >= (0.98 if trail else 0.9) * outcomes.total(), outcomes
+
+
+SKIP = """
+import time
+def check(step):
+    if (rank, step) == (1, {at}):
+        raise ValueError("corrupt sample 1234")
+password = "hunter2-" + str(rank)
+for step in range({steps}):
+    try:
+        check(step)
+        dist.all_reduce(step)
+    except ValueError:
+        continue
+"""
+
+
+@needs_trail
+def test_a_skip_is_explained_long_after_it_has_left_the_ring():
+    cause = play(SKIP.format(at=7, steps=20_000)).diagnose().findings[0].cause
+    assert (cause.line, cause.certain) == (11, True)
+    assert [(path.ranks, path.text) for path in cause.paths] == [
+        ([1], "caught ValueError: corrupt sample 1234 (raised at train.py:5), with step = 7"),
+        ([0, 2], "raised nothing"),
+    ]
+
+
+def test_a_dump_keeps_the_cause_and_the_variables_but_no_string(tmp_path):
+    recording = play(SKIP.format(at=2, steps=5))
+    nbflight_file.write(recording, tmp_path / "hang.nbflight")
+    loaded = load(tmp_path / "hang.nbflight")
+    assert loaded.diagnose().findings == recording.diagnose().findings
+    assert loaded.diagnose().findings[0].cause.line == 11
+    assert {"step": "4", "password": "str of 9"}.items() <= loaded.ranks[0].scopes[0].values.items()
+    assert "hunter" not in repr([vars(rank) for rank in loaded.ranks] + [loaded.outlines])
+
+    shared = redact(loaded)
+    assert shared.diagnose().findings[0].cause.line == 11
+    assert not any(word in repr([shared.ranks, shared.outlines]) for word in ("corrupt", "step", "password"))
+
+
+def test_pytorchs_dumps_get_a_cause_from_the_source_at_hand(tmp_path):
+    source = "dist.barrier()\nif rank == 0:\n    dist.all_reduce(1)\n"
+    recording = play(source, trail=False)
+    file = tmp_path / "train.py"
+    moved = [
+        tuple(it._replace(file=str(file)) if it.file.endswith("train.py") else it for it in stack)
+        for stack in recording.stacks
+    ]
+    recording.stacks = moved
+    writer.write(recording, tmp_path / "dumps")
+    assert load(tmp_path / "dumps").diagnose().findings[0].cause is None
+    file.write_text(source)
+    assert load(tmp_path / "dumps").diagnose().findings[0].cause.source == "if rank == 0:"
+    file.write_text("def other():\n    if rank == 0:\n        pass\n")
+    assert load(tmp_path / "dumps").diagnose().findings[0].cause is None

@@ -1,0 +1,21 @@
+"""Causes in real jobs: DDP, FSDP2, Trainer and Lightning, a second thread, and a loader's worker."""
+
+from pathlib import Path
+
+import pytest
+
+from benchmarks.causes import score
+
+PROGRAMS = sorted(Path(__file__).with_name("programs").glob("*.py"))
+QUICK = ("swallowed_on_a_mesh", "two_threads", "stuck_worker")
+
+
+@pytest.mark.parametrize(
+    "program",
+    [pytest.param(it, id=it.stem, marks=[] if it.stem in QUICK else pytest.mark.full) for it in PROGRAMS],
+)
+def test_the_cause_is_a_marked_line(program):
+    outcome, verdict = score(program)
+    if outcome == "skipped":
+        pytest.skip("needs a GPU")
+    assert outcome == "right", verdict

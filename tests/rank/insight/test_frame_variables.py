@@ -1,0 +1,26 @@
+import sys
+import weakref
+
+from nbflight.rank.insight.frame_variables import variables
+
+
+class Tensor:
+    pass
+
+
+def test_reading_a_frame_keeps_none_of_its_values_alive():
+    batch = Tensor()
+    alive = weakref.ref(batch)
+    assert variables(sys._getframe())["batch"] is alive()
+    del batch
+    assert alive() is None
+
+
+def test_a_frames_own_locals_stay_as_it_took_them():
+    def build(size):
+        arguments = locals()
+        later = 1
+        variables(sys._getframe())
+        return arguments, later
+
+    assert build(3)[0] == {"size": 3}
