@@ -167,6 +167,7 @@ class Head:
 
     def abort(self, reason: str) -> AbortReport:
         with self._changed:
+            self.tracker.refresh()  # A rank that is first seen later would count as started after the abort.
             report = self._abort.start(str(reason))
             self._changed.wait_for(lambda: report["phase"] is AbortStep.DONE)
             return report.copy()

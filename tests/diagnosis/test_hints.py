@@ -68,7 +68,7 @@ def test_a_collective_in_a_function_is_told_with_the_line_that_called_that():
 
 def test_the_advice_fits_what_the_culprit_is_doing():
     scene = Scene().open([1, 2, 3], stack=stack_at(9, ("autograd/graph.py", "_engine_run_backward")))
-    assert "`continue` or `break`" in scene.finding().advice
+    assert "run backward equally often" in scene.finding().advice
     scene.state([0], "running", stack=stack_at(5, ("utils/data/dataloader.py", "_get_data")))
     assert "waiting for its DataLoader" in scene.finding().advice
     assert "`if rank == 0:`" in scene.open([0], "barrier").finding().advice

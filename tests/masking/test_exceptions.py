@@ -7,7 +7,7 @@ import traceback
 import pytest
 
 from nbflight.masking.message import mask_message
-from nbflight.rank import exceptions
+from nbflight.rank.insight import exceptions
 from nbflight.recording.backends import PEER_GONE, TIMED_OUT
 
 

@@ -68,7 +68,7 @@ def test_exiting_with_operations_in_flight_is_clean(tmp_path):
 def test_sizes_that_would_kill_gloo_raise_instead(tmp_path, statement):
     with Scripts(tmp_path, f"{START}{statement}\n", 2) as job:
         assert job.wait() == [1, 1]
-        assert "The calls differ" in job.output(0) + job.output(1)
+        assert "Sizes differ" in job.output(0) + job.output(1)
 
 
 def test_a_torch_that_is_too_old_is_named_and_left_alone(tmp_path):

@@ -27,6 +27,7 @@ from nbflight.notebook.output.failures import RankError
 from nbflight.notebook.output.printer import ASKED, abort_lines, shown_path, stuck_lines, stuck_ranks
 from nbflight.notebook.screen import Screen
 from nbflight.protocol import requests
+from nbflight.protocol.states import RankState
 from nbflight.rank.abort.report import explain_differences, explain_repairs
 from nbflight.text.phrases import rank_list
 from nbflight.text.rank_lists import parse_numbers
@@ -34,7 +35,6 @@ from nbflight.text.rank_lists import parse_numbers
 # How long idle ranks get to exit in order. Jupyter gives a kernel that shuts down only a few seconds.
 _PATIENCE_S = 15.0
 _HASTE_S = 1.0
-_CATCH_UP_S = 1.0  # For the messages of a cell that has ended in the background.
 
 
 class Commands:
@@ -131,8 +131,10 @@ class Commands:
         """A cell that has ended in the background is reported first, so that its error is not lost."""
         job = supervisor.job
         if job.background is not None:
-            supervisor.until(lambda: not any(kernel.busy for kernel in job.kernels.values()), _CATCH_UP_S)
-            if any(kernel.busy for kernel in job.kernels.values()) and not supervisor.abort:
+            # The monitor is asked, since reading from the kernels would bring the cell's output here.
+            state = job.client.status(fresh=True)
+            is_running = any(state["ranks"][rank]["state"] == RankState.RUNNING for rank in job.background[0])
+            if is_running and state["epoch"] == job.epoch:
                 raise FlightError(
                     f"cell {job.background[1].number} is still running in the background. "
                     "`%flight wait` waits for it, and `%flight abort` ends it"

@@ -24,7 +24,8 @@ def test_analyze_is_right(case, capsys, tmp_path):
     assert is_right(report, expected), report
 
     nbflight_file.write(nbflight.load(case), tmp_path / "copy.nbflight")
-    assert json.loads(json.dumps(nbflight.load(tmp_path / "copy.nbflight").diagnose().to_dict())) == report
+    main(["analyze", str(tmp_path / "copy.nbflight"), "--json"])
+    assert json.loads(capsys.readouterr().out) == report
 
 
 @pytest.mark.parametrize("version", VERSIONS[:4])

@@ -9,11 +9,14 @@ class Tensor:
 
 
 def test_reading_a_frame_keeps_none_of_its_values_alive():
-    batch = Tensor()
-    alive = weakref.ref(batch)
-    assert variables(sys._getframe())["batch"] is alive()
-    del batch
-    assert alive() is None
+    def step():
+        batch = Tensor()
+        alive = weakref.ref(batch)
+        was_read = variables(sys._getframe())["batch"] is alive()
+        del batch
+        return was_read, alive()
+
+    assert step() == (True, None)
 
 
 def test_a_frames_own_locals_stay_as_it_took_them():

@@ -7,6 +7,7 @@ from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import cached_property
+from itertools import chain, compress, starmap, tee
 from typing import Any
 
 import torch
@@ -20,13 +21,25 @@ from nbflight.rank.session import Session
 _KINDS = (torch.nn.Module, torch.optim.Optimizer, GradScaler)
 
 
+def _instances_of(bases: tuple[type, ...]) -> list[Any]:
+    """By type and not isinstance, which would run the ``__class__`` of every proxy in the process."""
+    kinds = {kind for kind in set(map(type, _all_objects())) if issubclass(kind, bases)}
+    objects, twins = tee(_all_objects())
+    return list(compress(objects, map(kinds.__contains__, map(type, twins))))
+
+
+def _all_objects() -> Iterator[object]:
+    """Lazy, so that C code makes the list and lets it go with no thread switch in between.
+
+    The list also holds the tuples that other threads are still filling. Those would raise SystemError.
+    """
+    return chain.from_iterable(starmap(gc.get_objects, [()]))
+
+
 class Inventory:
     def __init__(self, session: Session) -> None:
-        # By type and not isinstance, which would run the __class__ of every proxy in the process.
-        everything = gc.get_objects()
         schedules = models.schedule_kinds()
-        wanted = {kind for kind in set(map(type, everything)) if issubclass(kind, (*_KINDS, *schedules))}
-        found = [thing for thing in everything if type(thing) in wanted]
+        found = _instances_of((*_KINDS, *schedules))
         self.modules = [thing for thing in found if isinstance(thing, torch.nn.Module)]
         self.optimizers = [
             thing for thing in found if "param_groups" in vars(thing) and "state" in vars(thing)

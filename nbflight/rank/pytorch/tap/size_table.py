@@ -19,21 +19,17 @@ from nbflight.rank.recorder import Operation
 _ENTRIES = 1 << 15
 _MAX_BYTES = 1 << 44
 _NEIGHBOURS = 32  # Ranks further away than this are rarely on the same host.
-# Operations whose ranks must all pass the same number of bytes, and the side that counts.
+# Operations whose ranks must all pass the same number of bytes, by the algorithm that Gloo runs for them.
+# Calls of different names meet on the wire if they share one.
 _EVEN = {
-    **dict.fromkeys(("all_reduce", "all_reduce_coalesced", "broadcast", "reduce", "gather"), 0),
-    **dict.fromkeys(("all_gather", "all_gather_into_tensor", "reduce_scatter_tensor"), 0),
-    **dict.fromkeys(("all_gather_coalesced", "all_gather_into_tensor_coalesced"), 0),
-    "reduce_scatter_tensor_coalesced": 0,
-    "scatter": 1,
-}
-_SAME_ON_THE_WIRE = {
-    "all_gather_into_tensor": "all_gather",
-    "reduce_scatter_tensor": "reduce_scatter",
-    "all_to_all_single": "all_to_all",
+    **dict.fromkeys(("all_reduce", "all_reduce_coalesced"), "all_reduce"),
+    **dict.fromkeys(("reduce_scatter_tensor", "reduce_scatter_tensor_coalesced"), "all_reduce"),
+    **dict.fromkeys(("all_gather", "all_gather_coalesced"), "all_gather"),
+    **dict.fromkeys(("all_gather_into_tensor", "all_gather_into_tensor_coalesced"), "all_gather"),
+    **{op: op for op in ("broadcast", "reduce", "gather", "scatter")},
 }
 # Parts of keys. They are positive because -1 and -2 have the same hash.
-_WHOLE, _SENDS, _EXPECTS, _REJECTED, _NAME = 1, 2, 3, 4, 5
+_WHOLE, _SENDS, _EXPECTS, _REJECTED = 1, 2, 3, 4
 Key = tuple[int, ...]
 
 
@@ -71,12 +67,25 @@ class SizeTable:
         """
         op = signature[0]
         ranks = operation.counted.group.ranks
-        is_p2p = op in ("send", "recv")
-        prefix = group, operation.seq, operation.channel[2], int(is_p2p)
-        if not is_p2p and (conflict := self._other_call(prefix, signature, ranks, rank)):
-            return conflict
+        prefix = (
+            group,
+            operation.seq,
+            operation.channel[2],
+            crc32(b"p2p" if op in ("send", "recv") else _EVEN.get(op, op).encode()),
+        )
         if op in _EVEN:
-            return ""
+            mine = _bytes(signature, int(op == "scatter"))
+            peers = [peer for peer in ranks if abs(peer - rank) <= _NEIGHBOURS]
+            self._post((*prefix, _WHOLE, rank), mine)
+            sizes = ((peer, self._read((*prefix, _WHOLE, peer))) for peer in peers)
+            differing = ((peer, size) for peer, size in sizes if size not in (None, mine))
+            return next(
+                (
+                    f"rank {rank} passes {mine} bytes, but rank {peer} passes {size} bytes"
+                    for peer, size in differing
+                ),
+                "",
+            )
         transfers = list(_transfers(signature, ranks, rank))
         for side, pair, size in transfers:
             self._post((*prefix, side, *pair), size)
@@ -85,22 +94,6 @@ class SizeTable:
             # A message that is shorter than its buffer does Gloo no harm.
             if sent is not None and expected is not None and sent > expected:
                 return f"rank {pair[0]} sends {sent} bytes, but rank {pair[1]} expects {expected} bytes"
-        return ""
-
-    def _other_call(self, prefix: Key, signature: tuple[Any, ...], ranks: tuple[int, ...], rank: int) -> str:
-        """Gloo runs some operations as others, so calls of different names can also meet on the wire."""
-        name = _SAME_ON_THE_WIRE.get(signature[0], signature[0])
-        mine = crc32(name.encode()), _bytes(signature, _EVEN[signature[0]]) if signature[0] in _EVEN else 0
-        self._post((*prefix, _WHOLE, rank), mine[1])
-        self._post((*prefix, _NAME, rank), mine[0])
-        for peer in (peer for peer in ranks if abs(peer - rank) <= _NEIGHBOURS):
-            kind, size = (self._read((*prefix, part, peer)) for part in (_NAME, _WHOLE))
-            if kind is None or size is None or (kind, size) == mine:
-                continue
-            if kind != mine[0]:
-                return f"rank {rank} calls {signature[0]}, but rank {peer} calls another operation"
-            if size and mine[1]:
-                return f"rank {rank} passes {mine[1]} bytes, but rank {peer} passes {size} bytes"
         return ""
 
 

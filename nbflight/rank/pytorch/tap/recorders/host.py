@@ -36,9 +36,8 @@ class HostRecorder(CallRecorder):
             operation.flags = REFUSED
             self.recorder.finish(operation, FAILED)
             self.group.broken = (
-                f"The calls differ in {signature[0]} #{operation.seq} on group {self.group.name}: "
-                f"{conflict}. "
-                "Gloo could have killed the process. The group cannot be used until the job is aborted."
+                f"Sizes differ in {signature[0]} #{operation.seq} on group {self.group.name}: {conflict}. "
+                "Gloo would have killed the process. The group cannot be used until the job is aborted."
             )
             return None
         self.recorder.start(operation, operation.issued_ns)
