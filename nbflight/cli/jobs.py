@@ -46,7 +46,7 @@ def add_commands(commands: argparse._SubParsersAction[argparse.ArgumentParser]) 
     dump.add_argument(
         "-o", "--out", metavar="PATH", help="a file or a folder (default: with the job's other dumps)"
     )
-    add("abort", _abort, "dump, then free the ranks; a job under `nbflight run` is ended")
+    add("abort", _abort, "dump, then free the ranks; a job under `nbflight run` or `exec` is ended")
 
 
 def _jobs(arguments: argparse.Namespace) -> int:

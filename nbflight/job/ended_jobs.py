@@ -57,6 +57,11 @@ def _unsubscribe(folder: Path, pid: int) -> None:
 
 def recent() -> list[JobState]:
     """The jobs that have ended lately, oldest first."""
+    return [state for path in prune() if (state := _read(path))]
+
+
+def prune() -> list[Path]:
+    """Delete the states that are too old or too many. Returns the files of the others, oldest first."""
     folder = subscribe()
     found: list[tuple[float, Path]] = []
     for path in folder.glob("*.json") if folder else ():
@@ -66,12 +71,34 @@ def recent() -> list[JobState]:
     for _, path in found:
         if path not in kept:
             path.unlink(missing_ok=True)
-    return [state for path in kept if (state := _read(path))]
+            path.with_suffix(".reported").unlink(missing_ok=True)
+    return kept
 
 
 def find(job_id: str) -> JobState | None:
     folder = subscribe()
     return _read(folder / f"{job_id}.json") if folder else None
+
+
+def take(job_id: str) -> JobState | None:
+    """Like ``find``, for a process that needs each state once."""
+    state, folder = find(job_id), subscribe()
+    if state and folder:
+        (folder / f"{job_id}.json").unlink(missing_ok=True)
+    return state
+
+
+def is_first_to_report(job_id: str) -> bool:
+    """True in one of the processes that ask, such as the wrappers of a job's ranks."""
+    own = subscribe()
+    if own is None:
+        return True
+    with registry.locked(own.parent):
+        is_first = not (own / f"{job_id}.reported").exists()
+        for folder in own.parent.glob(f"{_PREFIX}*") if is_first else ():
+            with suppress(OSError):
+                (folder / f"{job_id}.reported").touch()
+    return is_first
 
 
 def wait_for(folder: JobFolder) -> JobState | None:

@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Generic, TypedDict, TypeVar, cast
 
 from nbflight.errors import FlightError
-from nbflight.job import processes
+from nbflight.job import processes, wrapper
 from nbflight.job.kinds import KINDS
 from nbflight.job.settings import Settings
 
@@ -58,6 +58,7 @@ _PACKAGE_PARENT = str(Path(__file__).resolve().parents[2])
 _START = "import sys; sys.path.append(sys.argv[1]); from nbflight.monitor.main import main; main(sys.argv[2])"
 # Each request has a thread, and glibc would give each a heap of its own that never shrinks.
 _ONE_ARENA = {"MALLOC_ARENA_MAX": "1"}
+_FOR_RANKS = ("NBFLIGHT_JOB", wrapper.VARIABLE)
 _own: dict[Path, JobFolder] = {}
 
 
@@ -109,6 +110,13 @@ class JobFolder:
     @property
     def interactive(self) -> bool:
         return bool(self.origin_pid) or (self.path / INTERACTIVE).exists()
+
+    @property
+    def replaces_timeouts(self) -> bool:
+        """True if the monitor deals with a script's timeouts, so that PyTorch must not."""
+        if self.kind.survives_abort:
+            return self.settings.on_timeout == "abort"
+        return self.abort_after is not None or self.settings.on_timeout != "report"
 
     @property
     def monitor_is_suspended(self) -> bool:
@@ -183,7 +191,7 @@ class JobFolder:
         return not self.origin_pid
 
     def _start_monitor(self, lock: int) -> None:
-        environment = {name: value for name, value in os.environ.items() if name != "NBFLIGHT_JOB"}
+        environment = {name: value for name, value in os.environ.items() if name not in _FOR_RANKS}
         # The monitor inherits the lock, so no second one starts while it loads. The shell leaves at
         # once, so the monitor is nobody's child: no zombie, and no launcher's teardown reaches it.
         subprocess.run(

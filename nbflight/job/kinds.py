@@ -34,7 +34,8 @@ LAUNCHED = JobKind("run", has_launcher=True, spans_attempts=True, signals_groups
 SELF_RECORDED = JobKind(
     "script", ranks_join=True, has_launcher=True, survives_abort=True, is_unsupervised=True
 )
-KINDS = {kind.name: kind for kind in (NOTEBOOK, LAUNCHED, SELF_RECORDED)}
+WRAPPED = JobKind("exec", ranks_join=True, has_launcher=True, signals_groups=True, always_dumps=True)
+KINDS = {kind.name: kind for kind in (NOTEBOOK, LAUNCHED, WRAPPED, SELF_RECORDED)}
 
 
 @dataclass(frozen=True)

@@ -19,10 +19,11 @@ from pathlib import Path
 from nbflight.errors import FlightError
 from nbflight.job import processes
 from nbflight.job.folder import DESCRIPTION, INTERACTIVE, JobFolder, jobs_in, write_json
-from nbflight.job.kinds import SELF_RECORDED, JobKind
+from nbflight.job.kinds import SELF_RECORDED, WRAPPED, JobKind
 from nbflight.job.link import LINK
 from nbflight.job.link import from_environment as link_from_environment
 from nbflight.job.settings import Settings
+from nbflight.job.wrapper import Wrapper
 
 
 def root() -> Path:
@@ -78,14 +79,22 @@ def create_job(
 
 def join_job(key: str, name: str, settings: Settings, origin_pid: int = 0) -> JobFolder:
     """The job of this host's living processes that gave the same key, or else a new one."""
+    is_interactive = _is_interactive()
+    wrapper = None if is_interactive else Wrapper.from_environment()
     with _changing_root():
         joined = (job for job in list_jobs() if job.key == key and job.members() and job.running)
         if folder := next(joined, None):
             _enrol(folder.path)
+        elif wrapper:
+            folder = _make(
+                name, WRAPPED, settings, key=key, directory=wrapper.directory, abort_after=wrapper.abort_after
+            )
         else:
             folder = _make(name, SELF_RECORDED, settings, key=key, origin_pid=origin_pid)
-        if _is_interactive():
+        if is_interactive:
             (folder.path / INTERACTIVE).touch()
+        if wrapper:
+            wrapper.note_job(folder.id)
     return _enter(folder)
 
 

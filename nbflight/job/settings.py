@@ -31,6 +31,7 @@ class Settings:
     heartbeat_timeout: float = 480.0
     on_fault: Literal["stop", "report"] = "stop"
     on_timeout: TimeoutPolicy = "report"
+    on_finding: str = ""
     dump_on_timeout: bool = True
     dump_deadline: float = 2.0
     dump_prefix: str = f"{DUMP_FOLDER}/"
@@ -106,6 +107,7 @@ _VARIABLES: dict[str, tuple[_Parser, dict[str, _Parser]]] = {
     "heartbeat_timeout": (seconds, {"TORCH_NCCL_HEARTBEAT_TIMEOUT_SEC": seconds}),
     "on_fault": (_one_of({"stop": "stop", "report": "report"}), {}),
     "on_timeout": (_one_of({policy: policy for policy in POLICIES}), {}),
+    "on_finding": (str, {}),
     "dump_on_timeout": (_switch, {"TORCH_NCCL_DUMP_ON_TIMEOUT": _switch}),
     "dump_deadline": (seconds, {"TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": _milliseconds}),
     "dump_prefix": (str, {"TORCH_FR_DUMP_TEMP_FILE": str, "TORCH_NCCL_DEBUG_INFO_TEMP_FILE": str}),

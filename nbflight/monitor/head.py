@@ -68,6 +68,7 @@ class Head:
         self.tracker.take({self.tracker.here: self.tracker.host.read()})
         self.tracker.pass_time(elapsed_s)
         self._reporter.report_pipes()
+        self._reporter.on_finding.poll()
         if not self._is_watching:
             return
         self._abort.note_freed()
@@ -129,6 +130,12 @@ class Head:
             if not self._abort.running:
                 self.tracker.diagnoser.catch_up(must_be_fresh=fresh)
             return state.current(self.tracker)
+
+    def settle(self) -> None:
+        """Wait for the dumps and the user's commands that are under way."""
+        self.dumps.settle()
+        with self._changed:
+            self._reporter.on_finding.finish()
 
     def overview(self) -> JobOverview:
         with self._changed:

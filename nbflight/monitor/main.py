@@ -77,7 +77,7 @@ class Monitor:
 
     def _answer(self, call: str, arguments: Mapping[str, object]) -> object:
         if call == "stop":
-            self._head.dumps.settle()
+            self._head.settle()
             self._deliver_final_state(was_stopped=True)
             self._stopped = True
         if call == "finish" and self._limited:
@@ -98,7 +98,7 @@ class Monitor:
             if self._job_is_over() and self._leave():
                 break
             woken = self._sleep(polled_at)
-        self._head.dumps.settle()
+        self._head.settle()
         self._host.close()
         self._journal.flush()
         self._server.finish()
@@ -214,10 +214,11 @@ class Monitor:
             self._keep_last_recording()
             self._head.tracker.diagnoser.is_frozen = lambda: True
             self._end_orphans()
-            self._head.dumps.settle()
+            self._head.settle()
         else:
             with suppress(FlightError, FileNotFoundError):  # The folder may have been removed meanwhile.
                 (self._relay or self._head).finish()
+            self._head.settle()
         if self._host.ranks and (folder.kind.ends_with_owner or (not self._relay and self._head.crashed)):
             self._keep_last_recording()
             crash_dump = ""
@@ -261,6 +262,7 @@ class Monitor:
 
 
 def main(path: str) -> None:
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())  # Whoever started this process may have blocked some.
     # Each rank takes three descriptors, and a host may have hundreds of ranks.
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):

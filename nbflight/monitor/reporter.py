@@ -8,6 +8,7 @@ from nbflight.diagnosis.findings import Diagnosis, faults, finding_key
 from nbflight.diagnosis.report import describe, desync_report
 from nbflight.monitor.alarms import Alarm
 from nbflight.monitor.dumps import Dumper
+from nbflight.monitor.on_finding import OnFinding
 from nbflight.monitor.tracker import JobTracker
 from nbflight.text.phrases import rank_list
 
@@ -23,6 +24,7 @@ class Reporter:
         self._dumps = dumps
         self._journal = tracker.journal
         self._settings = tracker.folder.settings
+        self.on_finding = OnFinding(tracker)
         self._alarmed_at: dict[str, float] = {}
 
     def report_pipes(self) -> None:
@@ -47,7 +49,7 @@ class Reporter:
             process for process in self._tracker.processes() if process.unreachable_ns and not process.over
         ]
         lost = [process for process in lost if not process.is_limited]  # Those hosts write their own dumps.
-        if self._is_new("unreachable", sorted({process.about["host"] for process in lost})):
+        if self._new_keys("unreachable", sorted({process.about["host"] for process in lost})):
             ranks = rank_list(process.rank for process in lost)
             self._dumps.start("unreachable", f"The host of {ranks} cannot be reached.")
 
@@ -55,14 +57,17 @@ class Reporter:
         diagnosis = self._tracker.diagnosis
         found = faults(diagnosis)
         had_fault = self._in_epoch("fault") in self._journal.reported
-        if self._is_new("fault", [finding_key(finding) for finding in found]):
+        if fresh := self._new_keys("fault", [finding_key(finding) for finding in found]):
             self._journal.echo(describe(Diagnosis("fault", diagnosis.world_size, found)))
             self._dumps.start("fault", found[0].summary)
+            self.on_finding.announce([finding for finding in found if finding_key(finding) in fresh])
         elif had_fault and not found and _has_moved_on(diagnosis, self._settings.stall_after):
             self._journal.echo("The job has moved on, so that suspicion is withdrawn.")
-        slow = [finding for finding in diagnosis.findings if finding.kind == "straggler"]
-        if slow and self._is_new("straggler", [str(finding.culprits) for finding in slow]):
-            self._journal.echo(slow[0].summary)
+            self.on_finding.withdraw()
+        warnings = {f"{it.kind} {it.culprits}": it for it in diagnosis.findings if not it.is_fault}
+        if warnings and (fresh := self._new_keys("warning", list(warnings))):
+            self._journal.echo(warnings[fresh[0]].summary)
+            self.on_finding.announce([warnings[key] for key in fresh])
 
     def report_alarms(self, alarms: list[Alarm]) -> None:
         self._report_first("operation", [alarm for alarm in alarms if alarm.label != "heartbeat"])
@@ -72,18 +77,18 @@ class Reporter:
         now = time.monotonic()
         if not alarms:
             if now - self._alarmed_at.setdefault(topic, now) >= _ONE_EVENT_S:
-                self._is_new(topic, [])
+                self._new_keys(topic, [])
             return
         self._alarmed_at[topic] = now
-        if self._is_new(topic, ["raised"]):
+        if self._new_keys(topic, ["raised"]):
             self._journal.say(alarms[0].text)
             if self._settings.desync_report:
                 self._journal.say(desync_report(self._tracker.snapshot()[0]))
             if self._settings.dump_on_timeout:
                 self._dumps.start(alarms[0].label, alarms[0].text, native=True)
 
-    def _is_new(self, topic: str, keys: list[str]) -> bool:
-        """True if one of the keys has not been reported. No keys make the topic start afresh."""
+    def _new_keys(self, topic: str, keys: list[str]) -> list[str]:
+        """Those of the keys that have not been reported. No keys make the topic start afresh."""
         name = self._in_epoch(topic)
         reported = dict(self._journal.reported)
         known = reported.pop(name, [])
@@ -92,7 +97,7 @@ class Reporter:
             reported = {other: it for other, it in reported.items() if other.startswith(self._in_epoch(""))}
             self._journal.reported = reported | ({name: (known + fresh)[-_MAX_KEYS:]} if keys else {})
             self._journal.save()
-        return bool(fresh)
+        return fresh
 
     def _in_epoch(self, topic: str) -> str:
         return f"{self._tracker.epoch} {topic}"

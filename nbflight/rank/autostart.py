@@ -39,7 +39,7 @@ def record() -> None:
     if "RANK" in os.environ and (path := os.environ.pop("NBFLIGHT_JOB", "")):
         # The variable goes, so that this rank's own subprocesses do not take themselves for it.
         _open_launched(path)
-    _watch_libraries()
+    watch_libraries()
     if "torch" in _setups:
         _setups["torch"].adopt_world()
 
@@ -47,8 +47,9 @@ def record() -> None:
 def _open_launched(path: str) -> None:
     sessions = import_module("nbflight.rank.session")
     try:
-        role = SCRIPT.handling_errors(os.environ.get("NBFLIGHT_TAKE_OVER") == "1")
-        sessions.Session(JobFolder(path), int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), role)
+        folder = JobFolder(path)
+        role = SCRIPT.handling_errors(folder.replaces_timeouts)
+        sessions.Session(folder, int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), role)
     except Exception as error:
         _warn(f"[rank {os.environ['RANK']}] this rank is not recorded: {error}")
 
@@ -57,7 +58,7 @@ def arm() -> None:
     """Record the groups that this notebook kernel, or a fork of it, makes from now on."""
     global _kernel_pid  # noqa: PLW0603 - there is one kernel in a process.
     _kernel_pid = os.getpid()
-    _watch_libraries()
+    watch_libraries()
 
 
 def disarm() -> None:
@@ -111,7 +112,8 @@ def _warn(message: str) -> None:
     import_module("nbflight.rank.recorder").warn(message)
 
 
-def _watch_libraries() -> None:
+def watch_libraries() -> None:
+    """Record the groups that are made from now on."""
     if not _hooks:
         _hooks.extend(AfterImport(name, lambda name=name: _set_up(name)) for name in _LIBRARIES)  # type: ignore[misc]
 
@@ -147,10 +149,11 @@ def _open_session(address: str, rank: int, world_size: int) -> Session | None:
                 return None
             session.recorder.mark("off", "it joined a world with other ranks")
         session.close()
-    name = "kernel" if _kernel_pid else Path(sys.argv[0]).name
+    test = os.environ.get("PYTEST_CURRENT_TEST", "").rpartition(" ")[0]  # It tells a suite's jobs apart.
+    name = "kernel" if _kernel_pid else Path(test or sys.argv[0]).name
     folder = registry.join_job(address, name, Settings.from_environment(), origin_pid=_kernel_pid)
     had_groups = "torch" in _setups and sys.modules["torch"].distributed.is_initialized()
-    can_abort = folder.settings.on_timeout == "abort" and not had_groups
+    can_abort = folder.replaces_timeouts and not had_groups
     role = KERNEL if _kernel_pid == os.getpid() else SCRIPT.handling_errors(can_abort)
     sessions = import_module("nbflight.rank.session")
     opened: Session = sessions.Session(folder, rank, world_size, role, pipe_is_taken=had_groups)

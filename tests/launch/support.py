@@ -15,6 +15,7 @@ from tests.support.waiting import wait_for
 HERE = Path(__file__).parent
 JOB = HERE / "job.py"
 RUN = (sys.executable, "-m", "nbflight", "run")
+EXEC = (sys.executable, "-m", "nbflight", "exec")
 
 
 def free_port():
@@ -32,6 +33,7 @@ class Launch:
     def __init__(self, command, environment, log):
         self._log = log
         variables = os.environ | {name: str(value) for name, value in environment.items()}
+        variables.pop("PYTEST_CURRENT_TEST", None)
         with log.open("w") as file:
             self.process = subprocess.Popen(list(map(str, command)), env=variables, stdout=file, stderr=file)
 

@@ -8,7 +8,7 @@ import pytest
 
 import nbflight
 from nbflight.cli import main
-from nbflight.cli.run import _split
+from nbflight.cli.launch.run import _split
 from tests.launch.support import JOB, RUN, hang_in, job_in, one_host, verdict
 from tests.monitor.support import is_running, listening_ports, monitors
 from tests.support.waiting import wait_for
@@ -63,7 +63,7 @@ def test_on_hang_abort_ends_a_suspected_hang_after_the_time_given(launch, backen
     (finding,) = recording.diagnose().findings
     assert (finding.kind, recording.job.attempt) == ("missing", 0)
     assert recording.job.taken_ns - finding.since_ns >= patience * 1e9
-    assert finding.summary in run.output.splitlines()[-2 - len(finding.details) - 1]
+    assert finding.summary in run.output.partition("The job was ended.")[2]
 
 
 def test_a_mismatch_ends_a_job_that_would_train_on(launch, backend):
@@ -170,6 +170,7 @@ def test_arguments_go_to_their_owners(words, ours, torchruns, script):
     [
         ("--nproc-per-node 2", "name the script"),
         ("--abort-after 3 t.py", "needs --on-hang abort"),
+        ("--out o env X=1 launch", "Use: nbflight exec --out o -- env X=1 launch"),
         ("--out taken t.py", "is not a folder to write to"),
     ],
 )

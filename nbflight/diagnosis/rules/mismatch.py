@@ -199,7 +199,7 @@ def _outcome(match: MatchedOperation) -> list[str]:
     refused = [call.rank for call in match.calls.values() if call.has(OpFlag.REFUSED)]
     if refused:
         return [
-            f"nbflight raised an exception on {rank_list(refused)}, where Gloo could have killed the process."
+            f"nbflight raised an exception on {rank_list(refused)}, where Gloo would have killed the process."
         ]
     if all(call.state == OpState.COMPLETED for call in match.calls.values()):
         return ["It ended without an error, so its results are wrong and nothing said so."]
