@@ -26,6 +26,8 @@ def blind_spots(graph: WaitGraph) -> list[str]:
         "a CUDA graph was captured on {}. Its replays cannot be seen, nor a hang in one": conditions.captured,
     }
     notes = [sentence(text.format(rank_list(some))) for text, some in spots.items() if some]
+    reasons = [mark.text for mark in graph.recording.marks if mark.kind == "off" and mark.text]
+    notes += [sentence(f"recording was switched off because of this: {why}") for why in reasons[:1]]
     notes += _limits(conditions.limits)
     overrun = [rank for rank in ranks if rank.lost]
     if overrun:

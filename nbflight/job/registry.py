@@ -128,7 +128,14 @@ def _make(name: str, kind: JobKind, settings: Settings, **fields: object) -> Job
     linked = link_from_environment() if kind.has_launcher else {}
     path = root() / os.urandom(4).hex()
     described = {"name": name, "kind": kind.name, "settings": asdict(settings), "created_ns": time.time_ns()}
-    defaults = {"world_size": 0, "owner": None, "key": "", "abort_after": None, "directory": str(Path.cwd())}
+    defaults = {
+        "world_size": 0,
+        "owner": None,
+        "origin_pid": 0,
+        "key": "",
+        "abort_after": None,
+        "directory": str(Path.cwd()),
+    }
     path.mkdir(mode=0o700)
     try:
         if kind.ranks_join:  # First, since a job with neither owner nor member reads as ended.

@@ -200,6 +200,7 @@ def test_the_sidebar_status_bar_and_palette_work_after_a_reload_in_mid_hang(note
     expect(page.locator(".jp-Dialog")).to_contain_text("Dumped to")
     page.get_by_role("button", name="Ok", exact=True).click()
 
+    panel.get_by_text("Details", exact=False).first.click()
     panel.get_by_role("button", name=re.compile(r"^cell \d+, line 5$")).first.click()
     expect(notebook.cell("hang").locator(".cm-content")).to_be_focused()
     expect(page.locator("#jp-main-statusbar")).to_contain_text("Ln 5, Col 1")

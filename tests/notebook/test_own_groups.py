@@ -145,7 +145,7 @@ def test_a_mismatch_fails_the_kernels_cell_and_a_suspended_monitor_delays_none(t
             cell = notebook.fail("kept = 7\nx = torch.ones(1).int().to(device)\ndist.all_reduce(x); x.item()")
             assert cell.error_name == "Aborted"
             assert "results cannot be trusted" in cell.error
-            assert "Fix: Cast to one dtype" in cell.text
+            assert "[mismatch] Rank 0 called all_reduce #2 with int32" in cell.text
             assert notebook.value("(kept, total())") == (7, 2)
 
             with suspended_monitor(job):

@@ -47,9 +47,7 @@ def main() -> None:
         kernel_class=RankKernel, outstream_class=f"{__name__}.RankStream", capture_fd_output=False
     )
     # Out[] would keep every tensor that a cell ended with, and its GPU memory.
-    options = ["--HistoryManager.enabled=False", "--InteractiveShell.cache_size=0"]
-    # Jedi takes seconds to read torch's source, and the objects themselves are at hand.
-    app.initialize([*sys.argv[1:], *options, "--IPCompleter.use_jedi=False"])
+    app.initialize([*sys.argv[1:], "--HistoryManager.enabled=False", "--InteractiveShell.cache_size=0"])
     # IPython's hook would have a fork send its traceback over the rank's sockets.
     os.register_at_fork(after_in_child=lambda: setattr(sys, "excepthook", sys.__excepthook__))
     app.start()

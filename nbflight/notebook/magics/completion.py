@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from nbflight.notebook.kernels.kernel import Kernel
 
 _MAGIC_LINE = re.compile(r"\s*%%ranks\b.*\n")
+_ENDS = "cursor_start", "cursor_end"
 _COMMAND = re.compile(r"(?:^|\n)[ \t]*%flight +(\w*)$")
 
 
@@ -46,6 +47,6 @@ class Completion:
         rank = self._find_rank() if magic and cursor_pos >= magic.end() else None
         if magic is None or rank is None:
             return None
-        # Blank lines stand in for the magic's, so that positions stay the same.
-        blanked = "\n" * magic.end() + code[magic.end() :]
-        return rank.consult(kind, {"code": blanked, "cursor_pos": cursor_pos, **fields})
+        start = magic.end()
+        reply = rank.consult(kind, {"code": code[start:], "cursor_pos": cursor_pos - start, **fields})
+        return reply and reply | {end: reply[end] + start for end in _ENDS if end in reply}

@@ -7,7 +7,7 @@ from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import cached_property
-from itertools import chain, compress, starmap, tee
+from itertools import chain, compress, starmap
 from typing import Any
 
 import torch
@@ -23,17 +23,17 @@ _KINDS = (torch.nn.Module, torch.optim.Optimizer, GradScaler)
 
 def _instances_of(bases: tuple[type, ...]) -> list[Any]:
     """By type and not isinstance, which would run the ``__class__`` of every proxy in the process."""
-    kinds = {kind for kind in set(map(type, _all_objects())) if issubclass(kind, bases)}
-    objects, twins = tee(_all_objects())
-    return list(compress(objects, map(kinds.__contains__, map(type, twins))))
-
-
-def _all_objects() -> Iterator[object]:
-    """Lazy, so that C code makes the list and lets it go with no thread switch in between.
-
-    The list also holds the tuples that other threads are still filling. Those would raise SystemError.
-    """
-    return chain.from_iterable(starmap(gc.get_objects, [()]))
+    kinds = list(bases)
+    for kind in kinds:
+        kinds += type.__subclasses__(kind)
+    wanted = set(map(object.__hash__, kinds))
+    # The list of all objects holds tuples that other threads are still filling, and they would raise
+    # SystemError. So these lazy steps fill, filter and empty it in one call into C, with no thread switch.
+    everything: list[object] = []
+    fill = filter(None, map(everything.extend, starmap(gc.get_objects, [()])))
+    pick = compress(everything, map(wanted.__contains__, map(object.__hash__, map(type, everything))))
+    empty = iter(everything.clear, None)
+    return list(chain(fill, pick, empty))
 
 
 class Inventory:
