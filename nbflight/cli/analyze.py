@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import argparse
 import json
+from typing import TYPE_CHECKING
 
 from nbflight.cli import fail_on
 
-PATH_HELP = "a .nbflight file, PyTorch Flight Recorder dumps, or a folder, zip or tar archive of either"
+if TYPE_CHECKING:
+    from nbflight.recording.model import Recording
+
+PATH_HELP = "a .nbflight file, PyTorch Flight Recorder dumps, a log, or a folder, zip or tar archive of them"
 
 
 def add_commands(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
     parser = commands.add_parser(
         "analyze",
-        help="say which rank and line are at fault in a recording or in PyTorch's dumps",
+        help="say which rank and line are at fault in a recording, in PyTorch's dumps or in a log",
         description="Say which rank and which line are at fault. Needs neither torch nor a GPU.",
         epilog=fail_on.EPILOG,
     )
@@ -30,18 +34,25 @@ def add_commands(commands: argparse._SubParsersAction[argparse.ArgumentParser]) 
 
 
 def _analyze(arguments: argparse.Namespace) -> int:
-    from nbflight.diagnosis.report import describe, desync_report
-    from nbflight.diagnosis.verdict import diagnose
+    from nbflight.diagnosis.report import desync_report
     from nbflight.formats.loading import load
-    from nbflight.view.variables import stacks_and_variables
 
     recording = load(*arguments.paths)
-    diagnosis = diagnose(recording)
-    print(
-        json.dumps({**diagnosis.to_dict(), "stacks": stacks_and_variables(recording)})
-        if arguments.json
-        else describe(diagnosis)
-    )
+    status = print_verdict(recording, arguments.json, arguments.fail_on)
     if arguments.desync:
         print(f"\n{desync_report(recording)}")
-    return fail_on.exit_status(diagnosis.to_dict(), arguments.fail_on)
+    return status
+
+
+def print_verdict(recording: Recording, as_json: bool, severity: str | None) -> int:
+    """Returns the exit status."""
+    from nbflight.diagnosis.report import describe
+    from nbflight.diagnosis.verdict import diagnose
+    from nbflight.view.variables import stacks_and_variables
+
+    diagnosis = diagnose(recording)
+    report = diagnosis.to_dict()
+    print(
+        json.dumps({**report, "stacks": stacks_and_variables(recording)}) if as_json else describe(diagnosis)
+    )
+    return fail_on.exit_status(report, severity)

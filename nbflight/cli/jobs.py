@@ -65,10 +65,11 @@ def _jobs(arguments: argparse.Namespace) -> int:
 def _status(arguments: argparse.Namespace) -> int:
     from nbflight.diagnosis.report import desync_report
     from nbflight.monitor import black_box
+    from nbflight.scan.discovery import find_job_or_offer
     from nbflight.view import terminal
     from nbflight.view.variables import stacks_and_variables
 
-    folder = registry.find_job(arguments.job)
+    folder = find_job_or_offer(arguments.job)
     if arguments.desync:
         print(Client(folder).desync() if folder.running else desync_report(black_box.read(folder)))
         return 0

@@ -10,9 +10,11 @@ from nbflight.diagnosis.findings import Finding
 from nbflight.diagnosis.rule import Context, Rule
 from nbflight.diagnosis.rules.crossed_p2p import find_crossed_p2p
 from nbflight.diagnosis.rules.deadlock import find_deadlocks
+from nbflight.diagnosis.rules.last_words import find_in_last_words
 from nbflight.diagnosis.rules.mismatch import find_mismatches
 from nbflight.diagnosis.rules.missing import find_missing
 from nbflight.diagnosis.rules.own_state import find_own_states, find_unexplained_failure
+from nbflight.diagnosis.rules.samples import find_in_samples
 from nbflight.diagnosis.rules.silent import find_unanswered, find_unrecorded
 from nbflight.diagnosis.rules.stalled import find_stalls
 from nbflight.diagnosis.rules.stragglers import find_stragglers
@@ -34,6 +36,9 @@ RULES: tuple[Rule, ...] = (
 
 def apply_rules(graph: WaitGraph) -> list[Finding]:
     """The faults, earliest first, and then the warnings."""
+    if graph.evidence.is_last_words or graph.evidence.is_sampled:  # The others need a history of operations.
+        only = find_in_samples if graph.evidence.is_sampled else find_in_last_words
+        return [candidate.finding for candidate in only(Context(graph, ()))]
     context = Context(graph, find_disagreements(graph))
     for rule in RULES:
         found = list(rule(context))

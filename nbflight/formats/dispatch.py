@@ -10,6 +10,7 @@ from pathlib import Path
 from posixpath import basename
 
 from nbflight.formats import sources
+from nbflight.formats.logs.reader import LogReader
 from nbflight.formats.nbflight_reader import RecordingReader
 from nbflight.formats.pytorch.reader import DumpReader
 from nbflight.formats.reading import OpenFile, Reader, Result
@@ -18,10 +19,13 @@ from nbflight.recording.ring.layout import SUFFIX as RING_SUFFIX
 
 # A file goes to the first reader that accepts it. DumpReader is last because it also accepts
 # unreadable files that may have been meant as dumps, to report them as damaged.
-READERS: tuple[Callable[[], Reader], ...] = (RecordingReader, DumpReader)
+READERS: tuple[Callable[[], Reader], ...] = (RecordingReader, LogReader, DumpReader)
 RINGS = f"rank-*{RING_SUFFIX}"
 _OTHER_ARCHIVES = (".zst", ".7z", ".rar", ".lz4")
-_IS_TEXT = "is a text file, such as a log. Give a .nbflight file, or PyTorch's dumps as pickle or JSON"
+_IS_TEXT = (
+    "is text, but shows no timeout, traceback or failed rank of a distributed PyTorch job. "
+    "If the job is hanging now, run `nbflight scan` on its host"
+)
 
 
 def read_files(to_unpack: Sequence[Path], plain: Sequence[Path] = ()) -> tuple[list[Result], list[str]]:
@@ -38,12 +42,11 @@ def read_files(to_unpack: Sequence[Path], plain: Sequence[Path] = ()) -> tuple[l
 
 
 def _dispatch(source: InputFile, readers: Sequence[Reader]) -> str:
-    """Returns advice if the user named a text file."""
+    """Returns advice if the user named a text file that says nothing."""
     with ExitStack() as cleanup:
         file = OpenFile(source, cleanup)
-        if reader := next((reader for reader in readers if reader.accepts(file)), None):
-            reader.add(file)
-    return _IS_TEXT if source.is_named and file.syntax == "text" else ""
+        is_read = any(reader.accepts(file) and reader.add(file) for reader in readers)
+    return _IS_TEXT if source.is_named and file.syntax == "text" and not is_read else ""
 
 
 def _why_unopened(source: InputFile) -> str:

@@ -6,7 +6,7 @@ import io
 
 from nbflight.diagnosis.verdict import diagnose
 from nbflight.errors import FlightError
-from nbflight.formats import limits, nbflight_file, sources
+from nbflight.formats import limits, nbflight_file, scans, sources
 from nbflight.formats.reading import OpenFile, Result
 from nbflight.recording.model import Recording
 
@@ -22,7 +22,7 @@ class RecordingReader:
     def accepts(self, file: OpenFile) -> bool:
         return file.source.is_recording
 
-    def add(self, file: OpenFile) -> None:
+    def add(self, file: OpenFile) -> bool:
         source = file.source
         try:
             limits.check_count(source.name, source.size, limits.MAX_RECORDING_BYTES, "bytes")
@@ -30,11 +30,16 @@ class RecordingReader:
             recording = nbflight_file.read_stream(io.BytesIO(data), source.name)
         except (FlightError, *sources.READ_ERRORS) as error:
             self._problems.append(str(error))
-            return
+            return True
         self._count += 1
         key = recording.job.id, recording.job.attempt
-        if key not in self._latest or recording.job.taken_ns > self._latest[key][1].job.taken_ns:
+        known = self._latest[key][1] if key in self._latest else None
+        if known and known.evidence.is_sampled and recording.evidence.is_sampled:
+            self._count -= 1
+            self._latest[key] = source.name, scans.merge(known, recording)
+        elif known is None or recording.job.taken_ns > known.job.taken_ns:
             self._latest[key] = source.name, recording
+        return True
 
     def finish(self) -> Result:
         return Result(self._choose if self._latest else None, self._problems)

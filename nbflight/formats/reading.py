@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -17,7 +18,7 @@ _HEAD_BYTES = 4096
 _JSON = re.compile(rb'[\xef\xbb\xbf\xff\xfe\s]*(\{\s*(["}]|$)|\[\s*([\[\]{"]|$))')
 # Protocol 2 and later, or a dict, a list or a call in protocol 0 or 1.
 _PICKLE = re.compile(rb"\x80|\([dl]p\d|[}\]][q(]|c[\w.]+\n[\w.]+\n(\(|p\d)")
-_CONTROL = re.compile(rb"[\x00-\x06\x0e-\x1a\x1c-\x1f]")
+_CONTROL = re.compile(r"[\x01-\x06\x0e-\x1a\x1c-\x1f]")
 
 
 class OpenFile:
@@ -33,7 +34,8 @@ class OpenFile:
             self.head = self._stream.read(_HEAD_BYTES)
         except READ_ERRORS as error:
             self._error = error
-        self.syntax = _syntax(self.head)
+        self.encoding = json.detect_encoding(self.head)
+        self.syntax = _syntax(self.head, self.encoding)
 
     def read(self, size: int) -> bytes:
         """Up to ``size`` more bytes, from where ``head`` or the last read ended."""
@@ -42,7 +44,7 @@ class OpenFile:
         return self._stream.read(size)
 
 
-def _syntax(head: bytes) -> Syntax:
+def _syntax(head: bytes, encoding: str) -> Syntax:
     without_nulls = head.replace(b"\0", b"")  # As in UTF-16.
     if not without_nulls:
         return "empty"
@@ -50,7 +52,7 @@ def _syntax(head: bytes) -> Syntax:
         return "json"
     if _PICKLE.match(head):
         return "pickle"
-    return "binary" if _CONTROL.search(head) else "text"
+    return "binary" if _CONTROL.search(head.decode(encoding, "replace")) else "text"
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,7 @@ class Result:
     problems: Sequence[str] = ()  # Why files were unusable.
     lacks_ranks: bool = False  # More files of the same job may lie in archives nearby.
     note_if_unused: str = ""  # For the user, if the recording is made from another format.
+    add_to: Callable[[Recording], None] | None = None  # For a format that only adds to PyTorch's dumps.
 
 
 class Reader(Protocol):
@@ -69,8 +72,8 @@ class Reader(Protocol):
     def accepts(self, file: OpenFile) -> bool:
         """Decides from the file's name and first bytes."""
 
-    def add(self, file: OpenFile) -> None:
-        """Reads the file, which is closed afterwards."""
+    def add(self, file: OpenFile) -> bool:
+        """Reads the file, which is closed afterwards. False if it was not of this format after all."""
 
     def finish(self) -> Result: ...
 

@@ -6,6 +6,7 @@ import ast
 import linecache
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 from nbflight.masking.source import masked_file
@@ -26,6 +27,7 @@ class Parsed(NamedTuple):
     spans: dict[Statement, tuple[Span, Span]]  # For each branch, its condition and its first arm.
 
 
+_FILE_NAME = "<nbflight outline>"
 _files: dict[str, tuple[list[str], Parsed]] = {}
 
 
@@ -44,13 +46,18 @@ def parse(file: str) -> Parsed:
 def _parse(lines: list[str], masked: list[str]) -> Parsed:
     outliner = _Outliner(masked)
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # Python has given them already.
-            tree = ast.parse("".join(lines) if masked else "")
-        outliner.visit(tree)
-    except (SyntaxError, ValueError, RecursionError):
+        outliner.visit(_tree("".join(lines) if masked else ""))
+    except (SyntaxError, ValueError, RecursionError, SystemError):
         return Parsed((), {})
     return Parsed(tuple(sorted(outliner.statements, key=lambda each: each.line)), outliner.spans)
+
+
+def _tree(source: str) -> ast.AST:
+    # Python has given the file's warnings already. catch_warnings would also hide those of other threads.
+    warnings.filterwarnings("ignore", module=_FILE_NAME)
+    with suppress(SystemError):  # Some releases of Python 3.11 and 3.12 raise it if two threads parse.
+        return ast.parse(source, _FILE_NAME)
+    return ast.parse(source, _FILE_NAME)
 
 
 class _Outliner(ast.NodeVisitor):

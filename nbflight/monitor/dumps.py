@@ -14,8 +14,9 @@ from nbflight.errors import FlightError
 from nbflight.formats import nbflight_file
 from nbflight.job import dump_writers
 from nbflight.job.messages import DumpLabel, DumpRecord
+from nbflight.job.py_spy import find_py_spy
 from nbflight.monitor.journal import next_number
-from nbflight.monitor.local.probes import NativeStack, find_py_spy
+from nbflight.monitor.local.probes import NativeStack
 from nbflight.monitor.tracker import JobTracker
 from nbflight.protocol.states import RankState
 from nbflight.recording.collector.tables import to_stack

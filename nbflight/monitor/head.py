@@ -210,7 +210,9 @@ class Head:
             self.tracker.refresh()
             self._journal.may_restart = False
             if not self._journal.end_reason:
-                self.tracker.diagnoser.diagnose_now()
+                # Ctrl-C may have reached the ranks already. A fault from before it is the one to keep.
+                if self.tracker.diagnosis.status != "fault":
+                    self.tracker.diagnoser.diagnose_now()
                 self._journal.end_reason = reason
                 self.dumps.start("end", reason)
         self.dumps.settle()

@@ -27,6 +27,10 @@ class Evidence:
     expects_every_rank: bool = False
     # It holds every recent operation, so a job in which no fault is found is healthy.
     can_show_health: bool = False
+    # It holds only what ranks said as they failed: the operation that they were in, and counters.
+    is_last_words: bool = False
+    # It holds only where each rank was for a few seconds. An operation has neither group nor number.
+    is_sampled: bool = False
 
 
 _SOURCES = {
@@ -42,6 +46,8 @@ _SOURCES = {
         can_show_health=True,
     ),
     "pytorch": Evidence(shows_ages=True, expects_every_rank=True, can_show_health=True),
+    "log": Evidence(is_last_words=True),
+    "scan": Evidence(shows_ages=True, is_sampled=True),
 }
 
 

@@ -203,7 +203,7 @@ class Job:
     id: str = ""
     name: str = ""
     attempt: int = 0  # Elastic restarts before this one.
-    source: str = "nbflight"  # Or "pytorch". Recording.evidence says what follows from it.
+    source: str = "nbflight"  # Or "pytorch", "log" or "scan". Recording.evidence says what follows.
     taken_ns: int = 0  # 0 for PyTorch's dumps, which do not say.
     stall_after_s: float = 5.0
     reason: str = ""  # Why it was dumped.

@@ -16,7 +16,7 @@ from tornado import web
 
 from nbflight.errors import FlightError
 from nbflight.job.client import Client
-from nbflight.server import files, jobs
+from nbflight.server import files, jobs, scans
 from nbflight.view.commands import COMMANDS, inspect
 from nbflight.view.messages import DumpResult, ErrorReply, JobList
 
@@ -61,7 +61,7 @@ class _Route(APIHandler):
 class _Jobs(_Route):
     @_guarded("read")
     async def get(self) -> None:
-        await self.answer(lambda: JobList(jobs=jobs.overviews()))
+        await self.answer(lambda: JobList(jobs=jobs.overviews(), unrecorded=scans.unrecorded()))
 
 
 class _Job(_Route):
@@ -89,6 +89,13 @@ class _Inspect(_Route):
     async def post(self, job_id: str) -> None:
         query = self.json_object()
         await self.answer(lambda: jobs.ask(job_id, lambda job: inspect(Client(job), query)))
+
+
+class _Scan(_Route):
+    @_guarded("execute")
+    @_guarded("write", "contents")
+    async def post(self, pid: str) -> None:
+        await self.answer(lambda: scans.scan_to_file(self.settings["serverapp"].root_dir, int(pid)))
 
 
 class _File(_Route):
@@ -127,6 +134,7 @@ ROUTES = [
     (r"jobs/(\w+)/view", _View),
     (rf"jobs/(\w+)/({'|'.join(COMMANDS)})", _Command),
     (r"jobs/(\w+)/inspect", _Inspect),
+    (r"scan/(\d{1,9})", _Scan),
     ("file", _File),
     ("locate", _Locate),
 ]

@@ -215,10 +215,18 @@ class Export(TypedDict):
     moments: list[Moment]
 
 
+class UnrecordedJob(TypedDict):
+    """Ranks that were started without nbflight, and can be scanned."""
+
+    name: str
+    pids: list[int]
+
+
 class JobList(TypedDict):
     """The running jobs and those that have ended lately, oldest first."""
 
     jobs: list[JobOverview]
+    unrecorded: list[UnrecordedJob]
 
 
 class Card(TypedDict):

@@ -146,6 +146,7 @@ def test_a_kernel_that_is_itself_a_rank_is_dumped_and_freed_by_the_buttons(page,
             assert notebook.is_running("hang")
             press_abort(view)
             expect(notebook.output("hang")).to_contain_text("Aborted")
+            notebook.await_end("hang")  # Until then, the kernel would drop the next cell.
             notebook.run("next")
             expect(notebook.output("next")).to_contain_text("total 42")
         finally:

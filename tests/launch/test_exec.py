@@ -212,5 +212,5 @@ def test_ctrl_c_keeps_the_verdict_on_the_hang(root):
         hang_in(job_in(root))
         terminal.type(b"\x03")
         shown = terminal.read_until("nbflight analyze")
-    assert "Rank 1 has not called all_reduce" in shown.partition("received SIGINT.\r\n")[2]
+    assert "called all_reduce #3" in shown.partition("received SIGINT.\r\n")[2]
     assert verdict("nbflight-dumps") == [("missing", [1])]

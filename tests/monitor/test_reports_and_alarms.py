@@ -12,7 +12,8 @@ from nbflight.cli import main
 from nbflight.errors import FlightError
 from nbflight.job import kinds
 from nbflight.job.folder import PIPES
-from nbflight.monitor.local.probes import GpuUse, find_py_spy
+from nbflight.job.py_spy import find_py_spy
+from nbflight.monitor.local.probes import GpuUse
 from nbflight.notebook.output.printer import abort_lines
 from tests.monitor.support import monitors
 from tests.support.waiting import wait_for

@@ -10,9 +10,9 @@ import pytest
 import nbflight
 from nbflight.job import kinds
 from nbflight.job.client import Client
+from nbflight.job.py_spy import find_py_spy
 from nbflight.job.registry import create_job
 from nbflight.job.settings import Settings
-from nbflight.monitor.local.probes import find_py_spy
 from tests.monitor.support import Job, monitors, restart_monitor
 from tests.support.hangs import wait_for_finding
 from tests.support.kernel import Notebook

@@ -311,9 +311,16 @@ export interface Export {
   moments: Moment[];
 }
 
+/** Ranks that were started without nbflight, and can be scanned. */
+export interface UnrecordedJob {
+  name: string;
+  pids: number[];
+}
+
 /** The running jobs and those that have ended lately, oldest first. */
 export interface JobList {
   jobs: JobOverview[];
+  unrecorded: UnrecordedJob[];
 }
 
 /** What a cell shows of the faults that appear while it runs. `marks` has the ids of their cells. */

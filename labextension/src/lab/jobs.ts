@@ -1,4 +1,4 @@
-import type { JobList as Answer, JobOverview } from "../data/messages";
+import type { JobList as Answer, JobOverview, UnrecordedJob } from "../data/messages";
 import { pause } from "../sources/data-source";
 import { request } from "../sources/server";
 import { messageOf } from "../view/format";
@@ -11,6 +11,7 @@ const STALE_AFTER_MS = 5000;
 /** This user's jobs, kept current: the running ones by urgency, and then those that have ended. */
 export class JobList {
   jobs: JobOverview[] = [];
+  unrecorded: UnrecordedJob[] = [];
   problem = "";
   private receivedAt = 0;
   private readonly watchers = new Set<() => void>();
@@ -41,7 +42,8 @@ export class JobList {
   async refresh(): Promise<void> {
     const order = ({ outcome, headline }: JobOverview) => (outcome ? 100 : urgency(headline));
     try {
-      const { jobs } = await request<Answer>("jobs");
+      const { jobs, unrecorded } = await request<Answer>("jobs");
+      this.unrecorded = unrecorded;
       this.jobs = jobs.reverse().sort((a, b) => order(a) - order(b));
       this.problem = "";
       this.receivedAt = Date.now();

@@ -68,7 +68,7 @@ class Jobs:
                 self._running[job_id] = JobFolder(self._mailbox.parent / job_id)
 
     def _pass_on(self, caught: Signal, command: Command) -> None:
-        """A rank that is blocked in a collective ignores SIGINT, so a second Ctrl-C has the monitor end it."""
+        """A rank that is blocked in a collective ignores SIGINT, so a second Ctrl-C ends it."""
         has_ended_ranks = False
         for job in filter(None, self._running.values() if caught.number in ENDING_SIGNALS else ()):
             self._interrupts[job.id] += caught.number == signal.SIGINT

@@ -40,7 +40,7 @@ _ADVICE_BY_OP = {
     "init_process_group": "Check that every rank is started, with the same address, port and world size, "
     "and that nothing holds it up before init_process_group.",
 }
-_LOADING = (
+LOADING = (
     "It is waiting for its DataLoader. Look in the dataset for a read that hangs: num_workers=0 shows the "
     "line, and the loader's `timeout` makes it an error."
 )
@@ -140,7 +140,7 @@ def _finding(graph: WaitGraph, block: Block, culprits: list[int], proven: bool) 
         )
     busy = [it for it in ranks if it.was_interrupted or it.state not in (RankState.IDLE, RankState.EXITED)]
     is_all_loading = busy and all(is_loading(rank.stack) for rank in busy)
-    advice = _LOADING if is_all_loading else advice_for(graph.matching, block.calls[0])
+    advice = LOADING if is_all_loading else advice_for(graph.matching, block.calls[0])
     if not is_final and not ranks[0].was_interrupted:
         advice = f"If it is only slow (saving, loading, compiling), this clears by itself. {advice}".strip()
     return missing_from(

@@ -99,14 +99,17 @@ def _holds_others_up(graph: WaitGraph, rank: Rank) -> bool:
 
 
 def _candidates(graph: WaitGraph, causes: list[Rank]) -> list[Candidate]:
+    return [Candidate(finding, explains=finding.culprits) for finding in findings_on(graph, causes)]
+
+
+def findings_on(graph: WaitGraph, causes: list[Rank]) -> list[Finding]:
     """Ranks that are in the same state for the same reason share a finding."""
     alike = defaultdict(list)
     for rank in sorted(causes, key=lambda rank: rank.rank):
         frame = None if rank.state in (RankState.DEAD, RankState.STOPPED) else user_frame(rank.stack)
         reason = rank.error_type if rank.state == RankState.RAISED else rank.detail
         alike[rank.state, reason, frame].append(rank)
-    findings = [_finding(graph, ranks) for ranks in alike.values()]
-    return [Candidate(finding, explains=finding.culprits) for finding in findings]
+    return [_finding(graph, ranks) for ranks in alike.values()]
 
 
 def _finding(graph: WaitGraph, ranks: list[Rank]) -> Finding:

@@ -40,8 +40,9 @@ class DumpReader:
     def accepts(self, file: OpenFile) -> bool:
         return may_be_dump(file)
 
-    def add(self, file: OpenFile) -> None:
+    def add(self, file: OpenFile) -> bool:
         self._finder.add(file)
+        return file.syntax != "text"
 
     def finish(self) -> Result:
         found = self._finder.dumps()

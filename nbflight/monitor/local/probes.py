@@ -6,15 +6,13 @@ Either can hang on a sick process or GPU, so both run beside the poll and never 
 from __future__ import annotations
 
 import json
-import os
-import shutil
 import subprocess
-import sysconfig
 import threading
 import time
 from contextlib import suppress
 from typing import NamedTuple
 
+from nbflight.job.py_spy import find_py_spy
 from nbflight.protocol.messages import StackRows
 
 _GPU_INTERVAL_S = 2.0
@@ -24,10 +22,6 @@ class NativeStack(NamedTuple):
     rank: int
     frames: StackRows
     problem: str  # Why there are no frames.
-
-
-def find_py_spy() -> str | None:
-    return shutil.which("py-spy", path=os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()]))
 
 
 class NativeStacks:

@@ -13,7 +13,6 @@ from nbflight.errors import Aborted, FlightError
 from nbflight.job.client import Client
 from nbflight.job.kinds import NOTEBOOK_RANK
 from nbflight.job.messages import RecoveryReport
-from nbflight.job.registry import find_job
 from nbflight.job.settings import Settings, notebook_policy
 from nbflight.job.state import when_it_stood
 from nbflight.notebook.abort import commands as recovery
@@ -29,6 +28,7 @@ from nbflight.notebook.screen import Screen
 from nbflight.protocol import requests
 from nbflight.protocol.states import RankState
 from nbflight.rank.abort.report import explain_differences, explain_repairs
+from nbflight.scan.discovery import find_job_or_offer
 from nbflight.text.phrases import rank_list
 from nbflight.text.rank_lists import parse_numbers
 
@@ -177,7 +177,7 @@ class Commands:
         self._screen.show(self._screen.job)
 
     def attach(self, job: str | None) -> None:
-        folder = find_job(job)
+        folder = find_job_or_offer(job)
         if not folder.running:
             raise FlightError(f"job {folder.id} has ended; `%flight replay {folder.path}` shows what it left")
         print(f"Attached to job {folder.id}. status, why, dump and abort now go to it.")

@@ -30,9 +30,9 @@ def _instances_of(bases: tuple[type, ...]) -> list[Any]:
     # The list of all objects holds tuples that other threads are still filling, and they would raise
     # SystemError. So these lazy steps fill, filter and empty it in one call into C, with no thread switch.
     everything: list[object] = []
-    fill = filter(None, map(everything.extend, starmap(gc.get_objects, [()])))
+    fill: Iterator[None] = filter(None, map(everything.extend, starmap(gc.get_objects, [()])))
     pick = compress(everything, map(wanted.__contains__, map(object.__hash__, map(type, everything))))
-    empty = iter(everything.clear, None)
+    empty: Iterator[None] = iter(everything.clear, None)
     return list(chain(fill, pick, empty))
 
 

@@ -1,0 +1,1 @@
+"""What PyTorch, torchrun and ncclras print, as a recording. docs/logs.md lists the forms."""

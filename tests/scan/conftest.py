@@ -1,0 +1,1 @@
+from tests.launch.conftest import launch, root  # noqa: F401 - fixtures.
