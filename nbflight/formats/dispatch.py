@@ -42,10 +42,12 @@ def read_files(to_unpack: Sequence[Path], plain: Sequence[Path] = ()) -> tuple[l
 
 
 def _dispatch(source: InputFile, readers: Sequence[Reader]) -> str:
-    """Returns advice if the user named a text file that says nothing."""
+    """Returns advice if the user named a file that says nothing."""
     with ExitStack() as cleanup:
         file = OpenFile(source, cleanup)
         is_read = any(reader.accepts(file) and reader.add(file) for reader in readers)
+    if source.is_named and file.syntax == "empty":
+        return "is empty"
     return _IS_TEXT if source.is_named and file.syntax == "text" and not is_read else ""
 
 

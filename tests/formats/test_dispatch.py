@@ -9,7 +9,7 @@ LINES = ["Traceback (most recent call last):", "Begin", "[rank0]: timed out", "(
 @pytest.mark.parametrize("line", LINES)
 def test_a_text_file_is_called_one(line, tmp_path):
     (tmp_path / "job.log").write_text(f"{line}\n" * 100)
-    with pytest.raises(nbflight.FlightError, match=r"job\.log is a text file"):
+    with pytest.raises(nbflight.FlightError, match=r"job\.log is text, but shows no"):
         nbflight.load(tmp_path / "job.log")
 
 

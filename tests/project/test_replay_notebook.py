@@ -4,6 +4,7 @@ import nbformat
 import pytest
 
 import nbflight
+from tests.formats.logs.writing import dump_signal, timeout
 from tests.gallery.programs import PROGRAMS, differences, status_of
 from tests.gallery.samples import FOLDER, NAMES
 from tests.support.kernel import Notebook
@@ -42,3 +43,5 @@ def test_the_notebook_runs_without_torch_and_takes_an_upload(tmp_path):
         assert "loader.get()" in uploaded.text
         refused = notebook.run(UPLOAD.format(content="b'not a dump'"))
         assert "my hang (1).nbflight" in refused.text + refused.error
+        log = "\n".join([*timeout(0, 6), *dump_signal(1, 5, 5)])
+        assert "Rank 1 never called" in notebook.run(f"pasted.value = {log!r}; explain.click()").text

@@ -15,7 +15,13 @@ from nbflight.server.routes import ROUTES
 from tests.support.jupyter import jupyter_server, suspended_monitor
 from tests.support.synthetic import synthetic_recording
 
-REQUESTS = [("jobs", None), ("jobs/{}", None), ("file", {"path": "hang.nbflight"}), ("locate", {})]
+REQUESTS = [
+    ("jobs", None),
+    ("jobs/{}", None),
+    ("file", {"path": "hang.nbflight"}),
+    ("locate", {}),
+    ("scan/1", {}),
+]
 REQUESTS += [(f"jobs/{{}}/{name}", {}) for name in ("view", "dump", "abort", "dismiss", "inspect")]
 
 

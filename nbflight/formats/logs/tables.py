@@ -41,7 +41,9 @@ def add_to_dumps(facts: Facts, recording: Recording) -> None:
     named = {group.name for group in recording.groups}
     told = {
         rank: replace(
-            own, works=[it for it in own.works if it.seq and (it.group or DEFAULT).name in named], errors=[]
+            own,
+            works=[it for it in own.works if it.seq and (it.group or DEFAULT).name in named],
+            errors=[],
         )
         for rank, own in undumped.items()
     }
@@ -92,7 +94,8 @@ class _Tables:
                 group = work.group or (DEFAULT if is_of_world else GroupName(f"{_UNNAMED} {rank}", _UNNAMED))
                 stack = _index(self._stacks, stacks[number]) if number < len(stacks) else NONE
                 state = OpState.STARTED if work.seq else OpState.FAILED
-                call = self._group(group, work.timeout_s), work.seq, self._signature(work), stack
+                index = self._group(group, work.timeout_s)
+                call = index, work.seq, self._signature(work, index), stack
                 rows.append((rank, number, *call, NONE, state, 0, 0, 0, 0, 0))
             for count in {count.group: count for count in sorted(own.counts)}.values():
                 counts.append((rank, self._group(count.group), NONE, NONE, 0, count.issued, count.completed))
@@ -111,7 +114,17 @@ class _Tables:
         groups[index] = groups[index]._replace(timeout_s=groups[index].timeout_s or timeout_s)
         return index
 
-    def _signature(self, work: Work) -> int:
+    def _signature(self, work: Work, group: int) -> int:
+        """A log has only counts of elements. So where a dump has the same call, its shapes are taken."""
+        dumped = self._recording.operations
+        for index in set(
+            dumped["signature"][(dumped["group"] == group) & (dumped["seq"] == work.seq)].tolist()
+        ):
+            if work.op in (
+                "",
+                "all_reduce" if (op := self._recording.signatures[index].op) == "barrier" else op,
+            ):
+                return int(index)
         shapes = [(shape,) for shape in work.shapes] if work.shapes else [(), ()]
         return _index(self._signatures, Signature(work.op or SOME_COLLECTIVE, shapes[0], shapes[1]))
 

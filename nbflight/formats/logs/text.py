@@ -25,7 +25,7 @@ _KEYWORDS = (
 )
 _ESCAPES = re.compile(r"\x1b\[[\d;?]*[A-Za-z]|\0+")
 _TERMINAL_WIDTHS = range(40, 320)
-_OWN_LINE = re.compile(r'\[rank\d+\]:|^\s*File "')
+_OWN_LINE = re.compile(r'\[rank\d+\]:|^\s*File "|Traceback \(most|^[\w.]+(Error|Exception)\b')
 
 
 def relevant_parts(file: OpenFile) -> Iterator[str]:
@@ -57,7 +57,7 @@ def _blocks(file: OpenFile) -> Iterator[str]:
 def unwrapped_lines(text: str) -> Iterator[str]:
     """A terminal has wrapped the text if several lines are exactly as long as the longest."""
     lines = text.splitlines()
-    lengths = Counter(map(len, lines))
+    lengths = Counter(map(len, set(lines)))
     width = max(lengths, default=0)
     is_wrapped = width in _TERMINAL_WIDTHS and lengths[width] > 2
     pieces: list[str] = []

@@ -9,6 +9,8 @@ import pytest
 import nbflight
 from nbflight.cli import main
 from nbflight.formats import nbflight_file
+from nbflight.formats.pytorch import writer
+from tests.diagnosis.scene import Scene
 from tests.formats.logs.writing import (
     HEADER,
     MANGLINGS,
@@ -28,7 +30,10 @@ GLOO_TIMEOUT = (
 OLD = (
     "[E ProcessGroupNCCL.cpp:475] [Rank {}] Watchdog caught collective operation timeout: WorkNCCL(SeqNum=9, "
 )
-FINGERPRINT = "Rank {} is running collective: CollectiveFingerPrint(SequenceNumber=4, OpType=ALLREDUCE, TensorShape=[{}]"
+FINGERPRINT = (
+    "Rank {} is running collective: "
+    "CollectiveFingerPrint(SequenceNumber=4, OpType=ALLREDUCE, TensorShape=[{}]"
+)
 DESYNC = [
     "- To our best knowledge, the lagging/dead/mismatched ranks that caused the desync are:",
     "  - [2] finished collective #2, but didn't join collective #3 (count from 1)",
@@ -73,8 +78,10 @@ CASES = {
     ),
     "an old form, with garbage": (
         [
-            f"{HEADER} [PG 0 Rank 2] Timeout at NCCL work: 1, last enqueued NCCL work: 1, last completed NCCL work: 94713",
-            f"{HEADER} [PG 0 Rank 1] Received a global timeout from another rank and will start to dump the debug "
+            f"{HEADER} [PG 0 Rank 2] Timeout at NCCL work: 1, last enqueued NCCL work: 1, "
+            "last completed NCCL work: 94713",
+            f"{HEADER} [PG 0 Rank 1] Received a global timeout from another rank and will start to "
+            "dump the debug "
             "info. Last enqueued NCCL work: -1, last completed NCCL work: 18446744073709551615.",
         ],
         [("missing", [1])],
@@ -207,3 +214,27 @@ def test_real_logs(case, tmp_path):
     for how in MANGLINGS:
         for seed in range(5 if how == "wrapped" else 1):
             assert is_right(diagnose(tmp_path, mangled(lines, how, seed)).to_dict(), expected), (how, seed)
+
+
+@pytest.fixture
+def dumps(tmp_path):
+    """Ranks 0 and 1 wait in all_reduce #1. Ranks 2 and 3 have left no dump."""
+    writer.write(Scene().open([0, 1]).recording(), tmp_path)
+    for path in tmp_path.glob("*_[23]*"):
+        path.unlink()
+    assert blamed(nbflight.load(tmp_path).diagnose()) == [("missing", [2, 3])]
+    return tmp_path
+
+
+@pytest.mark.parametrize(
+    ("lines", "expected"),
+    [
+        (timeout(2, 1), [("missing", [3])]),
+        (traceback(3, "KeyError: 1"), [("raised", [3])]),
+        ([*timeout(0, 77), *traceback(3, "KeyError: 1")], [("missing", [2, 3])]),
+    ],
+    ids=["a rank was waiting too", "a rank raised", "another run"],
+)
+def test_a_log_beside_dumps_adds_to_them(dumps, lines, expected):
+    (dumps / "job.log").write_text("\n".join(lines))
+    assert blamed(nbflight.load(dumps).diagnose()) == expected

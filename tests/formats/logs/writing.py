@@ -57,7 +57,8 @@ def wrapped(lines, rng):
 
 def with_noise(lines, rng):
     noise = "epoch 3: loss 0.412 | NCCL INFO Channel 00/02 : 0 1"
-    return [each for line in lines for each in [noise] * rng.choice((0, 0, 0, 1, 900)) + [line]]
+    counts = [rng.choice((0, 0, 1, 900 if HEADER in line else 2)) for line in lines]
+    return [each for line, count in zip(lines, counts, strict=True) for each in [noise] * count + [line]]
 
 
 MANGLINGS = {
