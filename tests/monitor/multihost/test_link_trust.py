@@ -240,3 +240,33 @@ def test_a_key_that_is_no_secret_gives_a_limited_link(hosts, mode, text, why):
     assert all(why in job.message("does not have") for job in (near, far))
     with pytest.raises(FlightError, match=why):
         user_key.derive("link", "ticket")
+
+
+@pytest.mark.parametrize("shared", ["home", "NBFLIGHT_SECRET", "nothing"])
+def test_another_host_runs_code_only_under_the_users_own_secret(hosts, shared, monkeypatch):
+    if shared == "NBFLIGHT_SECRET":
+        monkeypatch.setenv(shared, "a secret of some length")
+    near, far = hosts.join(0, "home"), hosts.join(1, "home" if shared == "home" else "other")
+    near.wait_for_states("running", "running")
+    for job in (near, far):
+        job.ranks[0].do("limits = {'steps': 7}")
+
+    def ask(job, expression, rank):
+        def answer():
+            inspected = job.client.inspect(expression, [rank])
+            text = (inspected["values"] or inspected["unanswered"])[0]["text"]
+            return "has not answered" not in text and text
+
+        return wait_for(answer, "an answer")
+
+    touch = "Path('ran').touch()"
+    if shared == "nothing":
+        assert (
+            ask(near, "limits['steps']", 1) == ask(near, touch, 1) == "its host does not have this host's key"
+        )
+        assert ask(far, touch, 0) == "it is not recorded"
+    else:
+        assert ask(near, "limits['steps']", 1) == ask(far, "limits['steps']", 0) == "7"
+        answers = {ask(near, touch, 1).partition(":")[0], ask(far, touch, 0).partition(":")[0]}
+        assert answers == {"PermissionError" if shared == "home" else "None"}
+    assert Path("ran").exists() == (shared == "NBFLIGHT_SECRET")
