@@ -20,7 +20,7 @@ from tests.support.waiting import wait_for
 
 PREBUILT = Path(__file__).parents[2] / "labextension" / "prebuilt"
 # Without these, JupyterLab would ask the internet for news, updates and extensions.
-_OFFLINE = [
+OFFLINE = [
     "--LabApp.news_url=None",
     "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
     "--LabApp.extension_manager=readonly",
@@ -69,8 +69,8 @@ def jupyter_server(root, *options, environment=None, python=sys.executable):
             "--ip=127.0.0.1",
             "--port=0",
         ]
-        command += [f"--ServerApp.root_dir={root}", "--expose-app-in-browser", *_OFFLINE, *options]
-        variables = os.environ | _private_folders(home) | {"JUPYTER_TOKEN": token} | (environment or {})
+        command += [f"--ServerApp.root_dir={root}", "--expose-app-in-browser", *OFFLINE, *options]
+        variables = os.environ | private_folders(home) | {"JUPYTER_TOKEN": token} | (environment or {})
         process = subprocess.Popen(command, env=variables, stdout=log, stderr=log, cwd=root)
         try:
             yield Server(wait_for(lambda: _address(home, process), "the server"), token, Path(root))
@@ -92,7 +92,7 @@ def suspended_monitor(job):
         monitor.resume()
 
 
-def _private_folders(home):
+def private_folders(home):
     extensions = home / "extensions" / "labextensions"
     extensions.mkdir(parents=True)
     (extensions / "nbflight").symlink_to(PREBUILT)
