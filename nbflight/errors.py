@@ -1,5 +1,7 @@
 """The exceptions that nbflight raises."""
 
+ASK_DOCTOR = "`nbflight doctor` checks this environment"
+
 
 class FlightError(Exception):
     """Something that the user can put right. The message is one clear line."""

@@ -21,7 +21,7 @@ from nbflight.job.messages import JobState
 KEPT_JOBS = 20
 KEPT_S = 3600.0
 _SAVING_S = 5.0
-_PREFIX = "ended-"
+_PREFIX = f"ended-{processes.namespace()}-"  # Containers may share the root, but not their process ids.
 
 
 def is_wanted(root: Path) -> bool:
@@ -31,7 +31,7 @@ def is_wanted(root: Path) -> bool:
 def deliver(root: Path, state: JobState) -> None:
     for folder in root.glob(f"{_PREFIX}*"):
         with suppress(OSError, ValueError):
-            pid, started = map(int, folder.name.split("-")[1:])
+            pid, started = map(int, folder.name.split("-")[-2:])
             if processes.is_alive(pid, started):
                 write_json(folder / f"{state['job']['id']}.json", state)
             else:

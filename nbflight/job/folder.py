@@ -48,12 +48,15 @@ JOURNAL = JsonFile[_JournalsDumps]("journal.json")
 PIPES = JsonFile[dict[str, int]]("pipes.json")  # The rank of each named pipe, by its path.
 SOCKET = "monitor.sock"
 MONITOR = JsonFile[_MonitorIdentity]("monitor.json")
+# A folder, since the kernel locks those by itself. On NFS and Lustre, locking a file can fail.
+MONITOR_LOCK = "monitor.lock"
 LAST_RECORDING = "last.nbflight"
 OVER = "over"  # The monitor has left for good, and the rings are kept as a black box.
 ENDING = "ending"  # The monitor is ending the ranks, so their launcher must not restart them.
 INTERACTIVE = "interactive"  # A rank is a kernel or a prompt, whose variables must outlive a fault.
 RESTORE_S = 0.5  # A monitor gets this long, plus two polls, to restore a folder that was deleted.
 
+_SILENT_S = 60.0
 _PACKAGE_PARENT = str(Path(__file__).resolve().parents[2])
 _START = "import sys; sys.path.append(sys.argv[1]); from nbflight.monitor.main import main; main(sys.argv[2])"
 # Each request has a thread, and glibc would give each a heap of its own that never shrinks.
@@ -75,6 +78,8 @@ class JobFolder:
             self.origin_pid: int = described["origin_pid"]
             self.created_ns: int = described["created_ns"]
             self.directory = Path(described["directory"])  # Relative paths in the settings start here.
+            # Its process ids are another host's or container's, or from before a reboot.
+            self.is_foreign: bool = described["namespace"] != processes.namespace()
             self.key: str = described["key"]
             self.owner: tuple[int, int] | None = described["owner"] and tuple(described["owner"])
             # How long a suspected fault may last before the job is ended; 0 for its group's timeout.
@@ -91,14 +96,26 @@ class JobFolder:
 
     @property
     def running(self) -> bool:
-        if (self.path / OVER).exists() or not (self.path / DESCRIPTION).exists():
+        if self.is_foreign or (self.path / OVER).exists() or not (self.path / DESCRIPTION).exists():
             return False
         with self._monitor_lock(fcntl.LOCK_SH) as free:
             return free is None or self.owner_lives() or bool(self.members())
 
     @property
+    def runs_elsewhere(self) -> bool:
+        """Containers can share /dev/shm, and hosts a file system. Only a monitor's sign of life tells."""
+        with suppress(OSError):
+            is_fresh = time.time() - (self.path / MONITOR_LOCK).stat().st_mtime < _SILENT_S
+            return self.is_foreign and is_fresh and not (self.path / OVER).exists()
+        return False
+
+    def show_life(self) -> None:
+        with suppress(OSError):
+            os.utime(self.path / MONITOR_LOCK)
+
+    @property
     def has_monitor(self) -> bool:
-        return processes.is_alive(*self.read(MONITOR).get("identity", (0, 0)))
+        return not self.is_foreign and processes.is_alive(*self.read(MONITOR).get("identity", (0, 0)))
 
     def wait_until_restored(self) -> bool:
         """True if the folder is missing, and comes back because it was deleted under a running job."""
@@ -166,7 +183,7 @@ class JobFolder:
     def ensure_monitor(self) -> None:
         """Start the monitor unless it runs or the job is over. Does not wait for it."""
         with self._monitor_lock(fcntl.LOCK_EX) as lock, suppress(OSError):
-            if lock is not None and not (self.path / OVER).exists():
+            if lock is not None and (self.path / DESCRIPTION).exists() and not (self.path / OVER).exists():
                 self._start_monitor(lock)
 
     @contextmanager
@@ -174,7 +191,7 @@ class JobFolder:
         """The locked descriptor, or None while a monitor holds the lock."""
         lock = None
         try:
-            lock = os.open(self.path / DESCRIPTION, os.O_RDONLY)
+            lock = os.open(self.path / MONITOR_LOCK, os.O_RDONLY)
             fcntl.flock(lock, mode | fcntl.LOCK_NB)
             free = True
         except OSError:
@@ -237,7 +254,7 @@ def jobs_in(folder: Path) -> list[JobFolder]:
     for description in folder.glob(f"*/{DESCRIPTION}"):
         with suppress(FlightError):
             jobs.append(JobFolder(description.parent))
-    return sorted(jobs, key=lambda job: job.created_ns)
+    return sorted((job for job in jobs if not job.runs_elsewhere), key=lambda job: job.created_ns)
 
 
 def own_jobs() -> list[JobFolder]:

@@ -12,6 +12,7 @@ import os
 import socket
 import threading
 from collections.abc import Callable
+from functools import partial
 from typing import Literal, Protocol, TypedDict
 
 from nbflight.errors import FlightError
@@ -53,6 +54,8 @@ class Store(Protocol):
 
 LINK = JsonFile[Link]("link.json")
 PORT = JsonFile[_Port]("port.json")  # Written by the hub once it listens.
+# torchrun's store outlives an attempt, and hosts count their restarts differently. So rank 0 numbers them.
+_ROUND = "nbflight/round"
 LOOPBACK = ("localhost", "127.0.0.1", "::1")
 
 
@@ -85,16 +88,17 @@ def introduce(folder: JobFolder, store: Store, rank: int, world_size: int, stop:
     """In each rank, once the world stands: link the monitors if the ranks do not all share one folder."""
     if world_size < 2 or folder.read(LINK).get("role") == "by rank":
         return
-    # torchrun's store outlives an attempt. So does the folder under `nbflight run`, but not otherwise.
-    attempt = "" if folder.kind.spans_attempts else os.environ.get("TORCHELASTIC_RESTART_COUNT", "")
-    keys = {name: f"nbflight/{attempt}/{name}" for name in ("folder", "heard", "elsewhere", "hub")}
     try:
         if rank == 0:
-            _invite(folder, store, keys, world_size, stop)
+            _invite(folder, store, _keys(store.add(_ROUND, 1)), world_size, stop)
         else:
-            _answer(folder, store, keys, stop)
+            _answer(folder, store, rank, stop)
     except (RuntimeError, OSError):
         return  # The store or the folder has gone, and so has the job.
+
+
+def _keys(round_: int) -> dict[str, str]:
+    return {name: f"nbflight/{round_}/{name}" for name in ("folder", "heard", "elsewhere", "hub", "seen")}
 
 
 def _until(condition: Callable[[], object], stop: threading.Event) -> bool:
@@ -127,17 +131,32 @@ def _invite(
         store.set(keys["hub"], json.dumps({**invitation, **folder.read(PORT)}))
 
 
-def _answer(folder: JobFolder, store: Store, keys: dict[str, str], stop: threading.Event) -> None:
-    if not _until(lambda: store.check([keys["folder"]]), stop):
-        return
-    if bytes(store.get(keys["folder"])).decode() == folder.id:
-        store.add(keys["heard"], 1)
-        return
-    store.set(keys["elsewhere"], "1")
-    if _until(lambda: store.check([keys["hub"]]), stop):
-        wanted = _accept(json.loads(store.get(keys["hub"])))
-        if wanted["ticket"] != folder.read(LINK).get("ticket"):
-            folder.write(LINK, wanted)
+def _answer(folder: JobFolder, store: Store, rank: int, stop: threading.Event) -> None:
+    """A round that this rank has seen before, or that another has followed, is of an earlier attempt."""
+    round_ = 0
+    while _until(partial(_is_past, store, round_), stop):
+        round_ = store.add(_ROUND, 0)
+        keys = _keys(round_)
+        if store.add(f"{keys['seen']}/{rank}", 1) > 1 or not _comes(store, round_, keys["folder"], stop):
+            continue
+        if bytes(store.get(keys["folder"])).decode() == folder.id:
+            store.add(keys["heard"], 1)
+            return
+        store.set(keys["elsewhere"], "1")
+        if _comes(store, round_, keys["hub"], stop):
+            wanted = _accept(json.loads(store.get(keys["hub"])))
+            if wanted["ticket"] != folder.read(LINK).get("ticket"):
+                folder.write(LINK, wanted)
+            return
+
+
+def _is_past(store: Store, round_: int) -> bool:
+    return store.add(_ROUND, 0) > round_
+
+
+def _comes(store: Store, round_: int, key: str, stop: threading.Event) -> bool:
+    """Waits for the key. False if rank 0 begins another round instead."""
+    return _until(lambda: store.check([key]) or _is_past(store, round_), stop) and store.check([key])
 
 
 def _accept(invitation: _Invitation) -> Link:

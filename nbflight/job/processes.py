@@ -5,6 +5,8 @@ from __future__ import annotations
 import os
 import re
 import signal
+from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -42,6 +44,16 @@ def sleeps(pid: int, thread: int) -> int:
         return 0
     match = re.search(rb"\nvoluntary_ctxt_switches:\s*(\d+)", status)
     return int(match[1]) if match else 0
+
+
+@cache
+def namespace() -> str:
+    """Process ids can be compared only where this is equal: in one container, since one boot."""
+    parts = []
+    with suppress(OSError):
+        parts.append(Path("/proc/sys/kernel/random/boot_id").read_text()[:8])
+        parts.append(f"{Path('/proc/self/ns/pid').stat().st_ino:x}")
+    return "".join(parts)
 
 
 def identity(pid: int) -> tuple[int, int]:

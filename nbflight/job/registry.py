@@ -16,22 +16,31 @@ from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 
-from nbflight.errors import FlightError
+from nbflight.errors import ASK_DOCTOR, FlightError
 from nbflight.job import processes
-from nbflight.job.folder import DESCRIPTION, INTERACTIVE, JobFolder, jobs_in, write_json
+from nbflight.job.folder import DESCRIPTION, INTERACTIVE, MONITOR_LOCK, JobFolder, jobs_in, write_json
 from nbflight.job.kinds import SELF_RECORDED, WRAPPED, JobKind
 from nbflight.job.link import LINK
 from nbflight.job.link import from_environment as link_from_environment
 from nbflight.job.settings import Settings
 from nbflight.job.wrapper import Wrapper
 
+AMPLE_BYTES = 512 << 20
+_ELSEWHERE = f"set NBFLIGHT_DIR to a local folder. {ASK_DOCTOR}"
+
 
 def root() -> Path:
     """The folder of this user's jobs."""
-    base = "/dev/shm" if os.access("/dev/shm", os.W_OK) else tempfile.gettempdir()
-    path = Path(os.environ.get("NBFLIGHT_DIR") or f"{base}/nbflight-{os.getuid()}").expanduser().absolute()
+    path = Path(os.environ.get("NBFLIGHT_DIR") or f"{_base()}/nbflight-{os.getuid()}").expanduser().absolute()
     make_private(path)
     return path
+
+
+def _base() -> str:
+    """NCCL and DataLoaders need all of a small /dev/shm. TMPDIR differs between shells."""
+    if os.access("/dev/shm", os.W_OK) and shutil.disk_usage("/dev/shm").total >= AMPLE_BYTES:
+        return "/dev/shm"
+    return next((path for path in ("/tmp", "/dev/shm") if os.access(path, os.W_OK)), tempfile.gettempdir())
 
 
 def make_private(path: Path) -> None:
@@ -43,7 +52,7 @@ def make_private(path: Path) -> None:
         if path.stat().st_mode & 0o077:
             path.chmod(0o700)
     except OSError as error:
-        raise FlightError(f"cannot keep jobs in {path} ({error.strerror}); set NBFLIGHT_DIR") from None
+        raise FlightError(f"cannot keep jobs in {path} ({error.strerror}); {_ELSEWHERE}") from None
 
 
 @contextmanager
@@ -82,7 +91,7 @@ def join_job(key: str, name: str, settings: Settings, origin_pid: int = 0) -> Jo
     is_interactive = _is_interactive()
     wrapper = None if is_interactive else Wrapper.from_environment()
     with _changing_root():
-        joined = (job for job in list_jobs() if job.key == key and job.members() and job.running)
+        joined = (job for job in list_jobs() if job.key == key and job.running and job.members())
         if folder := next(joined, None):
             _enrol(folder.path)
         elif wrapper:
@@ -115,7 +124,7 @@ def _changing_root() -> Iterator[None]:
         with locked(root()):
             yield
     except OSError as error:
-        raise FlightError(f"cannot make a job in {root()} ({error.strerror}); set NBFLIGHT_DIR") from None
+        raise FlightError(f"cannot make a job in {root()} ({error.strerror}); {_ELSEWHERE}") from None
 
 
 def _enter(folder: JobFolder) -> JobFolder:
@@ -138,11 +147,12 @@ def _make(name: str, kind: JobKind, settings: Settings, **fields: object) -> Job
     }
     path.mkdir(mode=0o700)
     try:
+        (path / MONITOR_LOCK).mkdir()
         if kind.ranks_join:  # First, since a job with neither owner nor member reads as ended.
             _enrol(path)
         if linked:
             write_json(path / LINK, linked)
-        write_json(path / DESCRIPTION, described | defaults | fields)
+        write_json(path / DESCRIPTION, described | defaults | fields | {"namespace": processes.namespace()})
     except OSError:
         shutil.rmtree(path)
         raise

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shutil
 from contextlib import suppress
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from nbflight.recording.collector.black_box import read_rings
 from nbflight.recording.model import Recording
 
 KEPT_CRASHES = 5
+_TIGHT_BYTES = 128 << 20
 _SAVED = JsonFile[dict[str, str]]("saved.json")
 
 
@@ -73,6 +75,8 @@ def _write_beside_job(recording: Recording, path: Path, folder: JobFolder) -> bo
 def clean(root: Path, elsewhere: Path, keep: int = KEPT_CRASHES) -> list[str]:
     """Save and then remove what crashed jobs left, but for the latest ``keep``. Returns a line for each."""
     crashed, lines = [job for job in jobs_in(root) if not job.running], []
+    if shutil.disk_usage(root).free < _TIGHT_BYTES:  # The next job needs the room.
+        keep = 0
     for job in crashed[: max(len(crashed) - keep, 0)]:
         # The lock keeps a second cleaner from saving rings that the first is removing.
         with suppress(FileNotFoundError), registry.locked(job.path):

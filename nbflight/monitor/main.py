@@ -33,6 +33,7 @@ if TYPE_CHECKING:
 _HURRIED_S = 0.005
 _ORPHAN_GRACE_S = 1.0
 _CLEANING_S = 30.0
+_SHOW_LIFE_S = 5.0
 # Schedulers send these to every process of a job, some time before SIGKILL.
 _WARNING_SIGNALS = (
     signal.SIGTERM,
@@ -59,6 +60,7 @@ class Monitor:
         self._backup = FolderBackup(folder)
         self._was_deleted = False
         self._stopped = False
+        self._shown_at = 0.0
         self._linked: link.Link = {}
         self._hub: Hub | None = None
         self._relay: Relay | None = None
@@ -95,6 +97,9 @@ class Monitor:
             elapsed_s, polled_at = time.monotonic() - polled_at, time.monotonic()
             with self._changed:
                 self._poll(elapsed_s, woken)
+            if polled_at - self._shown_at > _SHOW_LIFE_S:
+                self._shown_at = polled_at
+                self._folder.show_life()
             if self._job_is_over() and self._leave():
                 break
             woken = self._sleep(polled_at)
@@ -227,6 +232,7 @@ class Monitor:
             self._deliver_final_state(crash_dump=crash_dump)
             with suppress(OSError):
                 (folder.path / OVER).touch()
+            self._clean()
         else:
             self._deliver_final_state()
             folder.remove()

@@ -154,15 +154,18 @@ class JobTracker:
         restarted = (
             former is not None and not former.is_limited and bool(collector.recent.next_id[former.rank])
         )
-        differs = about["attempt"] > collector.job.attempt or about["world_size"] != collector.world_size
+        # Otherwise each attempt is a job of its own, whose hosts may count differently.
+        is_later = self.folder.kind.spans_attempts and about["attempt"] > collector.job.attempt
+        differs = is_later or about["world_size"] != collector.world_size
         return bool(collector.by_rank) and (restarted or differs)
 
     def _admit(self, key: str, about: About) -> None:
         self._known.add(key)
         if self.journal.end_reason and not self.journal.may_restart and self._ends_attempt(about):
             return  # The launcher has restarted ranks of a job that is being ended.
-        attempt = max(about["attempt"], self.collector.job.attempt)
         ends = self._ends_attempt(about)
+        may_count = ends or not self.collector.by_rank
+        attempt = max(about["attempt"] * may_count, self.collector.job.attempt)
         if ends:
             self.on_attempt_end()
             attempt = max(attempt, self.collector.job.attempt + 1)

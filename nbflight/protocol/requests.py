@@ -34,6 +34,10 @@ class JoinError(FlightError):
     """A rank could not join its job. The message names the rank."""
 
 
+class UnusableGpuError(JoinError):
+    """This build of torch cannot run on a rank's GPU, as when the GPU or its driver is too old."""
+
+
 class CellId(TypedDict):
     number: int  # The notebook's execution count.
     id: str  # The front end's.

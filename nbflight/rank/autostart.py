@@ -9,6 +9,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from nbflight.errors import ASK_DOCTOR
 from nbflight.job import registry
 from nbflight.job.folder import JobFolder
 from nbflight.job.kinds import KERNEL, SCRIPT
@@ -128,7 +129,7 @@ def _set_up(name: str) -> None:
         _setups[name] = import_module(_LIBRARIES[name]).Setup(_open_session)
     except Exception as error:
         release = f"{library.__name__} {library.__version__}"
-        _warn(f"{release} is not supported, so it is not recorded: {error}")
+        _warn(f"{release} is not supported, so it is not recorded: {error}. {ASK_DOCTOR}.")
         for session in _sessions():
             session.limits.add(name, UNRECORDED, f"{release} (it is not supported)")
 

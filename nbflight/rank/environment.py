@@ -19,7 +19,9 @@ _STATIC_LAUNCHER = "TORCHINDUCTOR_USE_STATIC_CUDA_LAUNCHER"
 
 def sharing_environment(rank: int) -> dict[str, str]:
     """Lets ranks share a GPU. NCCL allows that only if it believes that they are on separate hosts."""
-    return {"NCCL_HOSTID": f"nbflight-{rank}", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
+    # They then talk over the loopback, whatever network the cluster's own settings ask for.
+    loopback = {"NCCL_NET": "Socket", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
+    return {"NCCL_HOSTID": f"nbflight-{rank}", **loopback}
 
 
 def abortable_environment() -> dict[str, str]:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import gc
+import inspect
 import os
 import time
 from collections import Counter
 from collections.abc import Callable
 from datetime import timedelta
+from functools import partial
 from itertools import filterfalse
 from types import FrameType
 from typing import Any, cast
@@ -15,18 +17,21 @@ from typing import Any, cast
 import torch
 import torch.distributed as dist
 
-from nbflight.errors import FlightError
+from nbflight.errors import ASK_DOCTOR, FlightError
 from nbflight.job.folder import JobFolder
 from nbflight.job.kinds import NOTEBOOK_RANK
 from nbflight.masking.source import mask_cell
 from nbflight.protocol.recovery import Counts, GroupId, RankReport, Survey
 from nbflight.protocol.replicas import RepairDone, no_models
-from nbflight.protocol.requests import CellId, Join, JoinError
+from nbflight.protocol.requests import CellId, Join, JoinError, UnusableGpuError
 from nbflight.protocol.states import RankState
 from nbflight.rank import autostart
 from nbflight.rank import session as sessions
 from nbflight.rank.cuda import driver
 from nbflight.rank.environment import environment
+from nbflight.rank.patch_registry import Patch
+from nbflight.rank.patches import Patches
+from nbflight.rank.pytorch import gpu_trial
 from nbflight.rank.pytorch.private import backends, c10d, models
 from nbflight.rank.pytorch.recovery.repair import Repair, gather_states
 from nbflight.rank.pytorch.tap import kernels
@@ -49,7 +54,8 @@ def join(request: Join, namespace: dict[str, Any]) -> None:
         session = Session(folder, rank, world_size, NOTEBOOK_RANK)
     except OSError as error:
         raise JoinError(
-            f"rank {rank} cannot keep its ring in {folder.path} ({error.strerror}); set NBFLIGHT_DIR"
+            f"rank {rank} cannot keep its ring in {folder.path} ({error.strerror}); set NBFLIGHT_DIR. "
+            f"{ASK_DOCTOR}"
         ) from None
     session.namespace = namespace
     session.epoch = request["epoch"]
@@ -59,24 +65,52 @@ def join(request: Join, namespace: dict[str, Any]) -> None:
     autostart.record()
     device = torch.device("cpu") if gpu is None else torch.device("cuda", gpu)
     try:
+        if gpu is not None and (why := gpu_trial.why_unusable(gpu)):
+            raise UnusableGpuError(f"torch {torch.__version__} cannot use the GPU ({why}). {ASK_DOCTOR}")
         _make_world(session, backend, device, None if timeout is None else timedelta(seconds=timeout))
+    except JoinError:
+        raise
     except Exception as error:
-        where = f"rank {rank}" if gpu is None else f"rank {rank} on GPU {gpu}"
-        raise JoinError(
-            f"{where} could not join the {backend} group: {str(error).strip().splitlines()[0]}"
-        ) from None
+        why = str(error).strip().splitlines()[0].rstrip(".")
+        raise JoinError(f"rank {rank} could not join the {backend} group: {why}. {ASK_DOCTOR}") from None
+    Patches().install({Patch.INIT_WORLD: partial(_as_in_script, session)})
     namespace.update(torch=torch, dist=dist, rank=rank, world_size=world_size, device=device)
     session.end_cell(None)
+
+
+def _as_in_script(session: Session, init_process_group: Callable[..., None]) -> Callable[..., None]:
+    """A script's own call leaves the rendezvous to its launcher. Here the world stands, or is made again."""
+    parameters = inspect.signature(init_process_group)
+
+    def init(*arguments: Any, **options: Any) -> None:
+        call = parameters.bind(*arguments, **options)
+        given = call.arguments
+        if given.get("store") is not None or given.get("init_method") not in (None, "env://"):
+            init_process_group(*arguments, **options)
+        elif not dist.is_initialized():
+            if "MASTER_PORT" not in os.environ:
+                store = dist.PrefixStore(f"again {session.generation}", _store(session))
+                given.update(store=store, init_method=None, rank=session.rank, world_size=session.world_size)
+            init_process_group(*call.args, **call.kwargs)
+        elif given.get("backend") and dist.get_backend() not in str(given["backend"]).lower():
+            raise FlightError(
+                f"these ranks are already joined by {dist.get_backend()}, and not by {given['backend']}. "
+                "Leave out init_process_group, or choose with `%flight start --backend`"
+            )
+
+    return init
+
+
+def _store(session: Session) -> dist.Store:
+    """A file, so that the store opens no port and outlives any one rank."""
+    return dist.FileStore(str(session.folder.path / "store"), -1)
 
 
 def _make_world(session: Session, backend: str, device: torch.device, timeout: timedelta | None) -> None:
     bound = device if backend == "nccl" else None
     if device.type == "cuda":
-        torch.cuda.set_device(device)
-        torch.zeros(1, device=device)
         session.use_gpu(driver.gpu(device.index))
-    # A file, so that the store opens no port and outlives any one rank.
-    store = dist.FileStore(str(session.folder.path / "store"), -1)
+    store = _store(session)
     store.set_timeout(timeout or backends.default_timeout(backend))
     options: dict[str, Any] = {
         "store": store,

@@ -61,6 +61,7 @@ class Patch(Enum):
     SET_WORLD = Target(_C10D, ("_update_default_pg",))
     NEW_GROUP = Target(_C10D, ("_new_group_with_tag",))
     SPLIT_SOURCE = Target(_C10D, ("_get_split_source",))
+    INIT_WORLD = Target((*_C10D, "torch.distributed"), ("init_process_group",))  # In a notebook's ranks.
 
     # Recording operations.
     WAIT = Target((f"{_BINDINGS}.Work",), ("wait",))

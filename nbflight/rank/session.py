@@ -71,6 +71,7 @@ class Session:
         self.libraries: list[Library] = []
         self.stopper: Stopper | None = None  # In a notebook's rank.
         self.gpu: Gpu | None = None
+        self._gpu_is_guess = False
         self.gpu_memory = 0
         self.closed = threading.Event()
         self._about = self._introduce(pipe_is_taken)
@@ -135,9 +136,11 @@ class Session:
             self._about = cast(About, {**self._about, **fields})
             self.recorder.ring.write_slot(layout.ABOUT, self._about)
 
-    def use_gpu(self, gpu: Gpu) -> None:
-        if self.gpu is None:
+    def use_gpu(self, gpu: Gpu, is_guess: bool = False) -> None:
+        """The first one counts. A guess stands only until one is known."""
+        if self.gpu is None or (self._gpu_is_guess and not is_guess):
             self.gpu = gpu
+            self._gpu_is_guess = is_guess
             self.describe(device=f"cuda:{gpu.index}", gpu=gpu.uuid)
 
     def count(self, group: Group) -> Counted:

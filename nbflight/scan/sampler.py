@@ -31,6 +31,10 @@ _REFUSED = re.compile(r"Permission Denied|Operation not permitted", re.IGNORECAS
 _SCOPE_FILE = Path("/proc/sys/kernel/yama/ptrace_scope")
 
 
+class RefusedError(FlightError):
+    """This user may not trace the process."""
+
+
 class _Local(TypedDict):
     name: str
     repr: str | None
@@ -71,7 +75,7 @@ def watch(process: Process) -> list[Sample]:
 
 
 def _sample(process: Process) -> Sample:
-    thread = _main_thread(process.pid)
+    thread = main_thread(process.pid)
     frames = [(_frame(process, it), it["locals"] or []) for it in thread["frames"]]
     own = [(frame, values) for frame, values in frames if is_user_frame(frame)]
     stat = processes.stat(process.pid, process.pid)
@@ -86,7 +90,7 @@ def _sample(process: Process) -> Sample:
     )
 
 
-def _main_thread(pid: int) -> _Thread:
+def main_thread(pid: int) -> _Thread:
     if not (program := find_py_spy()):
         raise FlightError("the scan needs py-spy: pip install py-spy")
     command = [program, "dump", "--json", "--locals", "--nonblocking", "--full-filenames", "--pid", str(pid)]
@@ -101,11 +105,11 @@ def _main_thread(pid: int) -> _Thread:
             return (main or threads)[0]
     complaint = done.stderr.decode(errors="replace").strip().partition("\n")[0]
     if _REFUSED.search(complaint):
-        raise FlightError(f"this system does not let the scan read process {pid}. {_how_to_allow()}")
+        raise RefusedError(f"this system does not let the scan read process {pid}. {how_to_allow()}")
     raise FlightError(f"py-spy cannot read process {pid}: {complaint}")
 
 
-def _how_to_allow() -> str:
+def how_to_allow() -> str:
     scope = _SCOPE_FILE.read_text().strip() if _SCOPE_FILE.exists() else "0"
     as_root = 'Run `sudo env "PATH=$PATH" nbflight scan PID...` with the ranks\' process ids.'
     in_container = (

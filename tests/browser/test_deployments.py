@@ -22,8 +22,9 @@ pytestmark = [pytest.mark.full, pytest.mark.browser]
 CELLS = {
     "start": "%load_ext nbflight\n%flight start -n 2 --stall-after 1",
     "hang": "%%ranks\nif rank == 0:\n    dist.barrier()",
-    "next": "%%ranks\ntotal = torch.ones(1, device=device)\ndist.all_reduce(total)\nprint('total', total.item())",
+    "next": "%%ranks\ntotal = torch.ones(1, device=device)\ndist.all_reduce(total)\ntotal.item()",
 }
+EMULATIONS = "color_scheme", "reduced_motion", "forced_colors", "contrast"  # A stock Firefox has none.
 
 
 def hang_dump_abort_and_go_on(page, server):
@@ -37,7 +38,7 @@ def hang_dump_abort_and_go_on(page, server):
     press_abort(view)
     notebook.await_end("hang")
     notebook.run("next")
-    expect(notebook.output("next")).to_contain_text("total 2.0")
+    expect(notebook.output("next")).to_contain_text("2.0")
     notebook.shut_down()
 
 
@@ -104,6 +105,6 @@ def test_firefox(tmp_path):
         playwright.sync_playwright() as driver,
         closing(driver.firefox.launch(channel="moz-firefox", executable_path=executable)) as browser,
         jupyter_server(tmp_path) as server,
-        checked_page(browser, height=2000) as page,
+        checked_page(browser, height=2000, **dict.fromkeys(EMULATIONS, "null")) as page,
     ):
         hang_dump_abort_and_go_on(page, server)

@@ -169,6 +169,7 @@ get_ipython().run_cell_magic("ranks", "", code)""",
         notebook.begin("hang")
         view = notebook.view("hang")
         expect(view.locator(".nbf-verdict")).to_contain_text("Rank 0 has not called barrier")
+        expect(view.locator(".nbf-notices")).to_contain_text("not in the Jupyter server's")
         expect(view.locator(".nbf-notices")).to_contain_text("interrupt the kernel")
         page.get_by_role("button", name="Interrupt the kernel").click()
         notebook.await_end("hang")

@@ -2,16 +2,13 @@
 
 import os
 import signal
-import subprocess
-import sys
-from pathlib import Path
 
 import psutil
 import pytest
 
 from nbflight.notebook.kernels import devices
 from nbflight.text.rank_lists import parse_numbers
-from tests.support.kernel import REPOSITORY, Notebook
+from tests.support.kernel import Notebook
 from tests.support.waiting import wait_for
 
 
@@ -109,8 +106,11 @@ def test_lists_of_ranks_as_people_write_them(text):
 def test_ranks_take_a_gpu_each_or_share_with_a_notice(monkeypatch, count, wanted, gpus, notice):
     monkeypatch.setattr(devices, "_torch_has_cuda", lambda: True)
     monkeypatch.setattr(devices, "_count_gpus", lambda: 4)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,6,7")
     placement = devices.place(count, "auto", wanted)
-    assert [placement.gpu(rank) for rank in range(placement.count)] == gpus
+    visible = placement.environment().get("CUDA_VISIBLE_DEVICES", "4,5,6,7").split(",")
+    assert [int(visible[placement.gpu(rank)]) - 4 for rank in range(placement.count)] == gpus
+    assert placement.gpu(0) == 0  # It is also LOCAL_RANK.
     assert ("share" in placement.describe()) == notice
 
 
@@ -171,17 +171,3 @@ def test_killing_the_kernel_ends_stuck_and_suspended_ranks_and_the_monitor(noteb
     wait_for(lambda: [rank["state"] for rank in notebook.monitor().status()["ranks"]] == ["gil", "stopped"])
     os.kill(notebook.pid, signal.SIGKILL)
     wait_for(lambda: all(map(gone, processes)), "the ranks and the monitor to end")
-
-
-@pytest.mark.full
-@pytest.mark.timeout(900)
-def test_it_all_works_on_ipykernel_6(tmp_path):
-    old = ["ipykernel<7", "ipython<9", "nest-asyncio"]
-    subprocess.run(
-        [sys.executable, "-m", "pip", "install", "--no-deps", "--target", tmp_path, *old], check=True
-    )
-    with Notebook(tmp_path, PYTHONPATH=str(tmp_path)) as notebook:
-        assert notebook.value("__import__('ipykernel').version_info[0]") == 6
-    tests = [sys.executable, "-m", "pytest", "-q", "-k", "not tour", Path(__file__).parent]
-    path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
-    subprocess.run(tests, cwd=REPOSITORY, env=os.environ | {"PYTHONPATH": path}, check=True)

@@ -1,7 +1,8 @@
-"""What can be shown of CuPy's side where there is no GPU."""
+"""What can be shown of CuPy and of several GPUs where there is no GPU."""
 
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 
@@ -46,3 +47,22 @@ def test_the_cupy_extra_installs_and_loads_without_torch(tmp_path):
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
     assert done.stdout.split()[-1] == "False"
     assert "nbflight:" not in done.stderr
+
+
+def test_a_barrier_before_set_device_does_not_tie_a_rank_to_gpu_0(monkeypatch):
+    """The driver is a stand-in, with four GPUs."""
+    from nbflight.rank.pytorch.tap.recorders import cuda
+    from nbflight.rank.session import Session
+
+    monkeypatch.setattr(cuda.driver, "gpu", lambda index: SimpleNamespace(index=index, uuid=""))
+    monkeypatch.setattr(cuda.torch.cuda, "device_count", lambda: 4)
+    session = Session.__new__(Session)
+    vars(session).update(rank=6, gpu=None, _gpu_is_guess=False, describe=lambda **_: None)
+    unbound = SimpleNamespace(group=SimpleNamespace(bound_device_id=None))
+    recorder = SimpleNamespace(session=session, batch=None, group=unbound)
+
+    gpus = []
+    for op, device in [("barrier", 0), ("all_reduce", 3), ("barrier", 0), ("all_reduce", 1)]:
+        cuda.CudaRecorder._use_gpu(recorder, op, device)
+        gpus.append(session.gpu.index)
+    assert gpus == [2, 3, 3, 3]

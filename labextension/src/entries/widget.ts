@@ -1,6 +1,6 @@
 import type { DataSource } from "../sources/data-source";
 import { ask, type Model, pushedSource, replaySource } from "../sources/kernel";
-import { jobSource, request } from "../sources/server";
+import { jobSource, request, whyNotServed } from "../sources/server";
 import { View } from "../view/view";
 
 async function sourceFor(model: Model): Promise<DataSource> {
@@ -9,8 +9,8 @@ async function sourceFor(model: Model): Promise<DataSource> {
   const job = model.get("job") ?? "";
   try {
     await request(`jobs/${encodeURIComponent(job)}`);
-  } catch {
-    return pushedSource(model); // No server extension, or the kernel is on another machine.
+  } catch (error) {
+    return { ...pushedSource(model), whyNotServed: whyNotServed(error) };
   }
   void ask(model, "hello");
   return jobSource(job);

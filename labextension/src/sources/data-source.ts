@@ -24,6 +24,8 @@ export interface DataSource {
   inspect?(query: InspectQuery): Promise<Inspected>;
   /** True if requests go to the kernel, which does not answer while a cell runs. */
   usesKernel?: boolean;
+  /** For a live job whose data comes through the kernel. */
+  whyNotServed?: string;
 }
 
 export function pause(ms: number): Promise<void> {

@@ -6,6 +6,7 @@ import { type DataListener, type DataSource, pause } from "./data-source";
 
 const POLL_MS = 250;
 const RETRY_MS = 1500;
+const NOT_FOUND = 404;
 const GONE = 410;
 
 class HttpError extends Error {
@@ -37,6 +38,20 @@ export async function request<Result>(route: string, body?: Query | InspectQuery
   if (response.ok) return response.json();
   const { message }: Partial<ErrorReply> = await response.json().catch(() => ({}));
   throw new HttpError(message ?? `The Jupyter server answered ${response.status}.`, response.status);
+}
+
+/** Why the server cannot show a kernel's job, and what would change that. */
+export function whyNotServed(error: unknown): string {
+  if (!pageConfig().baseUrl)
+    return "This page is not served by Jupyter, so nbflight's server extension cannot be used.";
+  const status = error instanceof HttpError ? error.status : 0;
+  if (status === GONE) {
+    return "The Jupyter server cannot see this job. The kernel must run on its machine, in its container, as the same user and with the same NBFLIGHT_DIR.";
+  }
+  if (status === NOT_FOUND) {
+    return "nbflight is in the kernel's environment, but not in the Jupyter server's. Install it there too, and restart the server. `nbflight doctor` gives the command.";
+  }
+  return `nbflight's server extension does not answer. ${messageOf(error)}`;
 }
 
 export function jobSource(id: string): DataSource & Required<Pick<DataSource, "commands">> {

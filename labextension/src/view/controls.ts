@@ -1,4 +1,5 @@
 import type { JobOverview } from "../data/messages";
+import { sentence } from "../panes/finding";
 import type { Commands, DataSource } from "../sources/data-source";
 import { abort, dismiss, dump } from "./commands";
 import { button, type Child, h } from "./dom";
@@ -7,7 +8,7 @@ import { messageOf } from "./format";
 type Command = typeof dump;
 
 const NO_SERVER =
-  "This page cannot reach nbflight's server extension, so the buttons wait until the running cell ends. " +
+  "Meanwhile the buttons wait until the running cell ends. " +
   "To abort a hung cell, interrupt the kernel; that also writes a dump.";
 
 /** The Dump and Abort buttons, with the confirmation and the outcome. */
@@ -19,7 +20,7 @@ export class Controls {
   private outcome: { text: string; failed: boolean } | null = null;
 
   constructor(
-    private readonly source: Pick<DataSource, "commands" | "usesKernel">,
+    private readonly source: Pick<DataSource, "commands" | "whyNotServed">,
     private readonly root: HTMLElement,
     private readonly changed: () => void,
   ) {
@@ -64,7 +65,7 @@ export class Controls {
   }
 
   notices(): Child {
-    const { commands, usesKernel } = this.source;
+    const { commands, whyNotServed } = this.source;
     const { outcome, job } = this;
     const close = () => {
       this.outcome = null;
@@ -79,7 +80,7 @@ export class Controls {
           h("span", {}, outcome.text),
           button("✕", close, { "aria-label": "Close", "data-quiet": true }),
         ),
-      usesKernel && commands && job && h("div.notice", {}, NO_SERVER),
+      whyNotServed && job && h("div.notice", {}, h("span", {}, sentence(whyNotServed), " ", NO_SERVER)),
     ];
   }
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import marshal
-import os
 import subprocess
 import sys
 import threading
@@ -13,6 +12,7 @@ from typing import Any
 
 from nbflight.formats.pytorch import parser
 from nbflight.formats.pytorch.parser import HEADER_BYTES
+from nbflight.job import cgroups
 
 Answer = tuple[str, Any]
 _MAX_WORKERS = 4
@@ -22,7 +22,7 @@ class Workers:
     """Each thread feeds one process. Only a few files wait in memory at a time."""
 
     def __init__(self) -> None:
-        count = min(os.cpu_count() or 1, _MAX_WORKERS)
+        count = min(cgroups.usable_cpus(), _MAX_WORKERS)
         self._threads = ThreadPoolExecutor(count)
         self._room = threading.Semaphore(2 * count)
         self._processes: dict[int, subprocess.Popen[bytes]] = {}

@@ -9,7 +9,17 @@ from contextlib import suppress
 from pathlib import Path
 
 from nbflight.job import link, registry
-from nbflight.job.folder import DESCRIPTION, ENDING, INTERACTIVE, JOURNAL, MONITOR, PIPES, SOCKET, JobFolder
+from nbflight.job.folder import (
+    DESCRIPTION,
+    ENDING,
+    INTERACTIVE,
+    JOURNAL,
+    MONITOR,
+    MONITOR_LOCK,
+    PIPES,
+    SOCKET,
+    JobFolder,
+)
 from nbflight.monitor.local.host import LocalRank
 from nbflight.recording.ring import layout
 
@@ -37,7 +47,7 @@ class FolderBackup:
             self._hold(name, present[name])
         self._empty |= {name for name in present if name.startswith(_EMPTY)}
         rings = [rank.reader.path.name for rank in ranks if not rank.over]
-        return {SOCKET, DESCRIPTION, *self._open, *self._empty, *rings} - present.keys()
+        return {SOCKET, DESCRIPTION, MONITOR_LOCK, *self._open, *self._empty, *rings} - present.keys()
 
     def _hold(self, name: str, inode: int) -> None:
         former = self._open.get(name)
@@ -51,6 +61,8 @@ class FolderBackup:
         """Put back all but the socket."""
         registry.make_private(self._path.parent)
         self._path.mkdir(mode=0o700, exist_ok=True)
+        if MONITOR_LOCK in names:
+            self._lock_again()
         for name in names & self._empty:
             (self._path / name).touch()
         for rank in ranks:
@@ -63,12 +75,15 @@ class FolderBackup:
     def _copy(self, name: str) -> None:
         process, unfinished = self._open[name][1], self._path / f"{name}.restored"
         unfinished.write_bytes(os.pread(process, os.fstat(process).st_size, 0))
-        if name == DESCRIPTION:  # Its lock says that a monitor runs.
-            if self._lock is not None:
-                os.close(self._lock)
-            self._lock = os.open(unfinished, os.O_RDONLY)
-            fcntl.flock(self._lock, fcntl.LOCK_EX)
         unfinished.replace(self._path / name)
+
+    def _lock_again(self) -> None:
+        """The lock says that a monitor runs."""
+        (self._path / MONITOR_LOCK).mkdir(exist_ok=True)
+        if self._lock is not None:
+            os.close(self._lock)
+        self._lock = os.open(self._path / MONITOR_LOCK, os.O_RDONLY)
+        fcntl.flock(self._lock, fcntl.LOCK_EX)
 
 
 def _link_to_open_files(rank: LocalRank) -> None:

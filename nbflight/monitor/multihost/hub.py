@@ -72,7 +72,8 @@ class Hub:
         folder, name = self._tracker.folder, wanted["hosts"][0]
         # A restarted monitor takes the port that the relays know.
         port = wanted["port"] or folder.read(link.PORT).get("port", 0)
-        local, anywhere = ("::1", "::") if ":" in name else ("127.0.0.1", "0.0.0.0")
+        local = "::1" if wire.needs_ipv6(name) else "127.0.0.1"
+        anywhere = "::" if any(map(wire.needs_ipv6, wanted["hosts"])) else "0.0.0.0"  # "::" takes both.
         try:
             self._socket.bind(wire.endpoint(self._socket, local if name in link.LOOPBACK else anywhere, port))
         except zmq.ZMQError as error:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+import socket
 from dataclasses import asdict
 from typing import Any, NamedTuple, TypedDict
 
@@ -75,8 +76,16 @@ def make_socket(
     return made
 
 
+def needs_ipv6(host: str) -> bool:
+    """True for an IPv6 address, and for a name that has no other."""
+    try:
+        return all(family == socket.AF_INET6 for family, *_ in socket.getaddrinfo(host, None))
+    except (OSError, UnicodeError):
+        return ":" in host
+
+
 def endpoint(made: zmq.Socket[bytes], host: str, port: int) -> str:
-    made.ipv6 = ":" in host
+    made.ipv6 = needs_ipv6(host)
     return f"tcp://[{host}]:{port or '*'}" if ":" in host else f"tcp://{host}:{port or '*'}"
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import runpy
 import subprocess
 import sys
@@ -9,10 +10,11 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 
-from nbflight.errors import FlightError
+from nbflight.errors import ASK_DOCTOR, FlightError
 from nbflight.text.phrases import numbers as abridged
 from nbflight.text.rank_lists import parse_numbers
 
+_VISIBLE = "CUDA_VISIBLE_DEVICES"
 _RANKS_WITHOUT_GPU = 2
 _DRIVER_PATIENCE_S = 60
 # The driver applies CUDA_VISIBLE_DEVICES itself, with its UUIDs and MIG names. It is asked in another
@@ -37,7 +39,18 @@ class Placement:
         return 0 < len(self.gpus) < self.count
 
     def gpu(self, rank: int) -> int | None:
-        return self.gpus[rank % len(self.gpus)] if self.gpus else None
+        """Among those that the ranks see."""
+        return rank % len(self.gpus) if self.gpus else None
+
+    def environment(self) -> dict[str, str]:
+        """The ranks see only their GPUs, so that LOCAL_RANK counts from 0 and is the device's index too."""
+        if self.gpus == tuple(range(len(self.gpus))):
+            return {}
+        visible = os.environ.get(_VISIBLE, "").split(",") if _VISIBLE in os.environ else None
+        return {_VISIBLE: ",".join(visible[gpu].strip() if visible else str(gpu) for gpu in self.gpus)}
+
+    def on_cpu(self, why: str) -> Placement:
+        return Placement(self.count, "gloo", why_gloo=why)
 
     def describe(self) -> str:
         started = f"Started {self.count} rank{'s' * (self.count > 1)}"
@@ -59,7 +72,9 @@ def place(count: int | None, backend: str, wanted_gpus: str | None) -> Placement
     if not visible:
         why = "no GPU is visible" if has_cuda else "this torch was built without CUDA"
         if backend == "nccl" or wanted_gpus is not None:
-            raise FlightError(f"NCCL cannot be used, since {why}; plain `%flight start` uses Gloo")
+            raise FlightError(
+                f"NCCL cannot be used, since {why}; plain `%flight start` uses Gloo. {ASK_DOCTOR}"
+            )
         return Placement(count or _RANKS_WITHOUT_GPU, "gloo", why_gloo=why)
     gpus = list(range(visible)) if wanted_gpus is None else parse_numbers(wanted_gpus, visible, "GPU")
     return Placement(count or len(gpus), "nccl", tuple(gpus[:count]))

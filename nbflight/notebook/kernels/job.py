@@ -10,7 +10,7 @@ from pathlib import Path
 import zmq
 
 from nbflight.errors import FlightError
-from nbflight.job import kinds
+from nbflight.job import cgroups, kinds
 from nbflight.job.client import Client
 from nbflight.job.registry import create_job
 from nbflight.job.settings import Settings
@@ -64,8 +64,8 @@ class NotebookJob:
     def launch(self, rank: int) -> Request[None]:
         """Start the rank's kernel, or its next one, and ask it to join."""
         placement = self.placement
-        variables = rank_environment(placement.backend, rank, placement.shared)
-        threads = max((os.cpu_count() or 1) // placement.count, 1)
+        variables = rank_environment(placement.backend, rank, placement.shared) | placement.environment()
+        threads = max(cgroups.usable_cpus() // placement.count, 1)
         environment = {"OMP_NUM_THREADS": str(threads), **os.environ, **variables}
         self.kernels[rank] = Kernel(rank, self.folder.path, environment, self._context)
         join = requests.Join(
@@ -78,6 +78,12 @@ class NotebookJob:
             timeout=self._timeout,
         )
         return self.kernels[rank].call(requests.JOIN, join)
+
+    @property
+    def why_gpu_is_unusable(self) -> str:
+        """What a rank that could not join has said of that."""
+        replies = (kernel.request.reply for kernel in self.kernels.values())
+        return next((it["message"] for it in replies if it and it.get("gpu_is_unusable")), "")
 
     def end(self, rank: int) -> None:
         kernel = self.kernels[rank]

@@ -32,6 +32,7 @@ class Reply(_Status, total=False):
     result: object
     message: str  # Why it failed.
     names_rank: bool  # That message says which rank it is about.
+    gpu_is_unusable: bool
 
 
 class Prompt(TypedDict):

@@ -43,14 +43,26 @@ def main() -> None:
     _die_with_notebook()
     _do_without_debugpy()
     kernelapp.IOPubThread = _Publisher  # type: ignore[attr-defined, assignment]
-    app = kernelapp.IPKernelApp.instance(
+    app = _App.instance(
         kernel_class=RankKernel, outstream_class=f"{__name__}.RankStream", capture_fd_output=False
     )
     # Out[] would keep every tensor that a cell ended with, and its GPU memory.
     app.initialize([*sys.argv[1:], "--HistoryManager.enabled=False", "--InteractiveShell.cache_size=0"])
     # IPython's hook would have a fork send its traceback over the rank's sockets.
     os.register_at_fork(after_in_child=lambda: setattr(sys, "excepthook", sys.__excepthook__))
+    # By this, Lightning and others take a process for a prompt, where no script's strategy can work.
+    vars(sys).pop("ps1", None)
     app.start()
+
+
+class _App(kernelapp.IPKernelApp):
+    """IPython's configuration is meant for the notebook's kernel. Colab's even names another kernel class."""
+
+    def load_config_file(self, *_: object, **__: object) -> None:
+        pass
+
+    def init_code(self) -> None:
+        pass
 
 
 def _die_with_notebook() -> None:
@@ -237,6 +249,7 @@ class RankKernel(IPythonKernel):
                 str(error) if isinstance(error, FlightError) else last_line(type(error).__name__, str(error))
             )
             reply = Reply(status="error", message=message, names_rank=isinstance(error, requests.JoinError))
+            reply["gpu_is_unusable"] = isinstance(error, requests.UnusableGpuError)
         sys.stdout.flush()
         sys.stderr.flush()
         self.session.send(stream, "flight_reply", dict(reply), request, ident=identity, buffers=buffers)  # type: ignore[union-attr]

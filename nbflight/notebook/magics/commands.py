@@ -72,15 +72,25 @@ class Commands:
         settings = replace(
             settings, on_timeout=notebook_policy(), stall_after=stall_after or settings.stall_after
         )
-        self._job = job = NotebookJob(placement, settings, timeout)
+        job = NotebookJob(placement, settings, timeout)
+        try:
+            self._launch(job)
+        except FlightError:
+            if backend != "auto" or gpus is not None or not job.why_gpu_is_unusable:
+                raise
+            job = NotebookJob(placement.on_cpu(job.why_gpu_is_unusable), settings, timeout)
+            self._launch(job)
+        print(job.placement.describe())
+        self._screen.show(job.folder)
+
+    def _launch(self, job: NotebookJob) -> None:
+        self._job = job
         try:
             with Supervisor(job) as supervisor:
                 supervisor.launch(job.everyone)
         except BaseException:
             self.close()
             raise
-        print(placement.describe())
-        self._screen.show(job.folder)
 
     def stop(self) -> None:
         own = self._job

@@ -4,21 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import suppress
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import NamedTuple
 
 import psutil
 
+from nbflight.job import cgroups
+
 
 class _Files(NamedTuple):
-    folder: str
     limit: str
     usage: str
     reclaimable: str  # A key in memory.stat.
 
 
-_VERSION_1 = _Files("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file")
-_VERSION_2 = _Files("", "memory.max", "memory.current", "inactive_file")
+_VERSION_1 = _Files("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file")
+_VERSION_2 = _Files("memory.max", "memory.current", "inactive_file")
 
 
 def free_bytes(root: Path = Path("/")) -> int:
@@ -27,18 +28,9 @@ def free_bytes(root: Path = Path("/")) -> int:
 
 
 def _free_in_cgroups(root: Path) -> Iterator[int]:
-    lines = []
-    with suppress(OSError):
-        lines = (root / "proc/self/cgroup").read_text().splitlines()
-    for _, controllers, path in (line.split(":", 2) for line in lines):
-        if controllers and "memory" not in controllers.split(","):
-            continue
-        files = _VERSION_1 if controllers else _VERSION_2
-        own = PurePosixPath(path.lstrip("/"))
-        # In a container the top folder can be the container's own cgroup, and the others missing.
-        for group in (own, *own.parents):
-            with suppress(OSError, ValueError):  # ValueError: its limit is "max".
-                yield _free_in(root / "sys/fs/cgroup" / files.folder / group, files)
+    for version, folder in cgroups.folders("memory", root):
+        with suppress(OSError, ValueError):  # ValueError: its limit is "max".
+            yield _free_in(folder, _VERSION_1 if version == 1 else _VERSION_2)
 
 
 def _free_in(folder: Path, files: _Files) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import time
 from collections.abc import Iterable
 from datetime import timedelta
@@ -73,7 +74,10 @@ class Barriers:
 
     def __init__(self, session: Session, store: dist.Store) -> None:
         self._session = session
-        self._store = dist.PrefixStore(f"nbflight/{session.attempt}/{session.generation}", store)
+        # torchrun's store outlives an attempt. Its own count leaves out restarts that other hosts caused.
+        is_reused = "TORCHELASTIC_RUN_ID" in os.environ and not session.role.follows_notebook
+        visit = store.add(f"nbflight/visits/{session.rank}", 1) if is_reused else 0
+        self._store = dist.PrefixStore(f"nbflight/barriers/{visit}/{session.generation}", store)
 
     def announce(self) -> None:
         self._store.set(f"recorded/{self._session.rank}", "")

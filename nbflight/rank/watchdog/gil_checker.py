@@ -11,6 +11,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from operator import methodcaller
 from pathlib import Path
@@ -19,7 +20,7 @@ from typing import Any
 from nbflight.rank.patch_registry import Patch
 from nbflight.rank.patches import Patches
 
-PIPE_BYTES = 1 << 16
+_WANTED_BYTES = 1 << 16
 
 _libc = ctypes.PyDLL(None)  # Its calls keep the GIL.
 _lock = threading.RLock()
@@ -43,13 +44,17 @@ class GilChecker:
         self._reader = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
         self._writer = os.open(path, os.O_WRONLY)
         self._ours = True
-        drain = partial(_libc.read, self._reader, ctypes.create_string_buffer(PIPE_BYTES), PIPE_BYTES)
+        # A pipe holds 16 pages, which is 1 MiB where they are of 64 KiB. The gate is shut only if it is full.
+        with suppress(OSError):
+            fcntl.fcntl(self._writer, fcntl.F_SETPIPE_SZ, _WANTED_BYTES)
+        size = fcntl.fcntl(self._writer, fcntl.F_GETPIPE_SZ)
+        drain = partial(_libc.read, self._reader, ctypes.create_string_buffer(size), size)
         # Cancelling waits for the timer's thread, so one that is blocked at the gate is let through first.
         self._open_gate = [partial(_libc.fcntl, self._writer, fcntl.F_SETFL, os.O_NONBLOCK), drain]
         self._arm_behind_gate = [
             partial(_arm, after, file=self._writer),
             drain,
-            partial(_libc.write, self._writer, bytes(PIPE_BYTES), PIPE_BYTES),
+            partial(_libc.write, self._writer, bytes(size), size),
             partial(_libc.fcntl, self._writer, fcntl.F_SETFL, 0),
         ]
         # A process has one such timer. A program that wants it gets it, until it cancels.

@@ -3,6 +3,8 @@
 import json
 import os
 import signal
+import subprocess
+import sys
 import threading
 import time
 from pathlib import Path
@@ -172,3 +174,20 @@ def test_a_bad_link_setting_gets_one_line(monkeypatch, root, address, secret, co
     with pytest.raises(FlightError, match=complaint):
         registry.join_job("key", "test", Settings())
     assert list(root.iterdir()) == []
+
+
+def test_a_host_whose_name_has_only_an_ipv6_address(root, tmp_path):
+    (tmp_path / "hosts").write_text("::1 node-0\n")
+    script = f"ip link set lo up && mount --bind {tmp_path}/hosts /etc/hosts"
+    isolated = ["unshare", "-rmn", "sh", "-c", f'{script} && exec "$@"', "sh"]
+    if subprocess.run([*isolated, "ip", "-6", "route", "get", "::1"], check=False).returncode:
+        pytest.skip("cannot make a network with IPv6 here")
+    code = f"""
+from tests.launch.support import job_in
+from tests.monitor.support import Puppet
+link = {{"NBFLIGHT_MONITOR": "node-0:29600", "NBFLIGHT_SECRET": {SECRET!r}}}
+ranks = [Puppet("key", n, 2, environment=link | {{"NBFLIGHT_DIR": f"{root}/{{n}}"}}) for n in range(2)]
+job_in("{root}/0").wait_for_states("running", "running")
+"""
+    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[3])}
+    subprocess.run([*isolated, sys.executable, "-c", code], env=environment, check=True)

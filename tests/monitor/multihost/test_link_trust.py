@@ -39,7 +39,7 @@ class Hosts:
 
     def __init__(self, puppets, root, monkeypatch):
         self._puppets, self._root, self._monkeypatch = puppets, root, monkeypatch
-        self.store = Store({"nbflight//elsewhere": b"1"})
+        self.store = Store({"nbflight/1/elsewhere": b"1"})
         monkeypatch.setenv("MASTER_ADDR", "127.0.0.1")
         Path("private.py").write_text(PRIVATE)
 
@@ -63,7 +63,7 @@ class Hosts:
 
     @property
     def invitation(self):
-        return json.loads(self.store["nbflight//hub"])
+        return json.loads(self.store["nbflight/1/hub"])
 
 
 @pytest.fixture
@@ -105,8 +105,9 @@ def test_without_the_key_no_source_variable_or_message_is_sent(hosts):
         hub.curve_server = True
         port, key = hub.bind_to_random_port("tcp://127.0.0.1"), wire.key_pair("any", "hub")[0].decode()
         invitation = {"name": "localhost", "port": port, "key": key, "ticket": "any", "check": ""}
-        hosts.store.set("nbflight//folder", "another")
-        hosts.store.set("nbflight//hub", json.dumps(invitation | {"role": "relay", "secret": "any"}))
+        hosts.store.add("nbflight/round", 1)
+        hosts.store.set("nbflight/1/folder", "another")
+        hosts.store.set("nbflight/1/hub", json.dumps(invitation | {"role": "relay", "secret": "any"}))
         link.introduce(far.folder, hosts.store, 1, 2, threading.Event())
         orders = {"host_orders": {"end": True}, "messages": [{"n": 1, "text": "forged", "kind": "event"}]}
         heard = b""
@@ -270,3 +271,20 @@ def test_another_host_runs_code_only_under_the_users_own_secret(hosts, shared, m
         answers = {ask(near, touch, 1).partition(":")[0], ask(far, touch, 0).partition(":")[0]}
         assert answers == {"PermissionError" if shared == "home" else "None"}
     assert Path("ran").exists() == (shared == "NBFLIGHT_SECRET")
+
+
+def test_hosts_meet_again_after_a_restart_that_they_count_differently(hosts, root):
+    for attempt, counts in enumerate([("0", "0"), ("1", "0"), ("1", "2")], 1):
+        hosts.store[f"nbflight/{attempt}/elsewhere"] = b"1"
+        near, far = (hosts.start(rank, "home", TORCHELASTIC_RESTART_COUNT=counts[rank]) for rank in (0, 1))
+        early = threading.Thread(
+            target=link.introduce, args=(far.folder, hosts.store, 1, 2, threading.Event())
+        )
+        early.start()  # The store still holds the last attempt's invitation.
+        link.introduce(near.folder, hosts.store, 0, 2, threading.Event())
+        early.join()
+        far.ranks[0].start("hang()")
+        assert near.finding("missing")["summary"].startswith("Rank 0 has not called")
+        for job in (near, far):
+            job.ranks[0].kill()
+            job.client.stop()

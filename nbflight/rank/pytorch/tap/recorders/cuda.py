@@ -5,6 +5,7 @@ from __future__ import annotations
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch.distributed import Work
 
 from nbflight.rank.cuda import driver
@@ -33,8 +34,7 @@ class CudaRecorder(CallRecorder):
         gpu = self._gpu
         stream = c10d.current_stream(device)
         if gpu is None or gpu.index != device:
-            gpu = self._gpu = driver.gpu(device)
-            self.session.use_gpu(gpu)
+            gpu = self._use_gpu(call[0][0], device)
         if stream and self._tracker.is_capturing(gpu, stream):
             graphs.note_operation()
             return None
@@ -50,6 +50,16 @@ class CudaRecorder(CallRecorder):
             return self._tracker.begin(operation, gpu, stream)
         batch.append(operation)
         return operation
+
+    def _use_gpu(self, op: str, device: int) -> Any:
+        """Before `set_device`, a barrier's tensor is on GPU 0 on every rank, and NCCL goes by the rank."""
+        gpu = driver.gpu(device)
+        if op == "barrier" and device == 0 and self.batch is None and not self.group.group.bound_device_id:
+            self.session.use_gpu(driver.gpu(self.session.rank % torch.cuda.device_count()), is_guess=True)
+        else:
+            self._gpu = gpu
+            self.session.use_gpu(gpu)
+        return gpu
 
     def _time_work(self) -> None:
         if self._timed and self._times_work is None and not self.group.aborted:
