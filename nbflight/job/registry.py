@@ -95,6 +95,10 @@ def join_job(key: str, name: str, settings: Settings, origin_pid: int = 0) -> Jo
         if folder := next(joined, None):
             _enrol(folder.path)
         elif wrapper:
+            test = os.environ.get("PYTEST_CURRENT_TEST", "").rpartition(" ")[
+                0
+            ]  # It tells a suite's jobs apart.
+            name = test.rpartition("/")[2] or name
             folder = _make(
                 name, WRAPPED, settings, key=key, directory=wrapper.directory, abort_after=wrapper.abort_after
             )

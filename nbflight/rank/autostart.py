@@ -150,8 +150,7 @@ def _open_session(address: str, rank: int, world_size: int) -> Session | None:
                 return None
             session.recorder.mark("off", "it joined a world with other ranks")
         session.close()
-    test = os.environ.get("PYTEST_CURRENT_TEST", "").rpartition(" ")[0]  # It tells a suite's jobs apart.
-    name = "kernel" if _kernel_pid else Path(test or sys.argv[0]).name
+    name = "kernel" if _kernel_pid else Path(sys.argv[0]).name
     folder = registry.join_job(address, name, Settings.from_environment(), origin_pid=_kernel_pid)
     had_groups = "torch" in _setups and sys.modules["torch"].distributed.is_initialized()
     can_abort = folder.replaces_timeouts and not had_groups

@@ -6,15 +6,17 @@ import os
 import shutil
 import subprocess
 import sys
-from contextlib import closing, suppress
+from contextlib import suppress
 from pathlib import Path
 
+import nbformat
 import pytest
 
 from nbflight import load
-from tests.browser.driver import Notebook, checked_page, expect, playwright, press_abort, press_dump
+from tests.browser.driver import KERNEL, Notebook, checked_page, expect, press_abort, press_dump
+from tests.browser.firefox import firefox
 from tests.launch.support import free_port
-from tests.support.browser import PATIENCE_MS, chromium
+from tests.support.browser import chromium
 from tests.support.jupyter import OFFLINE, Server, jupyter_server, private_folders
 from tests.support.waiting import wait_for
 
@@ -24,7 +26,6 @@ CELLS = {
     "hang": "%%ranks\nif rank == 0:\n    dist.barrier()",
     "next": "%%ranks\ntotal = torch.ones(1, device=device)\ndist.all_reduce(total)\ntotal.item()",
 }
-EMULATIONS = "color_scheme", "reduced_motion", "forced_colors", "contrast"  # A stock Firefox has none.
 
 
 def hang_dump_abort_and_go_on(page, server):
@@ -98,13 +99,28 @@ def test_jupyterhub(hub):
 
 
 def test_firefox(tmp_path):
-    if not (executable := shutil.which("firefox") or shutil.which("firefox-esr")):
-        pytest.skip("needs Firefox")
-    expect.set_options(timeout=PATIENCE_MS)
-    with (
-        playwright.sync_playwright() as driver,
-        closing(driver.firefox.launch(channel="moz-firefox", executable_path=executable)) as browser,
-        jupyter_server(tmp_path) as server,
-        checked_page(browser, height=2000, **dict.fromkeys(EMULATIONS, "null")) as page,
-    ):
-        hang_dump_abort_and_go_on(page, server)
+    sources = [nbformat.v4.new_code_cell(source) for source in CELLS.values()]
+    nbformat.write(
+        nbformat.v4.new_notebook(cells=sources, metadata={"kernelspec": KERNEL}), tmp_path / "a.ipynb"
+    )
+    with jupyter_server(tmp_path) as server, firefox() as tab:
+
+        def run(index):
+            tab.evaluate(f"jupyterapp.shell.currentWidget.content.activeCellIndex = {index}")
+            tab.evaluate("void jupyterapp.commands.execute('notebook:run-cell')")
+
+        tab.open(server.page_url("lab/tree/a.ipynb"))
+        tab.wait_until(
+            "window.jupyterapp?.shell.currentWidget?.sessionContext?.kernelDisplayStatus == 'idle'"
+        )
+        run(0)
+        run(1)
+        tab.wait_for_text(".nbf-view .nbf-verdict", "if rank == 0:")
+        tab.wait_until("document.querySelector('.nbf-view canvas').width > 100")
+        tab.click(".nbf-view button", "Dump")
+        tab.wait_for_text(".nbf-view", "Dumped to")
+        tab.click(".nbf-view button", "Abort")
+        tab.click(".nbf-view button", "Abort all ranks")
+        tab.wait_for_text(".jp-InputPrompt", "[2]")
+        run(2)
+        tab.wait_for_text(".jp-OutputArea-output", "] 2.0")

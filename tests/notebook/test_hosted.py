@@ -98,5 +98,6 @@ def test_it_all_works_with_the_versions_that_colab_pins(tmp_path):
     with Notebook(tmp_path, PYTHONPATH=str(tmp_path)) as notebook:
         assert notebook.value("__import__('ipykernel').version_info[:2]") == (6, 17)
     tests = [sys.executable, "-m", "pytest", "-q", "-k", "not tour", Path(__file__).parent]
-    path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
-    subprocess.run(tests, cwd=REPOSITORY, env=os.environ | {"PYTHONPATH": path}, check=True)
+    subprocess.run(
+        tests, cwd=REPOSITORY, env=os.environ | {"NBFLIGHT_TEST_KERNEL_PACKAGES": str(tmp_path)}, check=True
+    )

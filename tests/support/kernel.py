@@ -119,7 +119,8 @@ class Notebook:
         self.cells = {}
         environment = os.environ | {"IPYTHONDIR": str(self.folder / ".ipython")} | variables
         environment.pop("PYTEST_CURRENT_TEST", None)  # With it, ipykernel captures no descriptors.
-        paths = [variables.get("PYTHONPATH"), os.environ.get("PYTHONPATH"), str(REPOSITORY)]
+        pinned = os.environ.get("NBFLIGHT_TEST_KERNEL_PACKAGES")  # Other versions than the tests have.
+        paths = [variables.get("PYTHONPATH"), pinned, os.environ.get("PYTHONPATH"), str(REPOSITORY)]
         environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
         # Files, since a free port can be taken by another test before the kernel has bound it.
         self._sockets = tempfile.TemporaryDirectory(prefix="nbk")

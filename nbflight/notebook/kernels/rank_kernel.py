@@ -43,7 +43,7 @@ def main() -> None:
     _die_with_notebook()
     _do_without_debugpy()
     kernelapp.IOPubThread = _Publisher  # type: ignore[attr-defined, assignment]
-    app = _App.instance(
+    app = RankApp.instance(
         kernel_class=RankKernel, outstream_class=f"{__name__}.RankStream", capture_fd_output=False
     )
     # Out[] would keep every tensor that a cell ended with, and its GPU memory.
@@ -55,7 +55,7 @@ def main() -> None:
     app.start()
 
 
-class _App(kernelapp.IPKernelApp):
+class RankApp(kernelapp.IPKernelApp):
     """IPython's configuration is meant for the notebook's kernel. Colab's even names another kernel class."""
 
     def load_config_file(self, *_: object, **__: object) -> None:
