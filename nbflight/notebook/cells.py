@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import linecache
 import traceback
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from IPython.core.getipython import get_ipython
+
+from nbflight.text.places import cell_number
 
 
 class Cell(NamedTuple):
@@ -18,13 +21,22 @@ class Cell(NamedTuple):
 
 def cell_numbers(shell: Any) -> dict[str, int]:
     """The execution count for each file name that a cell has been compiled under."""
-    return dict(shell.compile._filename_map)
+    if hasattr(shell.compile, "_filename_map"):
+        return dict(shell.compile._filename_map)
+    # IPython 7, which Colab has, keeps no such list. Its history drops a cell's last line break.
+    found = {name: number for name in list(linecache.cache) if (number := cell_number(name))}
+    for number, source in enumerate(shell.history_manager.input_hist_raw):
+        found |= {shell.compile.get_code_name(text, text, number): number for text in (source, f"{source}\n")}
+    return found
 
 
 def front_end() -> str:
     """The id of the page that has sent the running cell. A reload changes it."""
-    parent = getattr(get_ipython(), "parent_header", None) or {}
-    return str(parent.get("header", {}).get("session", ""))
+    return str(_request().get("header", {}).get("session", ""))
+
+
+def _request() -> dict[str, Any]:
+    return getattr(get_ipython(), "parent_header", None) or {}
 
 
 class CellTracker:
@@ -64,7 +76,8 @@ class CellTracker:
         number = self._next_number
         code = getattr(info, "transformed_cell", None) or source
         name = self._shell.compile.get_code_name(source, code, number)
-        self._begin(Cell(number, name, info.cell_id or "", source))
+        cell_id = _request().get("metadata", {}).get("cellId") or ""
+        self._begin(Cell(number, name, cell_id, source))
 
     def _after(self, result: Any) -> None:
         if result is None or self._info is None or result.info is self._info or result.info.store_history:

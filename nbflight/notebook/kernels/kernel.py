@@ -18,15 +18,16 @@ from typing import Any, Generic, cast
 import nest_asyncio2
 import psutil
 import zmq
-from jupyter_client.blocking.client import BlockingKernelClient
 from jupyter_client.kernelspec import KernelSpec
 from jupyter_client.manager import AsyncKernelManager
+from jupyter_client.session import Session
 
 from nbflight.errors import FlightError
 from nbflight.notebook.kernels.messages import Message, Prompt, Reply
 from nbflight.protocol.requests import Answer, Argument, Call, CellInfo
 
 _BATCH = 200  # Messages read at a time, so that one rank's flood holds up nothing else.
+_LINGER_MS = 1000
 _CONSULT_MS = 5000
 _LOST_IDLE_S = 2.0
 _CONSOLE_BYTES = 1 << 20
@@ -87,14 +88,23 @@ class Kernel:
         self._console_read = 0
         manager = self._start(folder / f"k{rank}", environment)
         self._process = manager.provisioner.process  # type: ignore[union-attr]
-        client = BlockingKernelClient(context=context)
-        client.load_connection_info(manager.get_connection_info())
         self._manager = manager
-        self._session = client.session
-        self._shell = client.connect_shell(self._session.bsession)
-        self._stdin = client.connect_stdin(self._session.bsession)
-        self._control = client.connect_control()
-        self.sockets = [client.connect_iopub(), self._shell, self._stdin]
+        self._session = Session(key=manager.session.key)
+
+        def connect(kind: int, port: int) -> zmq.Socket[bytes]:
+            """jupyter_client 7's own sockets are all for asyncio."""
+            socket: zmq.Socket[bytes] = context.socket(kind)
+            socket.linger = _LINGER_MS
+            socket.identity = self._session.bsession  # A prompt goes to the sender of the request.
+            socket.connect(f"ipc://{manager.ip}-{port}")
+            return socket
+
+        self._shell = connect(zmq.DEALER, manager.shell_port)
+        self._stdin = connect(zmq.DEALER, manager.stdin_port)
+        self._control = connect(zmq.DEALER, manager.control_port)
+        output = connect(zmq.SUB, manager.iopub_port)
+        output.subscribe(b"")
+        self.sockets = [output, self._shell, self._stdin]
 
     def _start(self, stem: Path, environment: dict[str, str]) -> _Manager:
         if len(os.fsencode(f"{stem}-1")) > zmq.IPC_PATH_MAX_LEN:
