@@ -135,7 +135,8 @@ class Kernel:
         return self.request.done and self.returncode is None
 
     def execute(self, code: str, cell: CellInfo, allow_stdin: bool) -> Request[None]:
-        content = {"code": code, "store_history": False, "allow_stdin": allow_stdin, "stop_on_error": False}
+        switches = dict.fromkeys(("silent", "store_history", "stop_on_error"), False)
+        content = {"code": code, "allow_stdin": allow_stdin, **switches}
         return self._ask("execute_request", content, f"cell {cell['number']}", metadata={"flight": cell})
 
     def call(
