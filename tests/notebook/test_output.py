@@ -120,7 +120,8 @@ def test_a_ranks_widgets_reach_the_front_end(ranks):
 
 def test_a_traceback_has_the_cells_number_and_the_editors_line(ranks):
     cell = ranks.fail("%%ranks\n\nfine = 1\nraise ValueError(f'bad {rank}')")
-    assert f"Cell In[{cell.number}], line 4" in cell.text + cell.error
+    in_ipython_7 = rf"<cell {cell.number}> in .*-> 4 raise"
+    assert re.search(rf"Cell In\[{cell.number}\], line 4|{in_ipython_7}", cell.text + cell.error, re.DOTALL)
     assert all(f"ValueError: bad {rank}" in cell.text + cell.error for rank in range(3))
     assert cell.error_name == "RankError"
     assert "nbflight/" not in cell.error

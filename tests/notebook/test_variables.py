@@ -49,8 +49,8 @@ def test_a_pushed_function_is_quoted_from_its_cell(ranks):
     defining = ranks.run("def broken():\n    return {}['missing key']")
     ranks.run("%flight push broken")
     error = ranks.fail("%%ranks 0\nbroken()").error
-    assert f"<cell {defining.number}>:2" in error
-    assert "return {}['missing key']" in error
+    assert f"<cell {defining.number}>" in error
+    assert "-> 2     return {}['missing key']" in error
 
 
 def test_what_cannot_be_moved_is_named_and_nothing_changes(ranks):

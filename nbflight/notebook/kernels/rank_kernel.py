@@ -78,6 +78,7 @@ def _do_without_debugpy() -> None:
     sys.modules["debugpy"] = None  # type: ignore[assignment]
     import_module("ipykernel.debugger")
     del sys.modules["debugpy"]
+    sys.breakpointhook = sys.__breakpointhook__  # ipykernel 6.17 has imported it already.
 
 
 class _Publisher(IOPubThread):
