@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
+
 from nbflight.diagnosis.analysis.matching import Matching
 from nbflight.diagnosis.analysis.wait_graph import Block, WaitGraph
 from nbflight.diagnosis.apply_rules import apply_rules
@@ -28,7 +30,7 @@ def diagnose(recording: Recording) -> Diagnosis:
         *failed_exits(graph),
         *different_lines(graph, faults),
     ]
-    waits = [_wait(graph, block) for block in graph.blocks]
+    waits = [wait for block in graph.blocks for wait in _waits(graph, block)]
     unseen = sorted(graph.conditions.unrecorded | graph.conditions.in_state[RankState.UNREACHABLE])
     return Diagnosis(
         status, recording.world_size, findings, waits, notes, notices, unseen, recording.job.taken_ns
@@ -53,15 +55,28 @@ def _saw_too_little(graph: WaitGraph) -> bool:
     return waits_for_unseen or len(conditions.unrecorded) == recording.world_size
 
 
-def _wait(graph: WaitGraph, block: Block) -> Wait:
+def _waits(graph: WaitGraph, block: Block) -> list[Wait]:
+    """One for each operation that its ranks have called, which is more than one in a mismatch."""
     match = block.match
-    evidence = [(call.rank, call.id) for call in block.calls]
-    op = graph.matching.signature(block.calls[0]).op
+    by_op = defaultdict(list)
+    for call in block.calls:
+        by_op[graph.matching.signature(call).op].append((call.rank, call.id))
     needs = sorted(block.needs or block.unseen)
     working, paused = (
         locations(by_place((rank, graph.recording.ranks[rank].stack) for rank in some.intersection(needs)))
         for some in (graph.conditions.moving - graph.conditions.paused, graph.conditions.paused)
     )
-    return Wait(
-        block.ranks, needs, match.group.name, op, match.seq, block.since_ns, evidence, working, paused
-    )
+    return [
+        Wait(
+            [rank for rank, _ in calls],
+            needs,
+            match.group.name,
+            op,
+            match.seq,
+            block.since_ns,
+            calls,
+            working,
+            paused,
+        )
+        for op, calls in by_op.items()
+    ]

@@ -27,6 +27,7 @@ def compare(request: Inspection, answers: Mapping[int, Answer], silent: Mapping[
         Variable(name=name, place=place, values=_grouped(dict.fromkeys(ranks_in[place], _ABSENT) | held))
         for (place, name), held in by_name.items()
     ]
+    variables.sort(key=lambda each: len(each["values"]))  # One that differs on every rank says the least.
     frames = {
         rank: it["frames"][min(request["frame"], len(it["frames"]) - 1)] for rank, it in answers.items()
     }

@@ -135,3 +135,8 @@ def test_operations_are_described_by_their_purpose_at_the_users_line(op, frames,
     finding = Scene().open([0, 1, 2], op, stack=stack_at(41, *frames)).open([3], "barrier").finding()
     assert phrase in finding.summary
     assert "train.py:41" in finding.summary
+
+
+def test_each_rank_waits_in_the_operation_that_it_called():
+    waits = Scene().open([0, 2, 3]).open([1], "barrier").diagnose().waits
+    assert [(wait.ranks, wait.op) for wait in waits] == [([0, 2, 3], "all_reduce"), ([1], "barrier")]

@@ -139,9 +139,14 @@ export class Store {
 
   private markBlocked(): void {
     for (const match of this.blocked) match.isBlocked = false;
-    this.blocked = this.sections.diagnosis.waits.flatMap(({ waits_for, evidence: [[rank, id]] }) => {
+    const { waits, findings } = this.sections.diagnosis;
+    const mismatched = new Set(
+      findings.flatMap(({ kind, evidence }) => (kind === "mismatch" ? evidence.map(String) : [])),
+    );
+    this.blocked = waits.flatMap(({ waits_for, evidence: [[rank, id]] }) => {
       const history = this.histories[rank];
-      return (waits_for.length > 0 && history.matches[history.find(id)]) || [];
+      const isBlocked = waits_for.length > 0 || mismatched.has(String([rank, id]));
+      return (isBlocked && history.matches[history.find(id)]) || [];
     });
     for (const match of this.blocked) match.isBlocked = true;
   }

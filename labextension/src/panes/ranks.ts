@@ -27,6 +27,7 @@ export function activityOf(scene: Scene, { rank, state, wait }: RankStatus): str
   const what = waiting
     ? `waiting in ${numbered(wait.op, wait.seq)}`
     : (state.state === "unknown" && lastCall(scene, rank)) || stateName(state.state);
+  if (what === stateName("unknown") && state.detail) return state.detail;
   const where = waiting ? onGroup(scene, wait.group_label) : "";
   return `${what}${timed ? ` for ${duration(time)}` : ""}${where}${state.detail ? `: ${state.detail}` : ""}`;
 }

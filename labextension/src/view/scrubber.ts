@@ -36,7 +36,7 @@ export class Scrubber {
   }
 
   show({ store, now }: Scene): void {
-    this.element.hidden = store.live || !store.total || !this.source.moment;
+    this.element.hidden = store.live || !store.total || !store.origin || !this.source.moment;
     this.store = store;
     this.length = store.now;
     const step = 10 ** Math.floor(Math.log10(Math.max(this.length, 1) / 100));
