@@ -17,6 +17,7 @@ _T = TypeVar("_T", bound=Hashable)
 class GroupName(NamedTuple):
     name: str
     description: str = ""
+    is_local: bool = False  # Older releases print a number that other ranks may give to another group.
 
 
 DEFAULT = GroupName("0", "default_pg")

@@ -17,12 +17,11 @@ OVERLAP = 2000  # No message is longer, up to the last part that is read.
 _N = r"-?\d{1,20}"
 _RANK = r"\d{1,7}"
 _RANKS = r"\d{1,7}(?:,\d{1,7}){0,9999}"
-_GROUP = (
-    r"\[PG(?:ID)?(?P<id>\d+)(?:PGGUID(?P<guid>\w{1,64}?))?(?:\((?P<description>[\w:.-]{1,80})\))?"
-    rf"Rank(?P<member>{_RANK})\]"
-)
+_NAME = r"PG(?:ID)?(?P<id>\d+)(?:PGGUID(?P<guid>\w{1,64}?))?(?:\((?P<description>[\w:.-]{1,80})\))?"
+_GROUP = rf"\[{_NAME}Rank(?P<member>{_RANK})\]"
 _PREFIX = re.compile(rf"\[rank({_RANK})\]:(?:\[[EWFI][^\]]{{0,90}}\]|[\w.]{{1,60}}:)?$")
 _REPEAT = re.compile(rf"{_GROUP}[A-Za-z]{{0,60}}exception:$")
+_DESYNC_HEAD = re.compile(rf"\[({_RANK})\]Timeoutatcollective:(\w{{1,40}}),(?!.*joinedbut)")
 _LOOK_BACK = 260
 # Their numbers are not those of SeqNum.
 DESYNC, FINGERPRINTS = GroupName("desync", "default_pg"), GroupName("fingerprints", "default_pg")
@@ -67,12 +66,10 @@ def _speaker(facts: Facts, match: _Match, group: GroupName | None) -> RankFacts:
 
 
 def _group(match: _Match) -> GroupName:
-    name = match["guid"] or match["id"]
-    return (
-        DEFAULT
-        if name == DEFAULT.name or match["description"] == "default_pg"
-        else GroupName(name, match["description"] or "")
-    )
+    name, description = match["guid"] or match["id"], match["description"] or ""
+    if name == DEFAULT.name or description == DEFAULT.description:
+        return DEFAULT
+    return GroupName(name, description, is_local=not match["guid"])
 
 
 def _op(name: str) -> str:
@@ -89,14 +86,15 @@ def _count(text: str | None) -> int:
 
 
 @_reads(
-    rf"\[Rank(?P<member>{_RANK})\](?:(?P<timed_out>Watchdogcaughtcollectiveoperationtimeout:)|Collective|Work)"
+    rf"\[(?:{_NAME})?Rank(?P<member>{_RANK})\]"
+    r"(?:(?P<timed_out>Watchdogcaughtcollectiveoperationtimeout:)|Collective|Work)"
     r"WorkNCCL\((?:SeqNum=(?P<seq>\d{1,14}),)?OpType=(?P<op>\w{1,40}),"
     r"(?:NumelIn=(?P<input>\d{1,20}),NumelOut=(?P<output>\d{1,20}),)?"
     r"(?:(?:TensorShape=\[[\d,\[\]]*\],)?Timeout\(ms\)=(?P<timeout>\d{1,12})\)(?P<blocking>timedout)?)?"
 )
 def _work(facts: Facts, match: _Match) -> None:
     repeat = _before(match, _REPEAT)
-    group = _group(repeat) if repeat else None
+    group = _group(repeat or match) if repeat or match["id"] else None
     sizes = _count(match["input"]), _count(match["output"])
     shapes = None if NONE in sizes else ((sizes[0],), (sizes[1],))
     timeout_s = int(match["timeout"] or 0) / 1000 * bool(match["timed_out"] or match["blocking"])
@@ -105,8 +103,8 @@ def _work(facts: Facts, match: _Match) -> None:
 
 
 @_reads(
-    rf"{_GROUP}(?:failuredetectedbywatchdogatworksequenceid:|TimeoutatNCCLwork:"
-    r"|Exception\(eitheranerrorortimeout\)detectedbywatchdogatwork:)(?P<seq>\d{1,14})(?:,|PGstatus)"
+    rf"{_GROUP}(?:[A-Za-z()]{{1,50}}detectedbywatchdogatwork(?:sequenceid)?|TimeoutatNCCLwork):"
+    r"(?P<seq>\d{1,14})(?:,|PGstatus)"
 )
 def _failure(facts: Facts, match: _Match) -> None:
     """It follows the line with the operation, and names its group."""
@@ -143,9 +141,12 @@ def _joined(facts: Facts, match: _Match) -> None:
     r"|arethelaggingranksthatcausedthistimeout\.Theyneverjoined)"
 )
 def _lagging(facts: Facts, match: _Match) -> None:
+    seq = int(match["seq"] or 0)
     for rank in _numbers(match["ranks"]):
-        seq = int(match["seq"] or 0)
         add(facts.of(rank, is_global=False).counts, Count(DESYNC, seq, seq))
+    if head := _before(match, _DESYNC_HEAD):
+        work = Work(_op(head[2]), seq + 1, group=DESYNC, group_rank=int(head[1]))
+        add(facts.of(work.group_rank, is_global=False).works, work)
 
 
 @_reads(
@@ -171,6 +172,12 @@ def _fingerprint(facts: Facts, match: _Match) -> None:
         _op(match["op"]), int(match["seq"] or 0) + 1, (shape, shape) if shape else None, 0, FINGERPRINTS, rank
     )
     add(facts.of(rank, is_global=False).works, work)
+
+
+@_reads(rf"{_GROUP}ProcessGroupNCCL'swatchdoggotstuck")
+def _stuck_watchdog(facts: Facts, _match: _Match) -> None:
+    text = "PyTorch's watchdog itself got stuck. That is usually a CUDA call or a thread that keeps the GIL."
+    add(facts.notes, text)
 
 
 @_reads(r"Timedoutafter\d+secondswaitingforclients\.(\d{1,7})/(\d{1,7})clientsjoined")

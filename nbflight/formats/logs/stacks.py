@@ -19,6 +19,7 @@ _START = "Traceback (most recent call last):"
 _FRAME = re.compile(r'  File "([^"]{1,1000})", line (\d{1,9}), in (\S{1,200})')
 _EXCEPTION = re.compile(r"(?:[A-Za-z_][\w<>]{0,60}\.){0,12}(_?[A-Z]\w{0,80})(?:: (.*)|:?$)")
 _SPAWNED = re.compile(r"-- Process (\d{1,7}) terminated with the following error")
+_CUDA_ERROR = re.compile(r"watchdog thread terminated with exception: CUDA error: (.*)")
 _FAILED_COLLECTIVE = re.compile(r"Stack trace of the (failed|timedout) collective( operation)?: ?")
 _RECORDED_FRAME = re.compile(r"#\d+ (\S{1,200}) from (.{1,1000}):(\d{1,9})\s*$")
 # These come from a launcher, and only say that a rank has ended.
@@ -45,6 +46,8 @@ class StackReader:
         text = line[prefix.end() :] if prefix else line
         if self._read_collective(facts, rank, text):
             return
+        if prefix and (fatal := _CUDA_ERROR.search(text)):
+            self._note(facts, rank, Error("CUDA error", fatal[1][:_MAX_TEXT], ()))
         key = rank if prefix else label[0] if (label := _LABEL.match(line)) else ""
         if spawned := _SPAWNED.search(text):
             self._spawned = int(spawned[1])
@@ -74,8 +77,9 @@ class StackReader:
             )
 
     def _note(self, facts: Facts, rank: int, error: Error) -> None:
-        is_of_launcher = error.error_type in _OF_LAUNCHERS or "/distributed/elastic/" in error.stack[0].file
-        if is_of_launcher and rank == NONE:
+        if rank == NONE and (
+            error.error_type in _OF_LAUNCHERS or "/distributed/elastic/" in error.stack[0].file
+        ):
             return
         self._spawned = NONE
         if rank != NONE:

@@ -27,7 +27,8 @@ def to_recording(facts: Facts, name: str) -> Recording:
     ranks = [describe(rank, facts.ranks.get(rank, RankFacts())) for rank in range(world_size)]
     recording = Recording(Job(name=name, source="log", notes=facts.notes + root_cause_notes(facts)), ranks)
     _Tables(recording).add(facts, facts.ranks)
-    recording.job.notes += [NEXT_TIME] * (not any(rank.recorded for rank in ranks))
+    has_clue = len(recording.operations) or any(rank.state is not RankState.UNKNOWN for rank in ranks)
+    recording.job.notes += [NEXT_TIME] * (not has_clue)
     return recording
 
 
@@ -92,6 +93,8 @@ class _Tables:
             for number, work in enumerate(waits_of(own)):
                 is_of_world = is_one_group and work.seq
                 group = work.group or (DEFAULT if is_of_world else GroupName(f"{_UNNAMED} {rank}", _UNNAMED))
+                if group.is_local and work.group_rank != rank:
+                    group = group._replace(name=f"{group.name} of rank {rank}")
                 stack = _index(self._stacks, stacks[number]) if number < len(stacks) else NONE
                 state = OpState.STARTED if work.seq else OpState.FAILED
                 index = self._group(group, work.timeout_s)
@@ -109,7 +112,11 @@ class _Tables:
         if name.name not in self._groups:
             self._groups[name.name] = len(groups)
             is_world = name.description == DEFAULT.description
-            groups.append(Group(*name, tuple(range(self._recording.world_size)) if is_world else ()))
+            groups.append(
+                Group(
+                    name.name, name.description, tuple(range(self._recording.world_size)) if is_world else ()
+                )
+            )
         index = self._groups[name.name]
         groups[index] = groups[index]._replace(timeout_s=groups[index].timeout_s or timeout_s)
         return index

@@ -86,6 +86,19 @@ CASES = {
         ],
         [("missing", [1])],
     ),
+    "an old number of a group is each rank's own": (
+        [line for rank, seq in enumerate((5, 9, 9)) for line in timeout(rank, seq, group="PG 1", member=0)],
+        [("stalled", [])],
+    ),
+    "a desync report alone": (["- [0] Timeout at collective: ALLREDUCE, #3", *DESYNC], [("missing", [2])]),
+    "a fault of the GPU": (
+        [
+            f"[rank1]:{HEADER} [PG 0 Rank 1] Process group watchdog thread terminated with exception: "
+            "CUDA error: unspecified launch failure",
+            *timeout(0, 6),
+        ],
+        [("raised", [1])],
+    ),
     "a desync report": (DESYNC + JOINED, [("missing", [2])]),
     "a desync report counts differently": ([*timeout(0, 2), *timeout(1, 2), *DESYNC], [("missing", [2])]),
     "monitored_barrier": (

@@ -55,7 +55,8 @@ class CudaRecorder(CallRecorder):
         """Before `set_device`, a barrier's tensor is on GPU 0 on every rank, and NCCL goes by the rank."""
         gpu = driver.gpu(device)
         if op == "barrier" and device == 0 and self.batch is None and not self.group.group.bound_device_id:
-            self.session.use_gpu(driver.gpu(self.session.rank % torch.cuda.device_count()), is_guess=True)
+            if self.session.gpu is None:
+                self.session.use_gpu(driver.gpu(self.session.rank % torch.cuda.device_count()), is_guess=True)
         else:
             self._gpu = gpu
             self.session.use_gpu(gpu)
