@@ -94,6 +94,7 @@ def test_no_part_of_lab_calls_a_job_healthy_while_something_is_not_recorded(page
         Client(job).stop()
 
 
+@pytest.mark.full
 def test_the_palette_never_acts_on_another_job_and_abort_says_that_its_dump_failed(page, server, tmp_path):
     (tmp_path / "taken").touch()
     first = create_job("train.py", kinds.LAUNCHED, Settings(dump_prefix=f"{tmp_path}/taken/"), world_size=2)
@@ -154,6 +155,7 @@ def test_a_kernel_that_is_itself_a_rank_is_dumped_and_freed_by_the_buttons(page,
     notebook.shut_down()
 
 
+@pytest.mark.full
 def test_without_the_server_extension_the_widget_updates_and_says_how_to_abort(page, tmp_path):
     cells = {
         # One cell, so that the kernel is busy before the widget can say a word.

@@ -86,6 +86,7 @@ def check_snapshots(run):
     return problems if caught else ["no dump had an open operation"]
 
 
+@pytest.mark.full
 def test_a_rank_that_never_reaches_init_process_group(backend, tmp_path):
     options = ["--out", tmp_path / "out", "--stall-after", "1", "--on-hang", "abort", "--abort-after", "3"]
     launch = ["--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "2", SCRIPT.path, backend]

@@ -7,7 +7,7 @@ import pytest
 from benchmarks.causes import score
 
 PROGRAMS = sorted(Path(__file__).with_name("programs").glob("*.py"))
-QUICK = ("swallowed_on_a_mesh", "two_threads", "stuck_worker")
+QUICK = ("two_threads",)
 
 
 @pytest.mark.parametrize(

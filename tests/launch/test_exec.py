@@ -105,6 +105,7 @@ def test_run_takes_a_script_that_spawns_its_ranks(launch, root):
     abort_the_hang(root, launch(*RUN, *QUICKLY, PLAIN, free_port(), "spawn", "hang"))
 
 
+@pytest.mark.full
 def test_each_job_of_a_test_suite_gets_a_verdict(launch, root):
     Path("test_two.py").write_text(f"""
 import sys, pytest, torch
@@ -207,6 +208,7 @@ for turn in "first", "second":
         assert terminal.process.wait(60) == 0
 
 
+@pytest.mark.full
 def test_ctrl_c_keeps_the_verdict_on_the_hang(root):
     with Terminal(*EXEC, *QUICKLY, "--", *command_of("spawn")) as terminal:
         hang_in(job_in(root))

@@ -32,7 +32,8 @@ def test_mp_spawn(launch, backend, root, when):
     wait_for(lambda: not list(root.iterdir()), "the job's folder to go")
 
 
-@pytest.mark.parametrize("fault", ["mismatch-last", pytest.param("mismatch", marks=pytest.mark.full)])
+@pytest.mark.parametrize("fault", ["mismatch-last", "mismatch"])
+@pytest.mark.full
 def test_a_mismatch_fails_a_script_that_records_itself(launch, backend, root, fault):
     variables = {"JOB_BACKEND": backend, "NBFLIGHT_POLL_INTERVAL": 2}
     run = launch(sys.executable, HERE / "spawned.py", free_port(), "before", fault, **variables)

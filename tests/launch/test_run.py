@@ -52,6 +52,7 @@ def test_a_hang_is_printed_withdrawn_and_kept_at_ctrl_c(launch, backend, root):
     assert not any(map(is_running, pids))
 
 
+@pytest.mark.full
 def test_on_hang_abort_ends_a_suspected_hang_after_the_time_given(launch, backend):
     patience = 6 if backend == "gloo" else 30  # Longer than making the group takes.
     options = "--on-hang", "abort", "--abort-after", patience, "--stall-after=1", "--max-restarts", 3
@@ -66,6 +67,7 @@ def test_on_hang_abort_ends_a_suspected_hang_after_the_time_given(launch, backen
     assert finding.summary in run.output.partition("The job was ended.")[2]
 
 
+@pytest.mark.full
 def test_a_mismatch_ends_a_job_that_would_train_on(launch, backend):
     run = launch(*RUN, *one_host(), JOB, "mismatch", JOB_BACKEND=backend)
 
@@ -74,6 +76,7 @@ def test_a_mismatch_ends_a_job_that_would_train_on(launch, backend):
     assert verdict("nbflight-dumps") == [("mismatch", [0, 1])]
 
 
+@pytest.mark.full
 def test_torchrun_restarts_the_ranks_that_a_mismatch_ended(launch, backend):
     run = launch(*RUN, *one_host(), "--max-restarts", 1, JOB, "mismatch", JOB_BACKEND=backend)
 
@@ -97,6 +100,7 @@ def test_a_mismatch_in_the_last_operation_fails_the_job_unless_it_is_only_watche
     assert "[mismatch]" in run.output
 
 
+@pytest.mark.full
 def test_pytorchs_timeout_still_ends_the_job_after_the_dump(launch, backend):
     # After an NCCL timeout PyTorch sleeps four times this long before it ends the process.
     variables = {"JOB_BACKEND": backend, "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": 1000}
@@ -109,6 +113,7 @@ def test_pytorchs_timeout_still_ends_the_job_after_the_dump(launch, backend):
     assert verdict(dump) == verdict("out") == [("missing", [1])]
 
 
+@pytest.mark.full
 def test_a_death_is_the_cause_and_attempts_are_kept_apart(launch, backend):
     run = launch(*RUN, "--out", "out", *one_host(3), "--max-restarts", 1, JOB, "die", JOB_BACKEND=backend)
 
@@ -121,6 +126,7 @@ def test_a_death_is_the_cause_and_attempts_are_kept_apart(launch, backend):
     }
 
 
+@pytest.mark.full
 def test_ending_a_job_ends_a_loaders_stuck_worker(launch, root):
     code = """
 import os, pathlib, time, torch

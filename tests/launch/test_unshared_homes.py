@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+import pytest
+
 import nbflight
 from tests.launch.support import JOB, RUN, free_port, verdict
 
@@ -15,6 +17,7 @@ def start_hosts(launch, root, *arguments):
         yield launch(*RUN, *rendezvous, *options, *arguments, **variables)
 
 
+@pytest.mark.full
 def test_a_hang_is_diagnosed_and_ended_by_rank_0s_own_wait(launch, root):
     options = "--stall-after", 1, "--on-hang", "abort", "--abort-after", 8
     near, far = start_hosts(launch, root, *options, JOB, "skip")

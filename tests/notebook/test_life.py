@@ -135,6 +135,7 @@ def test_start_names_the_rank_that_fails_and_leaves_nothing(tmp_path, backend):
         assert psutil.Process(notebook.pid).children() == []
 
 
+@pytest.mark.full
 def test_a_timeout_ends_the_cell_by_the_policy_and_stop_leaves_nothing(tmp_path, backend):
     with Notebook(tmp_path, NBFLIGHT_ON_TIMEOUT="abort") as notebook:
         timeout = 8 if backend == "gloo" else 25  # Longer than making the group takes.
@@ -151,6 +152,7 @@ def test_a_timeout_ends_the_cell_by_the_policy_and_stop_leaves_nothing(tmp_path,
         assert (tmp_path / "log1").read_text() == "unflushed"
 
 
+@pytest.mark.full
 def test_ranks_that_the_policy_ended_can_be_started_anew_and_end_with_the_kernel(tmp_path, backend):
     with Notebook(tmp_path, NBFLIGHT_ON_TIMEOUT="end", NBFLIGHT_HEARTBEAT_TIMEOUT="5") as notebook:
         notebook.start_ranks(1, backend)

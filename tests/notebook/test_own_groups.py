@@ -135,6 +135,7 @@ def test_the_kernel_itself_hangs_and_is_dumped_attached_to_and_freed(tmp_path, b
             assert monitor.folder.id in notebook.run("%flight status").text
 
 
+@pytest.mark.full
 def test_a_mismatch_fails_the_kernels_cell_and_a_suspended_monitor_delays_none(tmp_path, backend):
     with Notebook(tmp_path, **rank_environment(backend, 0, shared=True)) as notebook:
         joining = notebook.begin(JOIN.format(backend=backend, folder=tmp_path, rank=0) + "total()")
@@ -160,6 +161,7 @@ def test_a_mismatch_fails_the_kernels_cell_and_a_suspended_monitor_delays_none(t
     [("accelerate", ACCELERATE, 9), ("lightning", LIGHTNING, 10)],
     ids=["accelerate", "lightning"],
 )
+@pytest.mark.full
 def test_a_hang_in_forked_ranks_is_diagnosed_while_their_cell_runs(tmp_path, package, code, line):
     if find_spec(package) is None:
         pytest.skip(f"needs {package}")

@@ -44,6 +44,7 @@ def test_a_rank_that_a_signal_can_free_keeps_its_variables(ranks, kind, fault):
     assert ranks.rank_values("kept") == [0, 1, 2]
 
 
+@pytest.mark.full
 def test_a_rank_that_comes_free_late_needs_no_restart(ranks):
     """Its C call holds the GIL and ignores signals, until the test writes to a pipe."""
     os.mkfifo(ranks.folder / "release")
@@ -99,6 +100,7 @@ def test_a_rank_whose_kernel_never_ends_is_named_and_restarted_alone(ranks, back
     assert ranks.rank_values("int(globals().get('kept', -1))") == [0, -1, 2]
 
 
+@pytest.mark.full
 def test_a_restarted_rank_0_gets_the_trained_model_back(ranks):
     build = "net = torch.nn.Linear(3, 3).to(device); optimizer = torch.optim.Adam(net.parameters())"
     wrap = "model = torch.nn.parallel.DistributedDataParallel(net, init_sync={})"
@@ -114,6 +116,7 @@ def test_a_restarted_rank_0_gets_the_trained_model_back(ranks):
     assert len(set(ranks.rank_values("net.weight.sum().item()"))) == 1
 
 
+@pytest.mark.full
 def test_a_restarted_rank_is_recorded_though_its_predecessor_was_not(ranks):
     ranks.run("%%ranks 1\nimport nbflight.rank.session as s\ns.active[0].recorder.switch_off(OSError())")
     wait_for(lambda: "Recording is off on rank 1" in ranks.monitor().status()["verdict"])

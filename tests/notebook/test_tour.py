@@ -65,6 +65,7 @@ def test_the_tour_runs_to_its_end_unattended(tmp_path):
     run_tour(sys.executable, TOUR, tmp_path)
 
 
+@pytest.mark.full
 def test_demo_opens_the_users_own_copy_if_there_is_one(tmp_path):
     edited = TOUR.read_text().replace("A tour of nbflight", "My notes")
     (tmp_path / COPY).write_text(edited)

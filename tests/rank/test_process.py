@@ -67,7 +67,7 @@ def test_exiting_with_operations_in_flight_is_clean(tmp_path):
 )
 def test_sizes_that_would_kill_gloo_raise_instead(tmp_path, statement):
     with Scripts(tmp_path, f"{START}{statement}\n", 2) as job:
-        assert job.wait() == [1, 1]
+        assert set(job.wait()) <= {1, -signal.SIGTERM}  # The monitor may end the rank that waits.
         assert "Sizes differ" in job.output(0) + job.output(1)
 
 
@@ -76,7 +76,8 @@ def test_a_torch_that_is_too_old_is_named_and_left_alone(tmp_path):
     with Scripts(tmp_path, "import nbflight\nnbflight.record()\nimport torch\nprint('trained')") as job:
         assert job.wait() == [0]
         assert job.output().splitlines() == [
-            "nbflight: torch 2.4.1+cu121 is not supported, so it is not recorded: it needs 2.11 or later",
+            "nbflight: torch 2.4.1+cu121 is not supported, so it is not recorded: it needs 2.11 or later. "
+            "`nbflight doctor` checks this environment.",
             "trained",
         ]
 

@@ -68,6 +68,7 @@ def test_a_rank_that_is_elsewhere(launch, backend, capsys):
     assert psutil.Process(pids[1]).status() == psutil.STATUS_STOPPED
 
 
+@pytest.mark.full
 def test_spawned_ranks_that_wait_at_different_lines(launch, backend, capsys):
     run = launch(sys.executable, STUCK, "barrier", free_port(), JOB_BACKEND=backend)
     wait_until_ready(run)

@@ -24,7 +24,9 @@ def outcome(seed, trail, steps=None):
     return "right" if is_right else "wrong"
 
 
-@pytest.mark.parametrize("trail", [False, pytest.param(True, marks=needs_trail)])
+@pytest.mark.parametrize(
+    "trail", [False, pytest.param(True, marks=needs_trail)], ids=["inferred", "recorded"]
+)
 @pytest.mark.parametrize("rounds", [4, pytest.param(40, marks=pytest.mark.full)])
 def test_nine_in_ten_causes_are_right_and_no_certain_one_is_wrong(trail, rounds):
     outcomes = Counter(outcome(seed, trail) for seed in range(rounds * len(FAULTS)))

@@ -39,6 +39,7 @@ dist.destroy_process_group()
             assert "moved by 2.0" in job.output(rank)
 
 
+@pytest.mark.full
 def test_a_scripts_replicas_are_compared_and_repaired(tmp_path, backend):
     code = """
 def main():
@@ -89,6 +90,7 @@ dist.destroy_process_group()
         assert job.wait() == [0]
 
 
+@pytest.mark.full
 def test_the_abort_policy_frees_a_script_at_its_groups_timeout(tmp_path, backend):
     code = """
 from datetime import timedelta

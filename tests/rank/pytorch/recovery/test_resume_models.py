@@ -33,6 +33,7 @@ def _no_models_left(ranks):
     ranks.run("%%ranks\nmodel = optimizer = net = ema = trainer = None; gc.collect()")
 
 
+@pytest.mark.full
 def test_a_layer_that_is_frozen_at_the_abort_is_synchronised_once_it_thaws(ranks):
     ranks.run(
         """
