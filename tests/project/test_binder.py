@@ -48,7 +48,7 @@ def test_binder_opens_on_the_replay_and_runs_it_without_torch(tmp_path):
         page.get_by_text("Python 3 (ipykernel) | Idle").wait_for()
         page.evaluate("jupyterapp.commands.execute('notebook:run-all-cells')")
         with page.expect_file_chooser() as chooser:
-            page.get_by_role("button", name="Open a dump").click()
+            page.get_by_role("button", name="Open files").click()
         chooser.value.set_files(clone / "notebooks" / "dumps" / "stuck_loader.nbflight")
         page.locator(".jp-Cell").last.get_by_text("Rank 3 has not called").first.wait_for()
         outputs = page.evaluate(
