@@ -6,6 +6,7 @@ import threading
 import time
 import traceback
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from itertools import islice
 from types import FrameType
 from typing import TYPE_CHECKING
@@ -99,8 +100,10 @@ class Snapshots:
             code = frame.f_code
             self._session.recorder.unoutlined.add((code.co_filename, line))
             if stacks.is_users(code) and len(scopes) < _MAX_SCOPES:
-                own = variables(frame, places[depth - 1][0] if depth else None)
-                values = _values(code.co_filename, line, own, frame.f_globals)
+                values = {}
+                with suppress(Exception):  # They can change while they are read. Recording must go on.
+                    own = variables(frame, places[depth - 1][0] if depth else None)
+                    values = _values(code.co_filename, line, own, frame.f_globals)
                 scopes.append((stacks.describe([(frame, line)])[0], values))
         return scopes
 
