@@ -100,7 +100,8 @@ def test_completion_and_help_know_the_ranks_variables(ranks):
         return reply["content"]
 
     code = "%%ranks 0\nonly_on"
-    reply = ask("complete", code)
+    # A rank's first completion loads Jedi. If that takes long, the user presses Tab again.
+    reply = wait_for(lambda: (it := ask("complete", code))["matches"] and it)
     assert (reply["matches"], code[reply["cursor_start"] :]) == (["only_on_ranks"], "only_on")
     assert "What it does." in plain(ask("inspect", "%%ranks\nonly_on_ranks")["data"]["text/plain"])
     assert "What it does." in ranks.run("%%ranks\nonly_on_ranks?").reply["payload"][0]["data"]["text/plain"]
