@@ -18,6 +18,10 @@ from nbflight.diagnosis.rules.samples import find_in_samples
 from nbflight.diagnosis.rules.silent import find_unanswered, find_unrecorded
 from nbflight.diagnosis.rules.stalled import find_stalls
 from nbflight.diagnosis.rules.stragglers import find_stragglers
+from nbflight.diagnosis.rules.values.crossed import find_crossed
+from nbflight.diagnosis.rules.values.diverged import find_diverged
+from nbflight.diagnosis.rules.values.nonfinite import find_nonfinite
+from nbflight.diagnosis.rules.values.same_data import find_same_data
 
 # Each rule sees what those above it have found. Warnings come last, so that they hide no fault.
 RULES: tuple[Rule, ...] = (
@@ -30,6 +34,10 @@ RULES: tuple[Rule, ...] = (
     find_unrecorded,
     find_unanswered,
     find_unexplained_failure,
+    find_nonfinite,
+    find_diverged,
+    find_crossed,
+    find_same_data,
     find_stragglers,
 )
 

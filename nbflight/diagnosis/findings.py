@@ -5,9 +5,13 @@ from __future__ import annotations
 from dataclasses import asdict, dataclass, field, replace
 from typing import Literal, TypedDict, cast
 
-Kind = Literal["missing", "mismatch", "deadlock", "stalled", "dead", "raised", "stopped", "gil", "straggler"]
+from nbflight.protocol.checks import CHECKS, Check
+
+Kind = Literal[
+    "missing", "mismatch", "deadlock", "stalled", "dead", "raised", "stopped", "gil", "straggler", Check
+]
 Status = Literal["healthy", "fault", "inconclusive"]
-_WARNINGS: frozenset[Kind] = frozenset({"straggler"})
+_WARNINGS: frozenset[Kind] = frozenset({"straggler", *CHECKS})
 
 
 @dataclass(frozen=True)
@@ -59,6 +63,9 @@ class Finding:
     evidence: list[tuple[int, int]] = field(default_factory=list)  # Rank and id of operations.
     since_ns: int = 0
     cause: Cause | None = None
+    # For a warning about values: the step of training, from 1, and the notebook's cell that took it.
+    step: int | None = None
+    cell: int | None = None
 
     @property
     def is_fault(self) -> bool:
@@ -100,6 +107,7 @@ class Diagnosis:
     notices: list[str] = field(default_factory=list)  # What an abort has left for the user to see to.
     unseen: list[int] = field(default_factory=list)  # The ranks that it does not cover.
     time_ns: int = 0  # The moment that it is about.
+    unchecked: list[Check] = field(default_factory=list)  # The value checks that are off on some rank.
 
     def to_dict(self) -> DiagnosisJson:
         """The object that ``nbflight analyze --json`` prints."""
@@ -153,6 +161,8 @@ class FindingJson(TypedDict):
     evidence: list[tuple[int, int]]
     since_ns: int
     cause: CauseJson | None
+    step: int | None
+    cell: int | None
 
 
 class WaitJson(TypedDict):
@@ -176,6 +186,7 @@ class DiagnosisJson(TypedDict):
     notices: list[str]
     unseen: list[int]
     time_ns: int
+    unchecked: list[Check]
 
 
 def faults(diagnosis: Diagnosis) -> list[Finding]:
@@ -185,3 +196,9 @@ def faults(diagnosis: Diagnosis) -> list[Finding]:
 def finding_key(finding: Finding) -> str:
     """Identifies a fault from one diagnosis to the next, even if its wording or its ranks change."""
     return f"{finding.kind} {finding.group} {finding.op} {finding.seq} {finding.proven}"
+
+
+def warning_key(finding: Finding) -> str:
+    """As ``finding_key``. A straggler's line is that of its worst delay, which changes."""
+    places = [] if finding.kind == "straggler" else [(it.file, it.line) for it in finding.locations[:1]]
+    return f"{finding.kind} {finding.culprits} {finding.cell} {places}"

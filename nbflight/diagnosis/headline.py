@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Literal, TypedDict
 
 from nbflight.diagnosis.findings import Diagnosis, Wait
+from nbflight.protocol.checks import CHECKS
 from nbflight.text.phrases import rank_list, ranks_do, sentence
 from nbflight.text.places import line_name
 
@@ -33,7 +34,16 @@ def headline(diagnosis: Diagnosis) -> Headline:
         return Headline(level="inconclusive", label="Inconclusive", text=text)
     if findings:
         return Headline(level="warning", label="Warning", text=findings[0].summary)
-    return Headline(level="healthy", label="Healthy", text="No rank is stuck.")
+    return Headline(
+        level="healthy", label="Healthy", text=f"No rank is stuck.{describe_unchecked(diagnosis)}"
+    )
+
+
+def describe_unchecked(diagnosis: Diagnosis) -> str:
+    """A sentence to add to a verdict of no fault, or ""."""
+    if len(diagnosis.unchecked) == len(CHECKS):
+        return " Values were not checked."
+    return f" Values were not checked for {', '.join(diagnosis.unchecked)}." if diagnosis.unchecked else ""
 
 
 def long_waits(diagnosis: Diagnosis) -> list[Wait]:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from nbflight.diagnosis.desync import desync_report
 from nbflight.diagnosis.findings import Cause, Diagnosis, Finding
-from nbflight.diagnosis.headline import describe_wait, long_waits
+from nbflight.diagnosis.headline import describe_unchecked, describe_wait, long_waits
 from nbflight.text.escaping import printable
 from nbflight.text.phrases import rank_list
 from nbflight.text.places import line_name
 
-__all__ = ["describe", "desync_report"]
+__all__ = ["describe", "describe_findings", "desync_report"]
 
 _MAX_FINDINGS = 20
 _MAX_WAITS = 5
@@ -30,15 +30,24 @@ def describe(diagnosis: Diagnosis, has_ended: bool = False) -> str:
     return "\n\n".join("\n".join(map(printable, block)) for block in blocks)
 
 
+def describe_findings(findings: list[Finding]) -> str:
+    return "\n\n".join("\n".join(map(printable, _finding(finding))) for finding in findings[:_MAX_FINDINGS])
+
+
 def _no_fault(diagnosis: Diagnosis, has_ended: bool) -> list[str]:
     waits = long_waits(diagnosis)
     lines = [f"  {describe_wait(wait)}" for wait in waits[:_MAX_WAITS]]
     if diagnosis.status == "inconclusive":
         return ["Inconclusive: no fault was found, but too little was seen to be sure.", *lines]
     seen = rank_list(set(range(diagnosis.world_size)).difference(diagnosis.unseen))
-    if has_ended or (diagnosis.findings and not waits):
-        return [f"No fault was found in {seen}.", *lines]
-    return [f"{'Waiting' if waits else 'Healthy'}: no fault found in {seen}.", *lines]
+    limits = describe_unchecked(diagnosis)
+    if diagnosis.findings and not waits:
+        count = len(diagnosis.findings)
+        warnings = "is a warning" if count == 1 else f"are {count} warnings"
+        return [f"No fault was found in {seen}, but there {warnings}.{limits}", *lines]
+    if has_ended:
+        return [f"No fault was found in {seen}.{limits}", *lines]
+    return [f"{'Waiting' if waits else 'Healthy'}: no fault found in {seen}.{limits}", *lines]
 
 
 def _finding(finding: Finding) -> list[str]:

@@ -13,6 +13,7 @@ from nbflight.diagnosis.notes import blind_spots, failed_exits
 from nbflight.diagnosis.notices import standing_notices
 from nbflight.diagnosis.rules.lines import different_lines
 from nbflight.diagnosis.rules.phrases import by_place, locations
+from nbflight.diagnosis.rules.values.evidence import unchecked
 from nbflight.protocol.states import OpState, RankState
 from nbflight.recording.model import UNRECORDED, Recording
 
@@ -33,7 +34,15 @@ def diagnose(recording: Recording) -> Diagnosis:
     waits = [wait for block in graph.blocks for wait in _waits(graph, block)]
     unseen = sorted(graph.conditions.unrecorded | graph.conditions.in_state[RankState.UNREACHABLE])
     return Diagnosis(
-        status, recording.world_size, findings, waits, notes, notices, unseen, recording.job.taken_ns
+        status,
+        recording.world_size,
+        findings,
+        waits,
+        notes,
+        notices,
+        unseen,
+        recording.job.taken_ns,
+        unchecked(recording),
     )
 
 

@@ -48,6 +48,7 @@ _PARTS: dict[str, Any] = {
     "changes": list[Change],
     "marks": list[Mark],
     "outlines": dict[str, Outline],
+    "parameters": dict[str, tuple[str, ...]],
 }
 _TABLES = {"operations": OPERATION, "progress": PROGRESS}
 # A file may lack any other part or column. A part is then empty, and a column holds its default, or 0.
@@ -160,6 +161,7 @@ def _check(recording: Recording) -> None:
         "a counter's group": (progress["group"], 0, len(recording.groups)),
         "a counter": (progress["issued"], NONE, 2**62),
         "a group's member": ([rank for group in recording.groups for rank in group.ranks], 0, world),
+        "a replica's rank": (_ranks_in_values(recording), 0, world),
         "a change's rank": ([change.rank for change in recording.changes], 0, world),
         "a mark's rank": ([mark.rank for mark in recording.marks], NONE, world),
     }
@@ -170,3 +172,12 @@ def _check(recording: Recording) -> None:
     ids = operations["id"]
     if np.any((ranks[1:] < ranks[:-1]) | ((ranks[1:] == ranks[:-1]) & (ids[1:] <= ids[:-1]))):
         raise ValueError("its operations are out of order")
+
+
+def _ranks_in_values(recording: Recording) -> list[int]:
+    held = [rank.values for rank in recording.ranks if rank.values]
+    groups = {it.ranks for each in held for it in each.feeds} | {
+        it.ranks for each in held for it in each.models
+    }
+    groups |= {it.ranks for each in held for it in each.loops}
+    return [rank for ranks in groups for rank in ranks]

@@ -16,6 +16,7 @@ from nbflight.recording.backends import PEER_GONE, TIMED_OUT
 from nbflight.recording.control_flow import Branch, Outline
 from nbflight.recording.model import Frame, Job, Recording, Stack
 from nbflight.recording.user_code import NBFLIGHT_FOLDERS, TORCH_FOLDERS, is_user_frame, user_frame
+from nbflight.recording.values import Line, without_text
 
 NOTE = "Source lines, locals, host names, folders and the text of errors were left out for sharing."
 _CLASS_NAME = re.compile(r"[A-Za-z_][\w.<>]*")
@@ -56,6 +57,7 @@ def redact(recording: Recording) -> Recording:
                 scopes=(),
                 branches=tuple(map(_branch, rank.branches)),
                 worker_stack=redact_stack(rank.worker_stack),
+                values=rank.values and without_text(rank.values, _line),
             )
             for rank in recording.ranks
         ],
@@ -70,7 +72,12 @@ def redact(recording: Recording) -> Recording:
         ],
         marks=[mark._replace(text="") for mark in recording.marks],
         outlines={without_folders(file): _outline(outline) for file, outline in recording.outlines.items()},
+        parameters={},
     )
+
+
+def _line(line: Line) -> Line:
+    return redact_stack((Frame(*line),))[0] if line[0] else line
 
 
 def _branch(branch: Branch) -> Branch:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
 from nbflight.errors import FlightError
+from nbflight.protocol.checks import CHECKS, Check
 
 DUMP_FOLDER = "nbflight-dumps"
 TimeoutPolicy = Literal["report", "abort", "end"]
@@ -23,6 +24,8 @@ class Settings:
     buffer_size: int = 8192
     timing: bool = True
     trail: bool = True
+    check_values: bool | None = None  # None leaves it to the kind of job.
+    skip_checks: str = ""  # Their names, with commas between them.
     stall_after: float = 5.0
     watchdog_interval: float = 0.1
     poll_interval: float = 0.1
@@ -39,6 +42,10 @@ class Settings:
     desync_report: bool = False
     abort_wait: float = 10.0
     rescue_wait: float = 120.0
+
+    def value_checks(self, by_default: bool) -> tuple[Check, ...]:
+        is_on = by_default if self.check_values is None else self.check_values
+        return tuple(check for check in CHECKS if is_on and check not in self.skip_checks.split(","))
 
     @classmethod
     def from_environment(cls, environment: Mapping[str, str] = os.environ) -> Settings:
@@ -87,6 +94,11 @@ def _one_of(choices: Mapping[str, object]) -> Callable[[str], object]:
     return parse
 
 
+def _checks(text: str) -> str:
+    parse = _one_of({name: name for name in CHECKS})
+    return ",".join(str(parse(name)) for name in text.replace(",", " ").split())
+
+
 _switch = _one_of(
     dict.fromkeys(("1", "y", "yes", "t", "true", "on"), True)
     | dict.fromkeys(("0", "n", "no", "f", "false", "off"), False)
@@ -99,6 +111,8 @@ _VARIABLES: dict[str, tuple[_Parser, dict[str, _Parser]]] = {
     ),
     "timing": (_switch, {"TORCH_NCCL_ENABLE_TIMING": _switch}),
     "trail": (_switch, {}),
+    "check_values": (_switch, {}),
+    "skip_checks": (_checks, {}),
     "stall_after": (seconds, {}),
     "watchdog_interval": (seconds, {}),
     "poll_interval": (seconds, {"TORCH_NCCL_COORD_CHECK_MILSEC": _milliseconds}),

@@ -142,6 +142,9 @@ class Diagnoser:
             if run > self._discarded:
                 if fresh:
                     self._pin_mismatches(diagnosis)
+                for finding in diagnosis.findings:
+                    if finding.step is not None:
+                        collector.values.pin(finding.since_ns)
                 self._known = (self._known | fresh) if diagnosis.status == "fault" else set()
         return diagnosis
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import time
 
-from nbflight.diagnosis.findings import Diagnosis, faults, finding_key
-from nbflight.diagnosis.report import describe, desync_report
+from nbflight.diagnosis.findings import Diagnosis, faults, finding_key, warning_key
+from nbflight.diagnosis.report import describe, describe_findings, desync_report
 from nbflight.monitor.alarms import Alarm
 from nbflight.monitor.dumps import Dumper
 from nbflight.monitor.on_finding import OnFinding
@@ -64,9 +64,9 @@ class Reporter:
         elif had_fault and not found and _has_moved_on(diagnosis, self._settings.stall_after):
             self._journal.echo("The job has moved on, so that suspicion is withdrawn.")
             self.on_finding.withdraw()
-        warnings = {f"{it.kind} {it.culprits}": it for it in diagnosis.findings if not it.is_fault}
+        warnings = {warning_key(it): it for it in diagnosis.findings if not it.is_fault}
         if warnings and (fresh := self._new_keys("warning", list(warnings))):
-            self._journal.echo(warnings[fresh[0]].summary)
+            self._journal.echo(describe_findings([warnings[key] for key in fresh]))
             self.on_finding.announce([warnings[key] for key in fresh])
 
     def report_alarms(self, alarms: list[Alarm]) -> None:

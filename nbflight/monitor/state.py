@@ -14,6 +14,7 @@ from nbflight.job.messages import JobOverview, JobState, Outcome, PastFault, Ran
 from nbflight.monitor.abort.sequence import freed_epoch
 from nbflight.monitor.tracker import JobTracker
 from nbflight.protocol.abort import AbortStep
+from nbflight.protocol.checks import CHECKS
 from nbflight.protocol.states import RankState
 from nbflight.text.phrases import rank_list, sentence
 
@@ -34,6 +35,7 @@ def overview(tracker: JobTracker) -> JobOverview:
     collector = tracker.collector
     diagnosis = tracker.diagnosis
     is_aborting = bool(journal.abort and journal.abort["phase"] is not AbortStep.DONE)
+    has_notices = bool(diagnosis.notices and dismissible_notices(collector.events.marks()))
     return JobOverview(
         job=job_state.summary(tracker.folder, collector.job.attempt, collector.world_size),
         headline=_headline(tracker, is_aborting),
@@ -41,7 +43,7 @@ def overview(tracker: JobTracker) -> JobOverview:
         epoch=tracker.epoch,
         is_aborting=is_aborting,
         abort_report=list(journal.abort_report),
-        can_dismiss=bool(diagnosis.notices and dismissible_notices(collector.events.marks())),
+        can_dismiss=has_notices or any(finding.kind in CHECKS for finding in diagnosis.findings),
         last_fault=None if diagnosis.status == "fault" else journal.last_fault,
     )
 

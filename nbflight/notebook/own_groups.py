@@ -112,8 +112,8 @@ class OwnGroups:
             news = printer.news(status, hang_advice)
             if news.warnings:
                 print("\n".join(news.warnings), file=sys.stderr, flush=True)
-            if news.card:
-                publish_display_data(news.card)
+            for card in news.cards:
+                publish_display_data(card)
             if news.remarks:
                 print("\n".join(news.remarks), flush=True)
 

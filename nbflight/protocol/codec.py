@@ -31,6 +31,11 @@ def from_json(value: object, hint: TypeForm[_T]) -> _T:
         raise TypeError("expected an object") from None
 
 
+def from_rows(value: object, hint: TypeForm[_T]) -> _T:
+    """For NamedTuples that ``json.dumps`` has written as arrays."""
+    return _plain.structure(value, cast("type[_T]", hint))
+
+
 def _exactly(value: object, kind: type[_T]) -> _T:
     """cattrs would convert instead, and so take 3 for "3"."""
     if not isinstance(value, kind) or (kind is int and type(value) is bool):
@@ -51,6 +56,7 @@ def _number(value: float, _: object) -> float:
     return float(value)
 
 
+_plain = Converter(detailed_validation=False)
 _converter = Converter(detailed_validation=False)
 _converter.register_structure_hook_factory(is_namedtuple, namedtuple_dict_structure_factory)
 _converter.register_unstructure_hook_factory(is_namedtuple, namedtuple_dict_unstructure_factory)

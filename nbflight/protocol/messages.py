@@ -122,6 +122,12 @@ class Snapshot(TypedDict):
     worker_stack: StackRows
 
 
+class ValueWindow(TypedDict):
+    """The latest of what a rank's value checks have seen."""
+
+    rows: tuple[object, ...]  # The fields of ``recording.values.Values``.
+
+
 class GroupEntry(TypedDict):
     """Defines a group. Equal fields on two ranks mean the same group."""
 
@@ -176,6 +182,14 @@ class OutlineEntry(TypedDict):
     statements: list[tuple[object, ...]]  # Those of ``recording.control_flow``. They add to earlier ones.
 
 
+class ParametersEntry(TypedDict):
+    """The names of the parameters whose digests a ``recording.values.Step`` has."""
+
+    type: Literal["parameters"]
+    key: str
+    names: list[str]
+
+
 # A definition is written again after the log has moved on by a quarter, so it can have several positions.
 Definition = GroupEntry | SignatureEntry | StackEntry
-LogEntry = Definition | ChangeEntry | MarkEntry | CellEntry | OutlineEntry
+LogEntry = Definition | ChangeEntry | MarkEntry | CellEntry | OutlineEntry | ParametersEntry

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Generic, TypedDict, TypeVar
 
 from nbflight.errors import FlightError
+from nbflight.protocol.checks import Check, Checked, Switch
 from nbflight.protocol.recovery import Counts, RankReport, Survey
 from nbflight.protocol.replicas import RepairDone
 
@@ -56,5 +57,7 @@ COUNTS = Call[None, Counts]("counts")
 SURVEY = Call[None, Survey]("survey")
 RECOVER = Call[list[Survey], RankReport]("recover")
 REPAIR = Call[int, list[RepairDone]]("repair")  # Takes the rank to copy from.
+CHECK = Call[None, Checked]("check")
+SWITCH_CHECKS = Call[Switch, list[Check]]("switch_checks")
 PACK = Call[list[str], None]("pack")  # Takes names. The pickled values come in the reply's buffers.
 UNPACK = Call[None, None]("unpack")  # The pickled values go in the request's buffers.

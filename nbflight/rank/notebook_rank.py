@@ -21,6 +21,7 @@ from nbflight.errors import ASK_DOCTOR, FlightError
 from nbflight.job.folder import JobFolder
 from nbflight.job.kinds import NOTEBOOK_RANK
 from nbflight.masking.source import mask_cell
+from nbflight.protocol.checks import CHECKS, Check, Checked, Switch
 from nbflight.protocol.recovery import Counts, GroupId, RankReport, Survey
 from nbflight.protocol.replicas import RepairDone, no_models
 from nbflight.protocol.requests import CellId, Join, JoinError, UnusableGpuError
@@ -33,8 +34,10 @@ from nbflight.rank.patch_registry import Patch
 from nbflight.rank.patches import Patches
 from nbflight.rank.pytorch import gpu_trial
 from nbflight.rank.pytorch.private import backends, c10d, models
+from nbflight.rank.pytorch.recovery.inventory import Inventory
 from nbflight.rank.pytorch.recovery.repair import Repair, gather_states
 from nbflight.rank.pytorch.tap import kernels
+from nbflight.rank.pytorch.values import exact
 from nbflight.rank.pytorch.world import World
 from nbflight.rank.recorder import COLLECTIVES
 from nbflight.rank.session import Session
@@ -267,6 +270,8 @@ def recover(surveys: list[Survey]) -> RankReport:
     report["group_errors"] = errors
     if not is_one_world:
         report["destroyed_world"] = [each["rank"] for each in surveys if each["world"] != "first"]
+    if world.checks is not None:
+        world.checks.restart()
     gc.collect()  # Old tracebacks hold aborted groups, with their threads and sockets.
     return report
 
@@ -319,4 +324,20 @@ def repair(source: int) -> list[RepairDone]:
         copying.copy_all_from(source)
     finally:
         recovery.forget_inventory()
+    if kernels.world.checks is not None and copying.done:
+        kernels.world.checks.restart()
     return copying.done
+
+
+def check() -> Checked:
+    return exact.check(Inventory(_session()), _session().rank)
+
+
+def switch_checks(switch: Switch) -> list[Check]:
+    """Returns the checks that are then on."""
+    session = _session()
+    wanted = set(session.value_checks).union(switch["on"]).difference(switch["off"])
+    session.value_checks = tuple(each for each in CHECKS if each in wanted)
+    if kernels.world is not None:
+        kernels.world.switch_checks(session.value_checks)
+    return list(session.value_checks)

@@ -20,6 +20,7 @@ _FSDP = (
     "torch.distributed.fsdp.fully_sharded_data_parallel",
     "torch.distributed.fsdp._fully_shard._fsdp_state.FSDPState",
 )
+_LOADER_ITERATOR = ("torch.utils.data.dataloader._BaseDataLoaderIter",)
 _CUPY = ("cupy.cuda.nccl",)
 
 
@@ -99,6 +100,13 @@ class Patch(Enum):
     NEW_DDP = Target(_DDP, ("__init__",))
     DDP_FORWARD = Target(_DDP, ("_pre_forward",))
     FSDP_FORWARD = Target(_FSDP, ("_root_pre_forward",), optional=True)
+
+    # Checking values. These checks also wrap backward passes, optimizers, DDP and FSDP, as above.
+    SCALE_LOSS = Target(("torch.amp.GradScaler",), ("scale",))
+    SET_EPOCH = Target(("torch.utils.data.DistributedSampler",), ("set_epoch",))
+    RESET_LOADER = Target(_LOADER_ITERATOR, ("_reset",))
+    NEXT_INDICES = Target(_LOADER_ITERATOR, ("_next_index",))
+    NEXT_BATCH = Target(_LOADER_ITERATOR, ("__next__",))
 
     # CuPy.
     CUPY_COMMUNICATOR = Target(_CUPY, ("NcclCommunicator",))

@@ -67,6 +67,7 @@ class Session:
         self.generation, self.epoch = earlier[-1] if earlier else (0, 0)
         self.attempt = int(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"))
         self.role = role
+        self.value_checks = self.settings.value_checks(by_default=role.follows_notebook)
         self.namespace: dict[str, Any] = vars(sys.modules["__main__"])
         self.libraries: list[Library] = []
         self.stopper: Stopper | None = None  # In a notebook's rank.

@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 import threading
 from collections.abc import Iterable, Iterator
+from functools import lru_cache
 from pathlib import Path
 from types import CodeType, FrameType
 
@@ -93,7 +94,7 @@ def describe_lines(kept: list[tuple[CodeType, int]]) -> StackRows:
     if len(kept) > MAX_FRAMES:
         # The user's own lines are usually at the outer end.
         kept = kept[: MAX_FRAMES // 2] + kept[-MAX_FRAMES // 2 :]
-    return [_describe_one(code, line) for code, line in kept]
+    return [describe_line(code, line) for code, line in kept]
 
 
 def describe_frames(frames: Iterable[FrameType]) -> StackRows:
@@ -108,7 +109,24 @@ def is_own_file(file: str) -> bool:
     return file.startswith(_OWN_FOLDER)
 
 
-def _describe_one(code: CodeType, line: int) -> FrameRow:
+def describe_line(code: CodeType, line: int) -> FrameRow:
     file = code.co_filename
     source = masked_line(file, line)[:MAX_TEXT]
     return file_name(file), line, code.co_name[:MAX_TEXT], source
+
+
+def user_line(frame: FrameType | None) -> FrameRow:
+    """The innermost line of the user's, or one with no file if there is none."""
+    while frame is not None and not is_users(frame.f_code):
+        frame = frame.f_back
+    return (
+        ("", 0, "", "")
+        if frame is None
+        else _line_at(frame.f_code.co_filename, frame.f_code, frame.f_lineno or 0)
+    )
+
+
+@lru_cache(maxsize=256)
+def _line_at(_: str, code: CodeType, line: int) -> FrameRow:
+    """Equal code from two cells is equal whatever its file, so the file is part of the key."""
+    return describe_line(code, line)

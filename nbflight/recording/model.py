@@ -17,6 +17,7 @@ from nbflight.recording.backends import Traits, traits
 from nbflight.recording.control_flow import Branch, Outline
 from nbflight.recording.evidence import Evidence, evidence_of
 from nbflight.recording.user_code import is_in_debugger
+from nbflight.recording.values import Values
 from nbflight.text.places import cell_number
 
 Table = NDArray[Any]
@@ -153,6 +154,7 @@ class Rank:
     branches: tuple[Branch, ...] = ()
     trail_until: int = NONE  # Its branches are known up to the operation with this id. NONE if they are not.
     worker_stack: Stack = ()  # Where the DataLoader worker that it waits for is stuck.
+    values: Values | None = None  # None if its values are not checked.
 
     @property
     def is_paused(self) -> bool:
@@ -224,6 +226,7 @@ class Recording:
     changes: list[Change] = field(default_factory=list)  # By time.
     marks: list[Mark] = field(default_factory=list)  # By time.
     outlines: dict[str, Outline] = field(default_factory=dict)  # By file.
+    parameters: dict[str, tuple[str, ...]] = field(default_factory=dict)  # Their names, by ``Model.names``.
 
     @property
     def world_size(self) -> int:

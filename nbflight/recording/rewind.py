@@ -11,6 +11,7 @@ from itertools import pairwise
 import numpy as np
 
 from nbflight.protocol.states import OpState, RankState
+from nbflight.recording import values
 from nbflight.recording.measures import start_times
 from nbflight.recording.model import NONE, Change, Rank, Recording, Table
 
@@ -134,6 +135,7 @@ def _progress_rows(recording: Recording) -> Table:
 def _rank_at(rank: Rank, change: Change | None, lost_later: int, time_ns: int) -> Rank:
     past = replace(rank, lost=max(rank.lost - lost_later, 0), heartbeat_ns=min(rank.heartbeat_ns, time_ns))
     past.moved_ns = min(rank.moved_ns, time_ns) if rank.moving_since_ns <= time_ns else 0
+    past.values = rank.values and values.until(rank.values, time_ns)
     # A rank that was running may have been anywhere, so its last stack says nothing of the past.
     if 0 < rank.since_ns <= time_ns and rank.state is not RankState.RUNNING:
         return past

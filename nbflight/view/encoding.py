@@ -13,11 +13,22 @@ import numpy as np
 from nbflight.diagnosis.analysis.agreement import terms
 from nbflight.diagnosis.findings import CauseJson, Diagnosis, FindingJson, LocationJson, WaitJson
 from nbflight.diagnosis.headline import headline
+from nbflight.protocol.checks import CHECKS
 from nbflight.protocol.states import RankState
 from nbflight.recording.labels import group_label, place
-from nbflight.recording.model import FREED, NOTICE_ENDED, Frame, Group, Recording, Signature, Stack, Table
+from nbflight.recording.model import (
+    FREED,
+    NOTICE_ENDED,
+    Frame,
+    Group,
+    Mark,
+    Recording,
+    Signature,
+    Stack,
+    Table,
+)
 from nbflight.recording.user_code import is_user_frame
-from nbflight.view import messages
+from nbflight.view import gradients, messages
 from nbflight.view.catalog import Catalog
 
 MAX_MARKS = 2_000
@@ -60,22 +71,28 @@ def sections(recording: Recording, diagnosis: Diagnosis, origin_ns: int) -> mess
             {"host": rank.host, "pid": rank.pid, "library": rank.library, "device": rank.device}
             for rank in recording.ranks
         ],
-        "marks": [
-            {
-                "time": milliseconds(mark.time_ns, origin_ns),
-                "kind": mark.kind,
-                "text": mark.text,
-                "number": mark.number,
-                "rank": mark.rank,
-            }
-            for mark in recording.marks[-MAX_MARKS:]
-            if mark.kind not in (NOTICE_ENDED, FREED)
-        ],
+        "marks": _marks(recording, diagnosis, origin_ns),
+        "gradients": gradients.norms(recording, diagnosis, origin_ns),
         "intervals": _abnormal_intervals(recording, origin_ns),
         "states": _states(recording, origin_ns),
         "gpus": _gpus(recording),
         "diagnosis": _diagnosis(recording, diagnosis, origin_ns),
     }
+
+
+def _marks(recording: Recording, diagnosis: Diagnosis, origin_ns: int) -> list[messages.Mark]:
+    marks = [mark for mark in recording.marks[-MAX_MARKS:] if mark.kind not in (NOTICE_ENDED, FREED)]
+    marks += [Mark(it.since_ns, it.kind, it.summary) for it in diagnosis.findings if it.kind in CHECKS]
+    return [
+        messages.Mark(
+            time=milliseconds(it.time_ns, origin_ns),
+            kind=it.kind,
+            text=it.text,
+            number=it.number,
+            rank=it.rank,
+        )
+        for it in marks
+    ]
 
 
 def moment(recording: Recording, diagnosis: Diagnosis, origin_ns: int, at: float) -> messages.Moment:

@@ -150,6 +150,17 @@ class StateInterval(TypedDict):
     end: float | None
 
 
+class GradientNorms(TypedDict):
+    """One rank's, by backward pass. A norm is None where it was NaN or inf."""
+
+    rank: int
+    cell: int
+    is_local: bool  # They are from before the gradients were reduced.
+    steps: list[int]
+    times: list[float]
+    norms: list[float | None]
+
+
 class Sections(TypedDict, total=False):
     """The parts of an update that are sent only when they have changed."""
 
@@ -160,6 +171,7 @@ class Sections(TypedDict, total=False):
     states: States
     gpus: list[tuple[int, int, int]]
     diagnosis: Diagnosis
+    gradients: list[GradientNorms] | None  # None if values are not checked.
     variables: Inspected | None  # None for a running job, which is asked instead.
     overview: JobOverview | None  # None for a file.
 

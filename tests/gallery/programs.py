@@ -4,6 +4,7 @@ import ast
 from dataclasses import dataclass
 
 from nbflight.diagnosis.report import describe
+from nbflight.protocol.checks import CHECKS
 from tests.support.kernel import REPOSITORY
 
 FOLDER = REPOSITORY / "gallery"
@@ -23,7 +24,7 @@ class Program:
 
     @property
     def is_fault(self):
-        return self.kind not in ("", "straggler")
+        return self.kind not in ("", "straggler", *CHECKS)
 
     @property
     def path(self):
@@ -41,6 +42,10 @@ class Program:
 
 def healthy(name, **expected):
     return Program(name, ends="itself", **expected)
+
+
+def warned(name, kind, culprits, line, says):
+    return Program(name, kind, culprits, True, line, says, "itself")
 
 
 SCRIPT = Program("never_joins", "missing", (1,), False, "dist.init_process_group(")
@@ -92,6 +97,12 @@ SECTIONS = {
         healthy("straggler", kind="straggler", culprits=(2,), line="dist.all_reduce("),
         healthy("different_lines", says=("different lines: ranks 0, 2, 3",)),
         healthy("cuda_graph", says=("CUDA graph",), needs_gpu=True),
+    ],
+    "Nothing hangs, and the training is wrong": [
+        warned("first_nan", "nonfinite", (1,), ".backward()", ("step 6", "items [41, 45]")),
+        warned("scheduler_on_one_rank", "diverged", (0,), "optimizer.step()", ("step 6", "learning rate")),
+        warned("no_sampler", "same_data", (0, 1, 2, 3), "for batch in loader", ("DistributedSampler",)),
+        warned("crossed_metrics", "crossed", (3,), "dist.all_reduce(", ("`news`", "`code`")),
     ],
     "A rank dies": [Program("killed_rank", "dead", (2,), True, "dist.all_reduce(", ("SIGKILL",), "never")],
 }

@@ -101,6 +101,7 @@ class Run:
         assert check.reply["status"] == "ok", (
             f"the next cell fails:\n{check.text}\n{check.error}\n{self.report()}"
         )
+        self.monitor.dismiss()
         self.stage.usable = True
 
     def report(self):

@@ -64,7 +64,7 @@ export interface Signature {
 
 /** `frames` has one frame for each of `locations`, and `cause_frames` for the cause and its `related`. */
 export interface Finding {
-  kind: "missing" | "mismatch" | "deadlock" | "stalled" | "dead" | "raised" | "stopped" | "gil" | "straggler";
+  kind: "missing" | "mismatch" | "deadlock" | "stalled" | "dead" | "raised" | "stopped" | "gil" | "straggler" | "nonfinite" | "diverged" | "same_data" | "crossed";
   severity: "fault" | "warning";
   proven: boolean;
   culprits: number[];
@@ -79,6 +79,8 @@ export interface Finding {
   evidence: [number, number][];
   since_ns: number;
   cause: CauseJson | null;
+  step: number | null;
+  cell: number | null;
   since: number | null;
   frames: Frame[];
   cause_frames: Frame[];
@@ -191,6 +193,16 @@ export interface StateInterval {
   end: number | null;
 }
 
+/** One rank's, by backward pass. A norm is None where it was NaN or inf. */
+export interface GradientNorms {
+  rank: number;
+  cell: number;
+  is_local: boolean;
+  steps: number[];
+  times: number[];
+  norms: (number | null)[];
+}
+
 /** The parts of an update that are sent only when they have changed. */
 export interface Sections {
   job?: JobInfo;
@@ -200,6 +212,7 @@ export interface Sections {
   states?: States;
   gpus?: [number, number, number][];
   diagnosis?: Diagnosis;
+  gradients?: GradientNorms[] | null;
   variables?: Inspected | null;
   overview?: JobOverview | null;
 }
@@ -364,7 +377,7 @@ export interface AbortReport {
 }
 
 export interface FindingJson {
-  kind: "missing" | "mismatch" | "deadlock" | "stalled" | "dead" | "raised" | "stopped" | "gil" | "straggler";
+  kind: "missing" | "mismatch" | "deadlock" | "stalled" | "dead" | "raised" | "stopped" | "gil" | "straggler" | "nonfinite" | "diverged" | "same_data" | "crossed";
   severity: "fault" | "warning";
   proven: boolean;
   culprits: number[];
@@ -379,6 +392,8 @@ export interface FindingJson {
   evidence: [number, number][];
   since_ns: number;
   cause: CauseJson | null;
+  step: number | null;
+  cell: number | null;
 }
 
 export interface StuckRank {

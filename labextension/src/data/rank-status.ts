@@ -3,7 +3,7 @@ import type { Frame, Moment, RankInfo, Wait } from "./messages";
 import { lookUp, userFrame } from "./operation";
 import type { Store } from "./store";
 
-export type Role = "culprit" | "straggler" | "waiting" | "";
+export type Role = "culprit" | "straggler" | "warning" | "waiting" | "";
 
 /** Every healthy collective waits for an instant, and showing those would only flicker. */
 const NOTICEABLE_MS = 300;
@@ -45,7 +45,7 @@ export function rankStatuses(moment: Moment, waits: Wait[]): RankStatus[] {
   for (const wait of waits.toSorted((a, b) => (b.since ?? 0) - (a.since ?? 0))) {
     assign(wait.ranks, { wait, role: "waiting" });
   }
-  for (const finding of findings) assign(finding.culprits, { role: "straggler" });
+  for (const { culprits, kind } of findings) assign(culprits, { role: kind === "straggler" ? kind : "warning" });
   for (const finding of faults) assign(finding.waiting, { role: "waiting" });
   for (const finding of faults) assign(finding.culprits, { role: "culprit" });
   return all;
@@ -55,6 +55,6 @@ export function rankStatuses(moment: Moment, waits: Wait[]): RankStatus[] {
 export function fold(store: Store, ranks: RankStatus[]): RankStatus[][] {
   const groupKey = ({ rank, role, state, wait }: RankStatus) =>
     [role, state.state, state.detail, wait?.op, wait?.seq, store.histories[rank].callSitesHash].join();
-  const blamed = (members: RankStatus[]) => Number(members[0].role === "culprit" || members[0].role === "straggler");
+  const blamed = (members: RankStatus[]) => Number(!["", "waiting"].includes(members[0].role));
   return groupBy(ranks, groupKey).sort((a, b) => blamed(b) - blamed(a));
 }

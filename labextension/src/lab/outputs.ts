@@ -50,13 +50,15 @@ class CardOutput extends Widget implements IRenderMime.IRenderer {
     if (!this.card || !this.controls) return;
     const { job, epoch, diagnosis, marks } = this.card;
     const state = this.list.find(job);
-    const isLatest = !this.node.closest(".jp-OutputArea-child")?.matches(":has(~ * .nbf-frame-of-card)");
-    const isOfThisFault = state && state.epoch - Number(state.is_aborting) === epoch && isLatest;
+    const isFault = diagnosis.status === "fault";
+    const isLatest = !this.node.closest(".jp-OutputArea-child")?.matches(":has(~ * .nbf-frame-of-card[data-fault])");
+    const isOfThisFault = state && state.epoch - Number(state.is_aborting) === epoch && isLatest && isFault;
     const stands = Boolean(isOfThisFault && state.headline.level === "fault" && !state.outcome);
     const link = (frame: Frame) => linkTo(frame, opener(this.root, marks, frame));
     this.controls.follow(stands && state ? state : null);
     this.root.dataset.theme = currentTheme().name;
     this.root.toggleAttribute("data-stands", stands);
+    this.root.toggleAttribute("data-fault", isFault);
     const verdict = h(
       "div.card-verdict",
       { "data-tone": toneOf(diagnosis.headline) },
@@ -64,7 +66,7 @@ class CardOutput extends Widget implements IRenderMime.IRenderer {
         "div.card-caption",
         {},
         h("span.card-badge", {}, badgeOf(diagnosis.headline)),
-        !stands && "earlier in this cell",
+        !stands && isFault && "earlier in this cell",
       ),
       diagnosis.findings.slice(0, FINDINGS_SHOWN).map((one) => finding(one, { link })),
     );

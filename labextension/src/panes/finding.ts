@@ -22,16 +22,18 @@ export function finding(one: Finding, { link, showEvidence }: FindingActions): C
     h("code", {}, frames[index].source),
   ];
   const places = locations.length > 0 && h("div.locations", {}, locations.slice(0, MAX_LOCATIONS).map(location));
+  // A warning about values has nothing on the timeline to look at, so its details are its evidence.
+  const isOpen = one.severity === "warning" && !one.evidence.length;
   return h(
     "div.finding",
-    {},
+    { "data-key": isOpen ? `${one.kind} ${one.culprits} ${one.since}` : undefined },
     showEvidence
       ? h("button.summary", { onclick: () => showEvidence(one), title: "Show the evidence" }, sentence(summary))
       : h("div.summary", {}, sentence(summary)),
     one.cause ? cause(one, link) : places,
     h(
       "details",
-      {},
+      { open: isOpen },
       h("summary", {}, advice && !one.cause ? "Details, and what usually fixes it" : "Details"),
       one.cause && places,
       [...details, one.cause ? "" : advice].map((text) => h("div.detail", {}, sentence(text))),

@@ -33,7 +33,7 @@ export function verdict(scene: Scene, connection: ConnectionState, dismiss?: () 
     findings.slice(0, FINDINGS_SHOWN).map(show),
     rest.length > 0 &&
       h("details", {}, h("summary", {}, count(rest.length, "more finding")), rest.slice(0, 50).map(show)),
-    notices.length > 0 &&
+    (notices.length > 0 || job?.can_dismiss) &&
       h(
         "div.standing",
         {},
@@ -82,10 +82,10 @@ function summary({ actions, moment, store }: Scene, { level, text }: Headline): 
   );
 }
 
-function showEvidence({ store, actions, now }: Scene, { evidence }: Finding): void {
+function showEvidence({ store, actions, now }: Scene, { evidence, kind, severity }: Finding): void {
   const held = evidence.find((reference) => lookUp(store, reference, now));
   if (held) actions.reveal(held);
-  else actions.choose({ mode: "Stacks" });
+  else actions.choose({ mode: severity === "fault" ? "Stacks" : kind === "crossed" ? "Timeline" : "Gradients" });
 }
 
 /** How the job has ended, its last abort, and its last fault. */

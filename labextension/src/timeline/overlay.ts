@@ -114,7 +114,7 @@ function labelRows(context: Context, layout: Layout): void {
     const crowds = (other: Row) => Math.abs(other.top + other.height / 2 - y) < LABEL_PITCH;
     if (!row.padding && (y < free || y > layout.height - 6 || blamed.some(crowds))) continue;
     free = y + (row.height < 8 ? 2 : 1) * LABEL_PITCH;
-    const colour = { culprit: theme.fault, straggler: theme.wait, waiting: theme.wait, "": theme.faint }[row.role];
+    const colour = row.role === "culprit" ? theme.fault : row.role ? theme.wait : theme.faint;
     context.fillStyle = colour;
     context.fillText(ROLE_SIGNS[row.role], 10, y);
     context.fillStyle = row.role === "culprit" ? colour : theme.text;

@@ -56,7 +56,7 @@ function morph(old: HTMLElement, fresh: HTMLElement): void {
     if (name !== "open" && !fresh.hasAttribute(name)) old.removeAttribute(name);
   }
   for (const { name, value } of fresh.attributes) {
-    if (old.getAttribute(name) !== value) old.setAttribute(name, value);
+    if (name !== "open" && old.getAttribute(name) !== value) old.setAttribute(name, value);
   }
   old.onclick = fresh.onclick;
   patch(old, ...fresh.childNodes);

@@ -1,7 +1,7 @@
 import { NONE, type Signature, type Wait } from "../data/messages";
 import type { Role } from "../data/rank-status";
 
-export const ROLE_SIGNS: Record<Role, string> = { culprit: "▲", straggler: "△", waiting: "◷", "": "" };
+export const ROLE_SIGNS: Record<Role, string> = { culprit: "▲", straggler: "△", warning: "△", waiting: "◷", "": "" };
 
 export const NOTHING_PASSES = "Nothing matches the filters.";
 

@@ -6,7 +6,7 @@ import { currentWaits, fold, type RankStatus, rankStatuses } from "../data/rank-
 import type { Store } from "../data/store";
 import { currentTheme, type Theme } from "./theme";
 
-export type Mode = "Timeline" | "Sequence" | "Waits" | "Stacks" | "Variables";
+export type Mode = "Timeline" | "Sequence" | "Waits" | "Stacks" | "Variables" | "Gradients";
 export const FOLD_ABOVE = 16;
 
 /** What the user has chosen. */

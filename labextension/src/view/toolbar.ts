@@ -2,7 +2,7 @@ import type { Operation } from "../data/operation";
 import { button, type Child, h, patch } from "./dom";
 import { type Actions, type Choices, FOLD_ABOVE, type Mode, passes, type Scene } from "./scene";
 
-const MODES: Mode[] = ["Timeline", "Sequence", "Waits", "Stacks", "Variables"];
+const MODES: Mode[] = ["Timeline", "Sequence", "Waits", "Stacks", "Variables", "Gradients"];
 
 /** The tabs and the filters. */
 export class Toolbar {
@@ -30,7 +30,10 @@ export class Toolbar {
       );
     const toggleFolding = () => this.actions.choose({ folded: !choices.folded });
     const foldable = store.histories.length > FOLD_ABOVE && choices.mode === "Timeline";
-    patch(this.tabs, MODES.map(tab));
+    patch(
+      this.tabs,
+      MODES.filter((mode) => mode !== "Gradients" || store.sections.gradients || mode === choices.mode).map(tab),
+    );
     patch(this.extras, foldable && button(choices.folded ? "Unfold ranks" : "Fold ranks", toggleFolding), extras);
     this.listOptions(scene);
     select(this.group, `${choices.group ?? ""}`);

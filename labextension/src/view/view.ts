@@ -3,6 +3,7 @@ import type { Update } from "../data/messages";
 import { lookUp } from "../data/operation";
 import { Store } from "../data/store";
 import { details } from "../panes/details";
+import { gradients } from "../panes/gradients";
 import { rankCards } from "../panes/ranks";
 import { sequence } from "../panes/sequence";
 import { stacks } from "../panes/stacks";
@@ -157,6 +158,7 @@ export class View implements DataListener {
       mode === "Sequence" && sequence(scene, width),
       mode === "Waits" && waitGraph(scene, width),
       mode === "Stacks" && stacks(scene),
+      mode === "Gradients" && gradients(scene, width),
     );
     this.variables.show(scene, mode === "Variables");
     this.scrubber.show(scene);

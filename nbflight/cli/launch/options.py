@@ -12,6 +12,7 @@ from nbflight.errors import FlightError
 from nbflight.job.settings import seconds
 
 NAMES = ("--out", "--stall-after", "--on-hang", "--abort-after", "--on-finding", "--fail-on")
+SWITCHES = ("--check-values",)
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -39,6 +40,11 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--on-finding", metavar="COMMAND", help="a shell command that gets each finding's JSON on its input"
     )
+    parser.add_argument(
+        "--check-values",
+        action="store_true",
+        help="warn of NaN, replicas that drift, ranks that read the same data, and crossed keys",
+    )
     fail_on.add_option(parser, "also fail if a job ends with a finding of at least this severity")
 
 
@@ -56,6 +62,7 @@ def environment(options: argparse.Namespace) -> dict[str, str]:
         "NBFLIGHT_STALL_AFTER": options.stall_after,
         "NBFLIGHT_ON_FAULT": options.on_hang and ("report" if options.on_hang == "report" else "stop"),
         "NBFLIGHT_ON_FINDING": options.on_finding,
+        "NBFLIGHT_CHECK_VALUES": options.check_values,
     }
     return os.environ | {name: str(value) for name, value in chosen.items() if value}
 

@@ -55,11 +55,11 @@ def _split(words: list[str]) -> tuple[list[str], list[str], list[str]]:
         name, has_value, _ = rest[0].replace("_", "-").partition("=")
         alone = (
             has_value
-            or name in _SWITCHES
+            or name in (*_SWITCHES, *options.SWITCHES)
             or (name not in options.NAMES and "".join(rest[1:2]).endswith(".py"))
         )
         taken, rest = (rest[:1], rest[1:]) if alone else (rest[:2], rest[2:])
-        if name in (*options.NAMES, *_HELP):
+        if name in (*options.NAMES, *options.SWITCHES, *_HELP):
             ours += [name + taken[0][len(name) :], *taken[1:]]
         elif (
             name != "--run-path"

@@ -111,6 +111,7 @@ def _update(update: RingUpdate) -> RingUpdate:
         lost=from_json(update.lost, int),
         snapshot=None,
         answer=None,
+        values=None,
     )
 
 

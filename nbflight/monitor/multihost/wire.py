@@ -24,6 +24,10 @@ from nbflight.recording.ring.reader import RingUpdate
 VERSION = b"nbflight-2"
 BATCH, CALL = b"batch", b"call"
 MAX_MESSAGE_BYTES = 1 << 30
+# The fields of a RingUpdate that travel as JSON, when nothing is new.
+_NO_TEXTS: dict[str, Any] = {"entries": [], "lost": 0} | dict.fromkeys(
+    ("about", "status", "snapshot", "answer", "values")
+)
 
 
 class Header(NamedTuple):
@@ -93,9 +97,9 @@ def pack(batch: Batch) -> list[bytes]:
     """The frames of a batch. Rings with nothing new but their heartbeats cost three integers and a key."""
     updates = [update for _, update in batch.updates]
     texts = {
-        index: [update.about, update.status, update.entries, update.lost, update.snapshot, update.answer]
+        index: {name: getattr(update, name) for name in _NO_TEXTS}
         for index, update in enumerate(updates)
-        if update.about or update.status or update.entries or update.snapshot or update.answer
+        if any(getattr(update, name) for name in _NO_TEXTS)
     }
     described = vars(batch) | {
         "updates": [key for key, _ in batch.updates],
@@ -118,25 +122,9 @@ def unpack(frames: list[bytes]) -> Batch:
     records = np.frombuffer(frames[2], "<i8").reshape(-1, layout.RECORD_WORDS)
     texts, updates, start = described.pop("texts"), [], 0
     for index, (key, (count, beat, stamp)) in enumerate(zip(described["updates"], counts, strict=True)):
-        about, status, entries, lost, snapshot, answer = texts.get(
-            str(index), (None, None, [], 0, None, None)
-        )
-        updates.append(
-            (
-                key,
-                RingUpdate(
-                    about,
-                    status,
-                    entries,
-                    records[start : start + count],
-                    lost,
-                    beat,
-                    stamp,
-                    snapshot,
-                    answer,
-                ),
-            )
-        )
+        rows = records[start : start + count]
+        fields = _NO_TEXTS | texts.get(str(index), {})
+        updates.append((key, RingUpdate(records=rows, heartbeat_ns=beat, watchdog_ns=stamp, **fields)))
         start += count
     health = {key: Health(**fields) for key, fields in described["health"].items()}
     native = [NativeStack(*row) for row in described["native"]]

@@ -43,8 +43,8 @@ def _remind(supervisor: Supervisor) -> None:
     if job.reported_to not in (None, front_end()):
         lines = ["The last abort's report, in case this page has missed it:", *status["abort_report"]]
         supervisor.transcript.say("\n".join(map(printable, lines)), "stdout")
-    elif status["can_dismiss"] and not job.lost:
-        lines = ["Still standing from an abort (`%flight dismiss` clears this):"]
+    elif status["can_dismiss"] and status["diagnosis"]["notices"] and not job.lost:
+        lines = ["Still standing (`%flight dismiss` clears this):"]
         supervisor.transcript.say("\n".join(map(printable, lines + status["diagnosis"]["notices"])))
     job.reported_to = None
 

@@ -273,6 +273,8 @@ class RankKernel(IPythonKernel):
         offer(requests.SURVEY, lambda _: notebook_rank.survey())
         offer(requests.RECOVER, notebook_rank.recover)
         offer(requests.REPAIR, notebook_rank.repair)
+        offer(requests.CHECK, lambda _: notebook_rank.check())
+        offer(requests.SWITCH_CHECKS, notebook_rank.switch_checks)
         offer(requests.PACK, lambda names: buffers.extend(transfer.pack(shell, names)))
         offer(requests.UNPACK, lambda _: shell.push(transfer.unpack(shell, received)))
         return handlers

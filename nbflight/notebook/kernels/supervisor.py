@@ -82,8 +82,9 @@ class Supervisor:
         news = self.job.printer.news(status, self.hang_advice, self.shows_verdicts)
         if news.warnings:
             self.transcript.say("\n".join(news.warnings))
-        if news.card:
-            self.transcript.show_card(news.card)
+        for card in news.cards:
+            self.transcript.show_card(card)
+        if news.has_fault:
             self.after_findings()
         if news.remarks:
             self.transcript.say("\n".join(news.remarks), "stdout")

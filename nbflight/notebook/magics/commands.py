@@ -26,9 +26,11 @@ from nbflight.notebook.output.failures import RankError
 from nbflight.notebook.output.printer import ASKED, abort_lines, shown_path, stuck_lines, stuck_ranks
 from nbflight.notebook.screen import Screen
 from nbflight.protocol import requests
+from nbflight.protocol.checks import Check, Switch
 from nbflight.protocol.states import RankState
 from nbflight.rank.abort.report import explain_differences, explain_repairs
 from nbflight.scan.discovery import find_job_or_offer
+from nbflight.text.escaping import printable
 from nbflight.text.phrases import rank_list
 from nbflight.text.rank_lists import parse_numbers
 
@@ -250,6 +252,31 @@ class Commands:
             raise FlightError("nothing was copied: no variable holds a DDP model on all of its ranks")
         job.client.recovered(RecoveryReport(report=None, differences=differences, losses=[]))
         print("\n".join(lines + differences))
+
+    def check(self, on: list[Check], off: list[Check]) -> None:
+        from nbflight.notebook.output import checks
+
+        job = self._ranks()
+        with Supervisor(job) as supervisor:
+            self._prepare(supervisor, job.everyone)
+            if on or off:
+                now = supervisor.call(job.everyone, requests.SWITCH_CHECKS, Switch(on=on, off=off))[0].result
+                print(f"These value checks are on: {', '.join(now)}." if now else "No value check is on.")
+                return
+            answers = [reply.result for reply in supervisor.call(job.everyone, requests.CHECK, None)]
+            states = [survey["models"] for survey in supervisor.call_all(requests.SURVEY, None)]
+        copies = checks.copies_by_identity(answers)
+        found = {key: text for key, each in copies.items() if (text := checks.difference(each, answers))}
+        for state in states:  # Of those whose weights are equal, the optimizers may still differ.
+            state["replicas"] = {key: each for key, each in state["replicas"].items() if key not in found}
+        differences = [
+            *found.values(),
+            *explain_differences(states, NOTEBOOK_RANK),
+            *checks.nonfinite(answers),
+        ]
+        job.client.recovered(RecoveryReport(report=None, differences=differences, losses=[]))
+        equal = [each for key, each in copies.items() if key not in found]
+        print("\n".join(map(printable, differences + checks.all_clear(equal, answers))))
 
     def push(self, words: list[str]) -> None:
         job = self._ranks()

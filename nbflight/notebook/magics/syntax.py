@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 
 from nbflight.errors import FlightError
 from nbflight.job.settings import seconds
+from nbflight.protocol.checks import CHECKS
 
 MAX_RANKS = 64  # Each is a process of some hundred megabytes on this one machine.
 
@@ -108,6 +109,15 @@ def _add_looking(command: Any) -> None:
     inspect.add_argument(
         "--frame", type=int, default=0, metavar="N", help="count N of your own frames outwards"
     )
+    check = command(
+        "check",
+        "Compare the replicas bit for bit, and look for NaN and inf, now.",
+        "With --on or --off, it switches the checks that run during training instead.",
+    )
+    for switch in ("on", "off"):
+        check.add_argument(
+            f"--{switch}", nargs="+", default=[], choices=CHECKS, metavar="KIND", help=", ".join(CHECKS)
+        )
     command("wait", "Wait for the cell that is running in the background, and show its output.")
     dump = command("dump", "Write all ranks to one .nbflight file.", "The job is not disturbed.")
     dump.add_argument("words", nargs="*", metavar="PATH", help="default: a new file in nbflight-dumps/")
@@ -131,7 +141,10 @@ def _add_looking(command: Any) -> None:
 
 def _add_rescuing(command: Any) -> None:
     command("abort", "Dump, free every rank and rebuild the groups.", "The ranks keep their variables.")
-    command("dismiss", "Clear the warnings that an abort has left, once you have seen to them.")
+    command(
+        "dismiss",
+        "Clear the warnings about values and those that an abort has left, once you have seen to them.",
+    )
     restart = command(
         "restart",
         "Replace a rank that is dead or cannot be freed.",

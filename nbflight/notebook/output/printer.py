@@ -6,8 +6,9 @@ from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import cast
 
-from nbflight.diagnosis.findings import Diagnosis, Finding, faults, finding_key
+from nbflight.diagnosis.findings import Diagnosis, Finding, Status, faults, finding_key, warning_key
 from nbflight.job.messages import AbortReport, JobState
 from nbflight.notebook.cells import Cell
 from nbflight.notebook.interrupts import SURE_AFTER_S
@@ -23,7 +24,8 @@ class News:
     """What a cell has yet to show, in this order."""
 
     warnings: list[str] = field(default_factory=list)
-    card: dict[str, object] | None = None  # A display of new faults.
+    cards: list[dict[str, object]] = field(default_factory=list)  # Displays of new warnings and faults.
+    has_fault: bool = False
     remarks: list[str] = field(default_factory=list)
 
 
@@ -35,6 +37,7 @@ class FindingPrinter:
         self._hung = False
         self._shows_suspicion = False
         self._standing: dict[str, Finding] = {}
+        self._warned: set[str] = set()
         self._epoch = 0
         self._dump = self._message = 0
         self._cell_ids: dict[int, str] = {}
@@ -70,11 +73,23 @@ class FindingPrinter:
         self._hung = hangs
         news = News(self._messages(status))
         if shows_verdicts:
-            diagnosis = Diagnosis("fault", len(status["ranks"]), fresh)
-            news.card = card(diagnosis, status["job"]["id"], shown_epoch, self._cell_ids) if fresh else None
+            for level, findings in (("healthy", self._new_warnings(status)), ("fault", fresh)):
+                diagnosis = Diagnosis(cast(Status, level), len(status["ranks"]), findings)
+                news.cards += (
+                    [card(diagnosis, status["job"]["id"], shown_epoch, self._cell_ids)] if findings else []
+                )
+            news.has_fault = bool(fresh)
             news.remarks = remarks
             self._shows_suspicion |= bool(fresh)
         return news
+
+    def _new_warnings(self, status: JobState) -> list[Finding]:
+        found = [
+            Finding.from_dict(it) for it in status["diagnosis"]["findings"] if it["severity"] == "warning"
+        ]
+        fresh = [finding for finding in found if warning_key(finding) not in self._warned]
+        self._warned.update(map(warning_key, fresh))
+        return fresh
 
     def _unshown(self, findings: Iterable[Finding]) -> list[Finding]:
         return [finding for finding in findings if finding_key(finding) not in self._standing]

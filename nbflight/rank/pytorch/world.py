@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch.distributed import ProcessGroup, Store
 
+from nbflight.protocol.checks import Check
 from nbflight.protocol.inspection import RankValue
 from nbflight.protocol.messages import StackRows
 from nbflight.rank import patches, stacks
@@ -34,6 +35,7 @@ from nbflight.rank.pytorch.tap import kernels
 from nbflight.rank.pytorch.tap.issuer import CudaIssuer
 from nbflight.rank.pytorch.tap.size_table import SizeTable
 from nbflight.rank.pytorch.tap.works import Works
+from nbflight.rank.pytorch.values.checks import Checks
 from nbflight.rank.recorder import FAILED, Channel, Counted, Operation
 from nbflight.rank.session import Session
 from nbflight.recording.model import SETUP, UNABORTABLE, UNRECORDED, Group, Signature
@@ -54,6 +56,7 @@ class World(Library):
         self.session = session
         self.works = Works(session)
         self.recovery = Recovery(session, self.note_memory)
+        self.checks: Checks | None = None
         self.batching = 0  # Open batches. NCCL cannot be left in the middle of one.
         self.past_counts: dict[tuple[int, str, str], dict[Channel, int]] = {}  # Of destroyed groups.
         self.agreed_names: dict[str, str] = {}  # Of groups that are yet to be watched, by this rank's name.
@@ -78,6 +81,14 @@ class World(Library):
         self._patches.install(
             {Patch.LOADER_WORKER: partial(loader_workers.WatchedWorker, session.folder.path)}
         )
+        self.switch_checks(session.value_checks)
+
+    def switch_checks(self, wanted: tuple[Check, ...]) -> None:
+        self.session.value_checks = wanted  # For the next world too.
+        if self.checks is not None:
+            self.checks.switch(wanted)
+        elif wanted:
+            self.checks = Checks(self.session, wanted)
 
     @cached_property
     def size_table(self) -> SizeTable:
@@ -173,6 +184,8 @@ class World(Library):
     def poll(self) -> None:
         self.works.poll()
         self.recovery.steps.poll()
+        if self.checks is not None:
+            self.checks.poll()
 
     def check(self) -> None:
         self._end_limits_of_destroyed_groups()
@@ -211,6 +224,8 @@ class World(Library):
     def begin_cell(self) -> None:
         self.recovery.forget_inventory()
         self.recovery.training.begin_cell()
+        if self.checks is not None:
+            self.checks.training.begin_cell()
 
     def note_interruption(self, frame: FrameType | None) -> None:
         """An exception inside a DataLoader can leave a message from a worker half read."""
@@ -265,6 +280,8 @@ class World(Library):
 
     def _stop(self) -> None:
         self.destroyed.set()
+        if self.checks is not None:
+            self.checks.close()
         self._patches.undo()
         self.recovery.close()
         for thread in self.threads:

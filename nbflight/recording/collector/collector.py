@@ -15,6 +15,7 @@ from nbflight.recording.collector.events import EventLog
 from nbflight.recording.collector.rank_process import GONE, Health, RankProcess, compare_strings
 from nbflight.recording.collector.recent import RecentOperations
 from nbflight.recording.collector.tables import Groups, Interned, Progress, only_used, to_stack, to_value
+from nbflight.recording.collector.values import ValueHistory
 from nbflight.recording.model import NONE, OPERATION, SETUP, Change, Job, Mark, Rank, Recording, Table
 from nbflight.recording.ring import layout
 from nbflight.recording.ring.reader import RingUpdate
@@ -37,6 +38,7 @@ class Collector:
         self.by_rank: dict[int, RankProcess] = {}
         self.events = EventLog()
         self.recent = RecentOperations(world_size, window)
+        self.values = ValueHistory(world_size)
         self.version = 0  # Rises with every change but a heartbeat.
         self.spans_hosts = False
         self.groups = Groups()
@@ -67,7 +69,7 @@ class Collector:
             process.heartbeat_ns = process.local_time(update.heartbeat_ns)
             process.watchdog_ns = process.local_time(update.watchdog_ns)
             process.answer = update.answer or process.answer
-            if update.entries or update.status or update.about or update.snapshot:
+            if update.entries or update.status or update.about or update.snapshot or update.values:
                 self._add_json(process, update)
         if busy := [(process, update.records) for process, update in known if len(update.records)]:
             self._add_records([process for process, _ in busy], [records for _, records in busy])
@@ -92,10 +94,14 @@ class Collector:
                 self.events.add_entry(process, entry)
             elif entry["type"] == "outline":
                 self.events.add_outline(entry)
+            elif entry["type"] == "parameters":
+                self.events.add_parameters(entry)
             else:
                 process.defined[entry["type"]][position] = self.tables[entry["type"]].number(to_value(entry))
         if update.snapshot:
             process.set_snapshot(update.snapshot)
+        if update.values:
+            process.values = self.values.merge(process.values, update.values["rows"], process.offset_ns)
         if update.status:
             process.set_status(update.status)
             for position, sender, receiver, tag, issued in update.status["progress"]:
@@ -217,6 +223,7 @@ class Collector:
             self.events.changes(),
             self.events.marks(),
             dict(self.events.outlines),
+            dict(self.events.parameters),
         )
 
     def ranks(self) -> list[Rank]:

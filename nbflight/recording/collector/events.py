@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import deque
 from typing import TypeVar
 
-from nbflight.protocol.messages import CellEntry, ChangeEntry, MarkEntry, OutlineEntry
+from nbflight.protocol.messages import CellEntry, ChangeEntry, MarkEntry, OutlineEntry, ParametersEntry
 from nbflight.protocol.states import RankState
 from nbflight.recording.collector.rank_process import RankProcess
 from nbflight.recording.collector.tables import to_stack, to_statement
@@ -15,6 +15,7 @@ from nbflight.recording.model import LIMIT_ENDED, NONE, UNABORTABLE, UNRECORDED,
 MAX_MARKS_OF_A_KIND = 2000
 MAX_CHANGES = 20_000
 MAX_CELLS = 2000
+MAX_MODELS = 256
 _ABOUT_A_LIMIT = (UNRECORDED, UNABORTABLE, LIMIT_ENDED)  # Kinds of mark.
 _ABOUT_A_PROCESS = ("off", "graph", *_ABOUT_A_LIMIT)
 _Key = TypeVar("_Key")
@@ -32,6 +33,7 @@ class EventLog:
         self._marks: dict[str, dict[Mark, Mark]] = {}
         self._changes: deque[Change] = deque(maxlen=MAX_CHANGES)
         self.outlines: dict[str, Outline] = {}
+        self.parameters: dict[str, tuple[str, ...]] = {}
         self._cells: dict[str, tuple[str, list[str]]] = {}
 
     def add_outline(self, entry: OutlineEntry) -> None:
@@ -39,6 +41,9 @@ class EventLog:
         if added := set(map(to_statement, entry["statements"])).difference(known):
             merged = sorted(added.union(known), key=lambda each: (each.line, -each.end, each.kind))
             _put(self.outlines, entry["file"], tuple(merged), MAX_CELLS)
+
+    def add_parameters(self, entry: ParametersEntry) -> None:
+        _put(self.parameters, entry["key"], tuple(entry["names"]), MAX_MODELS)
 
     def marks(self) -> list[Mark]:
         return sorted(mark for marks in self._marks.values() for mark in marks.values())

@@ -14,6 +14,7 @@ from nbflight.recording.collector.tables import to_branch, to_stack
 from nbflight.recording.control_flow import Branch
 from nbflight.recording.model import NONE, Frame, Rank, Scope, Stack
 from nbflight.recording.ring import layout
+from nbflight.recording.values import Values
 
 GONE: Final = "gone"
 Condition = Literal["", "gil", "stopped", "gone"]  # Empty while the process runs.
@@ -68,6 +69,7 @@ class RankProcess:
     shown: tuple[RankState, str, Stack] | None = None
 
     answer: Answer | None = None
+    values: Values | None = None
     # Of its latest snapshot.
     question: int = 0
     snapshot_id: int = NONE  # The id of its next operation at that time.
@@ -177,6 +179,7 @@ class RankProcess:
             scopes=self.scopes,
             branches=self.branches or (),
             worker_stack=self.worker_stack,
+            values=self.values,
         )
 
 

@@ -7,6 +7,7 @@
     question     a slot: what the monitor asks of it; others write only this and the orders
     snapshot     a slot: its variables and the branches that it has taken
     answer       a slot: its answer to `inspect`
+    values       a slot: the latest fingerprints of its batches, gradients and weights
     records      `capacity` operations of RECORD_WORDS words, at id % capacity
     log          a ring of bytes with definitions and events, each a checksummed piece of JSON
 
@@ -35,6 +36,7 @@ from nbflight.protocol.messages import (
     Question,
     RankStatus,
     Snapshot,
+    ValueWindow,
     blank_about,
     blank_status,
 )
@@ -63,7 +65,7 @@ MAX_ENTRY_BYTES = LOG_BYTES // 8
 PIECE = struct.Struct("II")  # Length and CRC-32 of the JSON that follows.
 READS = 3  # How often one poll reads something that fails its checksum.
 
-ABOUT, STATUS, ORDERS, QUESTION, SNAPSHOT, ANSWER = _SLOTS = range(6)
+ABOUT, STATUS, ORDERS, QUESTION, SNAPSHOT, ANSWER, VALUES = _SLOTS = range(7)
 SLOT_BYTES = 1 << 16
 RECORDS_OFFSET = COUNTERS_BYTES + len(_SLOTS) * 2 * SLOT_BYTES
 
@@ -139,6 +141,9 @@ class RingFile:
 
     def read_answer(self) -> Answer | None:
         return cast("Answer | None", self.read_slot(ANSWER))
+
+    def read_values(self) -> ValueWindow | None:
+        return cast("ValueWindow | None", self.read_slot(VALUES))
 
     def read_piece(self, start: int, room: int, place: int) -> bytes:
         """The JSON at that offset, or nothing if it fails its checksum."""

@@ -12,7 +12,7 @@ from typing import TypeVar
 import numpy as np
 
 from nbflight.protocol.inspection import Answer
-from nbflight.protocol.messages import About, LogEntry, RankStatus, Snapshot
+from nbflight.protocol.messages import About, LogEntry, RankStatus, Snapshot, ValueWindow
 from nbflight.protocol.states import OpState
 from nbflight.recording.model import Table
 from nbflight.recording.ring import layout
@@ -33,6 +33,7 @@ class RingUpdate:
     watchdog_ns: int
     snapshot: Snapshot | None = None
     answer: Answer | None = None
+    values: ValueWindow | None = None
 
 
 class RingReader(layout.RingFile):
@@ -48,7 +49,7 @@ class RingReader(layout.RingFile):
                 raise ValueError(f"{path.name} is not a complete ring file of this version of nbflight")
             super().__init__(file.fileno(), capacity)
         self.path = path
-        self._versions = dict.fromkeys((layout.ABOUT, layout.STATUS, layout.SNAPSHOT, layout.ANSWER), 0)
+        self._versions: dict[int, int] = {}
         self._next_id = 0
         self._log_position = 0
         # The new record that failed its checksum in the last poll, or -1. None before the first poll,
@@ -63,16 +64,17 @@ class RingReader(layout.RingFile):
         status = self._if_changed(layout.STATUS, self.read_status)
         snapshot = self._if_changed(layout.SNAPSHOT, self.read_snapshot)
         answer = self._if_changed(layout.ANSWER, self.read_answer)
+        values = self._if_changed(layout.VALUES, self.read_values)
         records, lost = self._read_records()
         if self._doubted_id == self._next_id:
             status = None
             self._versions[layout.STATUS] = 0
         beats = self.words[layout.AT_HEARTBEAT], self.words[layout.AT_WATCHDOG]
-        return RingUpdate(about, status, self._read_log(), records, lost, *beats, snapshot, answer)
+        return RingUpdate(about, status, self._read_log(), records, lost, *beats, snapshot, answer, values)
 
     def _if_changed(self, slot: int, read: Callable[[], _Slot | None]) -> _Slot | None:
         version = self.slot_version(slot)
-        value = read() if version != self._versions[slot] else None
+        value = read() if version != self._versions.get(slot, 0) else None
         if value is not None:
             self._versions[slot] = version
         return value

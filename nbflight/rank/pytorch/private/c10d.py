@@ -15,6 +15,7 @@ bindings: Any = _C._distributed_c10d
 module: Any = dist.distributed_c10d
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
+FILE: str = module.__file__
 RUN_BACKWARD = "_engine_run_backward"  # In torch.autograd.
 END_BATCH = "_end_coalescing"
 # The backend's methods that the fast path calls. The dispatcher's operators do no more than call these.

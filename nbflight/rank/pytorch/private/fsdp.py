@@ -6,6 +6,7 @@ A state is an ``FSDPState`` of FSDP2, or a ``FullyShardedDataParallel`` module o
 from __future__ import annotations
 
 import sys
+from types import CodeType
 from typing import Any
 
 import torch
@@ -75,6 +76,36 @@ def sharing_ranks(states: list[Any], parameters: list[torch.Tensor]) -> list[int
             is_hybrid = getattr(state, "_inter_node_pg", None) is not None
             return list(c10d.ranks_of(dist.group.WORLD if is_hybrid else state.process_group) or ())
     return None
+
+
+def data_parallel_ranks(root: Any) -> tuple[int, ...]:
+    """Those that should each have their own batch. The root must have begun a forward pass."""
+    if _is_first(root):
+        is_hybrid = getattr(root, "_inter_node_pg", None) is not None
+        return c10d.ranks_of(dist.group.WORLD if is_hybrid else root.process_group) or ()
+    groups = (group for state in (root, *root._state_ctx.all_states) for group in _param_groups(state))
+    return next((tuple(sorted(group.mesh_info.mesh.mesh.flatten().tolist())) for group in groups), ())
+
+
+def flat_replicas(root: Any) -> list[tuple[int, tuple[int, ...]]]:
+    """For FSDP1: the id of each parameter, with the ranks that hold the same shard."""
+    found = []
+    for state in vars(root).get("_all_fsdp_states", ()) if _is_first(root) else ():
+        if (handle := state._handle) is not None:
+            group = (
+                getattr(state, "_inter_node_pg", None)
+                if handle.uses_sharded_strategy
+                else state.process_group
+            )
+            ranks = c10d.ranks_of(group) or ()
+            found += [(id(each), ranks) for each in (handle.flat_param, *(handle.flat_param._params or ()))]
+    return found
+
+
+def is_caller(in_torch: list[CodeType], near: list[CodeType]) -> bool:
+    """Whether FSDP is calling a collective, going by the nearest callers and those of them inside PyTorch."""
+    is_custom = any(code.co_filename.endswith("/_fsdp_collectives.py") for code in near)
+    return is_custom or any("/torch/distributed/fsdp/" in code.co_filename for code in in_torch)
 
 
 def reset(state: Any) -> None:

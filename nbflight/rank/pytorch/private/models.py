@@ -243,3 +243,52 @@ def forget(owner: Any, *names: str) -> None:
 def local_shard(tensor: torch.Tensor) -> torch.Tensor:
     local: torch.Tensor = getattr(tensor, "_local_tensor", tensor)
     return local
+
+
+def reduced_parameters(model: Any) -> list[torch.Tensor]:
+    """Those that a DDP model had when it was wrapped, and was not told to leave to each rank."""
+    return [*model._module_parameters, *model._delay_all_reduce_params]
+
+
+def ignored_parameters(model: Any) -> list[torch.Tensor]:
+    ignored = model.parameters_to_ignore
+    return [each for name, each in model.module.named_parameters() if name in ignored] if ignored else []
+
+
+def has_hook(model: Any) -> bool:
+    return bool(model._comm_hooks)
+
+
+def lets_replicas_differ(model: Any) -> bool:
+    """Under Join a rank misses steps, and post-local SGD reduces gradients in subgroups or not at all."""
+    return is_joining(model) or any(hasattr(state, "subgroup") for _, state in model._comm_hooks)
+
+
+def replica_ranks(tensor: Any) -> tuple[int, ...] | None:
+    """The ranks that hold the same part of a DTensor as this one. None for any other tensor."""
+    if not hasattr(tensor, "_spec"):
+        return None
+    mesh = tensor.device_mesh
+    place = zip(tensor.placements, mesh.get_coordinate() or (), strict=False)
+    index = tuple(slice(None) if placement.is_replicate() else at for placement, at in place)
+    return tuple(sorted(mesh.mesh[index].flatten().tolist())) if index else ()
+
+
+def sources_of(iterator: Any) -> tuple[Any, list[Any]]:
+    """A DataLoader's dataset, and its samplers from the outermost in."""
+    samplers = [iterator._index_sampler]
+    while len(samplers) < 4:
+        fields = getattr(samplers[-1], "__dict__", {})
+        if (inner := fields.get("batch_sampler", fields.get("sampler"))) is None:
+            break
+        samplers.append(inner)
+    return iterator._dataset, samplers
+
+
+def yields_in_order(iterator: Any) -> bool:
+    return bool(getattr(iterator, "_in_order", True))
+
+
+def has_compiled() -> bool:
+    dynamo = sys.modules.get("torch._dynamo.utils")
+    return dynamo is not None and bool(dynamo.counters.get("frames") or dynamo.counters.get("stats"))

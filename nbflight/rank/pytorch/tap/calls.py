@@ -59,6 +59,10 @@ class CallReader:
         tensors = tensors_in(list(arguments[: self.group_at]))
         return tensors[0].device if tensors and not tensors[0].is_meta else None
 
+    def first_input(self, arguments: tuple[Any, ...]) -> torch.Tensor | None:
+        inputs = [] if self._inputs is None else tensors_in(arguments[self._inputs])
+        return inputs[0] if inputs else None
+
     def read(self, arguments: tuple[Any, ...], ranks: tuple[int, ...], rank: int, has_tags: bool) -> Call:
         named = dict(zip(self._names, arguments, strict=False))
         inputs = [] if self._inputs is None else tensors_in(arguments[self._inputs])

@@ -5,6 +5,7 @@ Going from C++ to Python and back is most of what the tap on the dispatcher cost
 
 from __future__ import annotations
 
+import sys
 from functools import partial
 from typing import Any
 
@@ -43,6 +44,8 @@ def _all_reduce(original: Any) -> Any:
                 shapes = (tensor.shape,)
                 dtypes = (tensor.dtype,)
                 signature = ("all_reduce", shapes, shapes, dtypes, dtypes, REDUCE_OPS[hash(options.reduceOp)])
+                if (checks := issuer.world.checks) is not None:
+                    checks.note_collective(issuer, signature, tensor, sys._getframe())
                 call = (signature, COLLECTIVES, options.asyncOp, (tensor.data_ptr(),))
                 issue = partial(issuer.router.call_backend, c10d.ALL_REDUCE, arguments)
                 return issuer.run(call, tensor.get_device(), call[2], issue, False)
@@ -58,6 +61,8 @@ def _input_to_output(op: str, method: str, original: Any) -> Any:
             if (issuer := _issuer(group, output, options)) and is_plain(given):
                 reduce_op = REDUCE_OPS[hash(options.reduceOp)] if op == "reduce_scatter_tensor" else ""
                 signature = (op, (given.shape,), (output.shape,), (given.dtype,), (output.dtype,), reduce_op)
+                if (checks := issuer.world.checks) is not None:
+                    checks.note_collective(issuer, signature, given, sys._getframe())
                 call = (signature, COLLECTIVES, options.asyncOp, (output.data_ptr(),))
                 issue = partial(issuer.router.call_backend, method, arguments)
                 return issuer.run(call, output.get_device(), call[2], issue, False)

@@ -32,8 +32,6 @@ from nbflight.recording.model import UNRECORDED
 if TYPE_CHECKING:
     from nbflight.rank.pytorch.world import World
 
-_C10D_FILE = c10d.module.__file__
-
 world: World | None = None
 _libraries: list[torch.library.Library] = []
 _patches = Patches()
@@ -108,6 +106,8 @@ def _kernel(operator: c10d.Operator) -> Callable[..., Any]:
         if found is None:
             return operator.pass_on(keys, arguments)
         issuer, call, device = found
+        if (checks := issuer.world.checks) is not None:
+            checks.note_collective(issuer, call.signature, reader.first_input(arguments), sys._getframe())
 
         def issue() -> Any:
             return operator.pass_on(keys, with_rebuilt_group(arguments, at, issuer.group))
@@ -172,7 +172,7 @@ def _look_up(world: World, reader: CallReader, arguments: tuple[Any, ...]) -> tu
 def _called_from_python(caller: FrameType | None) -> bool:
     while caller is not None and stacks.is_own(caller.f_code):
         caller = caller.f_back
-    return caller is not None and caller.f_code.co_filename == _C10D_FILE
+    return caller is not None and caller.f_code.co_filename == c10d.FILE
 
 
 def _wait(original: Any) -> Any:
