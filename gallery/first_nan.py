@@ -1,7 +1,7 @@
 """One rank's batch has nothing to learn from.
 
-All labels of one batch are masked, so its loss is 0/0. The gradient all_reduce then gives the NaN to every rank,
-and every log shows it at once. Look at the Gradients tab.
+All labels of one batch are masked, so its loss is 0/0. The gradient all_reduce then gives the NaN to every
+rank, and every log shows it at once. Look at the Gradients tab.
 
 Fix: divide by `mask.sum().clamp(min=1)`, or drop such samples.
 """

@@ -1,7 +1,7 @@
 """Only rank 0 steps the scheduler.
 
-Its learning rate falls and the others' does not, so the replicas drift apart. Nothing hangs, and the checkpoint
-is not the model that the other ranks trained.
+Its learning rate falls and the others' does not, so the replicas drift apart. Nothing hangs, and the
+checkpoint is not the model that the other ranks trained.
 
 Fix: step the scheduler on every rank. `%flight repair --from 1` makes the replicas equal again.
 """

@@ -199,6 +199,7 @@ def finding_key(finding: Finding) -> str:
 
 
 def warning_key(finding: Finding) -> str:
-    """As ``finding_key``. A straggler's line is that of its worst delay, which changes."""
-    places = [] if finding.kind == "straggler" else [(it.file, it.line) for it in finding.locations[:1]]
+    """As ``finding_key``. The line is part of it where that is the mistake's own, and so cannot change."""
+    is_of_line = finding.kind in ("same_data", "crossed")
+    places = [(it.file, it.line) for it in finding.locations[:1] if is_of_line]
     return f"{finding.kind} {finding.culprits} {finding.cell} {places}"

@@ -69,7 +69,7 @@ class Model(NamedTuple):
     ranks: tuple[int, ...]
     line: Line  # Of its optimizer's step.
     bypass: Line  # Where it was called without its DDP wrapper.
-    passes: int  # As in a Step, up to now.
+    passes: int  # As in a Step, up to the last after which the rank has had its chance to step.
     steps_alone: bool  # It has taken a step with unreduced gradients on purpose, as under no_sync.
     exchanges: bool  # Since its first step, the rank has exchanged tensors other than DDP's gradients.
     steps: tuple[Step, ...]
@@ -89,9 +89,7 @@ class Batch(NamedTuple):
 class Spot(NamedTuple):
     """A rank's first NaN or inf, in a run of passes that all had one."""
 
-    round: str  # Changes with each abort and repair. Passes are counted within it.
-    first: int  # The run's first and last pass.
-    last: int
+    round: str  # Changes with each abort and repair.
     time_ns: int
     cell: int
     step: int
@@ -100,6 +98,8 @@ class Spot(NamedTuple):
     subject: str  # The input or the operation in which it was seen.
     line: Line
     counts: Counts
+    first_end: Counts  # At the end of the run's first pass, and of its last.
+    last_end: Counts
     parameters: tuple[str, ...]  # The first of those whose gradients or weights had one.
     affected: int
     total: int
@@ -131,7 +131,7 @@ class Loop(NamedTuple):
 class Values(NamedTuple):
     checks: tuple[Check, ...]  # Those that are on.
     round: str = ""
-    passes: int = 0  # How many of this round's have been read from the device.
+    counts: Counts | None = None  # At the end of the latest pass that has been read from the device.
     feeds: tuple[Feed, ...] = ()
     models: tuple[Model, ...] = ()
     spots: tuple[Spot, ...] = ()
@@ -144,7 +144,9 @@ def split_parts(digests: str) -> list[str]:
 
 def until(values: Values, time_ns: int) -> Values:
     """As they were at that time."""
+    is_cut = any(feed.passes[-1].time_ns > time_ns for feed in values.feeds if feed.passes)
     return values._replace(
+        counts=None if is_cut else values.counts,
         feeds=tuple(
             it._replace(passes=tuple(row for row in it.passes if row.time_ns <= time_ns))
             for it in values.feeds

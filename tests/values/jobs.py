@@ -99,7 +99,7 @@ OTHERS = (
 
 
 class Job:
-    def __init__(self, seed, device, layout=None, fault=Fault()):  # noqa: B008 - it is frozen.
+    def __init__(self, seed, device, layout=None, fault=Fault()):
         choose = random.Random(seed)
         self.device, self.fault, self.seed = device, fault, seed
         self.rank, self.world = dist.get_rank(), dist.get_world_size()
@@ -109,6 +109,8 @@ class Job:
         is_plain = self.layout in ("ddp", "ddp_views") and not fault.kind
         self.scaled = is_plain and choose.random() < 0.6
         self.data = choose.choice(["loader", "loader", "random"] + ["constant"] * (not fault.kind))
+        if self.layout == "by_hand" and fault.kind:  # With no wrapper, only a loader shows the batch.
+            self.data = "loader"
         self.micro = choose.choice([1, 1, 2]) if self.layout not in ("join", "pipeline") else 1
         self.no_sync, self.masked, self.clips, self.validates, self.logs = (
             choose.random() < 0.5 for _ in range(5)

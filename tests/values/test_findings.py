@@ -141,20 +141,22 @@ def test_gradients_that_the_program_cleans_are_no_warning_but_an_optimizers_nan_
             "model, head = DDP(Net().to(device)), nn.LayerNorm(8, device=device)\n"
             "train(model, sgd(model, head), forward=lambda x: head(model(x)))",
             [0, 1, 2, 3],
-            ["`head.weight`", "nothing reduces its gradients"],
+            ["`head.weight`", "Nothing reduces its gradients"],
         ),
         (
             "model = Net().to(device)\n"
-            "for each in model.parameters(): each.register_post_accumulate_grad_hook(lambda p: dist.all_reduce(p.grad))\n"
+            "for each in model.parameters():\n"
+            " each.register_post_accumulate_grad_hook(lambda p: dist.all_reduce(p.grad))\n"
             "train(model, sgd(model))",
             [0, 1, 2, 3],
             ["began with different weights"],
         ),
         (
             "model = Net().to(device)\noptimizer = sgd(model)\n"
-            "for _ in DataLoader(range(48), 2, sampler=DistributedSampler(range(48))): train(model, optimizer, 1)",
+            "for _ in DataLoader(range(48), 2, sampler=DistributedSampler(range(48))):\n"
+            " train(model, optimizer, 1)",
             [0, 1, 2, 3],
-            ["nothing reduces its gradients"],
+            ["Nothing reduces its gradients"],
         ),
     ],
     ids=[
@@ -188,16 +190,20 @@ def test_a_generator_and_its_critic_are_left_alone(checked):
 
 def test_check_finds_one_bit_and_repair_ends_the_warning(checked):
     notebook = checked.notebook
-    notebook.run("%%ranks\n%reset_selective -f ^(model|head|generator|critic|optimizers?|job|nudge)$")
+    notebook.run(
+        "%%ranks\n%reset_selective -f ^(model|head|generator|critic|optimizers?|job|parameter|each)$"
+    )
     assert checked.run("model = DDP(Net().to(device))\noptimizer = sgd(model)\ntrain(model, optimizer)") == []
-    assert "`model` are equal, bit for bit, on ranks 0-3" in notebook.run("%flight check").text
+    told = notebook.run("%flight check").text
+    assert "`model` are equal, bit for bit, on ranks 0-3" in told
+    assert checked.monitor.status()["headline"]["level"] == "healthy", told
     checked.run("if rank == 2: model.module.down.bias.data.view(torch.int32)[0] += 1")
     told = notebook.run("%flight check").text
     assert "differ in `down.bias`: ranks 0, 1, 3 versus rank 2. `%flight repair --from 0`" in told
     assert checked.monitor.status()["headline"]["level"] == "attention"
     notebook.run("%flight repair --from 0")
     assert checked.run("train(model, optimizer)") == []
-    checked.run("if rank == 1: model.module.up.bias.grad[0] = torch.inf")
+    notebook.run("%%ranks 1\nmodel.module.up.bias.grad[0] = torch.inf")
     assert (
         "On rank 1, there is NaN or inf in the gradients of `model.module.up.bias`"
         in notebook.run("%flight check").text
@@ -217,7 +223,12 @@ def test_a_warning_stands_until_the_replicas_are_repaired(checked):
     assert checked.warnings() == checked.run("train(model, optimizer)") == []
 
 
-SAME = "torch.manual_seed(SEED)\nmodel = DDP(Net().to(device))\ntrain(model, sgd(model))\ntorch.manual_seed(rank)"
+SAME = """
+    torch.manual_seed(SEED)
+    model = DDP(Net().to(device))
+    train(model, sgd(model))
+    torch.manual_seed(rank)
+"""
 
 
 def test_only_the_ranks_that_share_a_seed_are_named_and_the_fix_ends_the_warning(checked):
@@ -266,7 +277,8 @@ def test_a_dump_has_the_warnings_and_no_secret(checked, tmp_path):
         for key, value in dict.fromkeys(keys, torch.ones(1, device=device)).items():
             dist.all_reduce(value)
         private_model = DDP(Net().to(device))
-        train(private_model, sgd(private_model), forward=lambda x: private_model(x) * (torch.nan if rank == 2 else 1))
+        factor = torch.nan if rank == 2 else 1
+        train(private_model, sgd(private_model), forward=lambda x: private_model(x) * factor)
     """
     live = [(each["kind"], each["culprits"]) for each in checked.run(code)]
     assert live == [("nonfinite", [2]), ("crossed", [1])]

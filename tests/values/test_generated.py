@@ -23,7 +23,7 @@ WARNING_TAGS = ("[nonfinite]", "[diverged]", "[same_data]", "[crossed]")
 
 
 def check_healthy(checked, job):
-    warnings = checked.run(f"job = {job}\njob.run()\nif rank == 0: print(vars(job))")
+    warnings = checked.run(f"job = {job}\njob.run()")
     assert not warnings, f"{job}\n{checked.cell.text}"
     assert not any(tag in checked.cell.text for tag in WARNING_TAGS), f"{job}\n{checked.cell.text}"
 
@@ -32,6 +32,8 @@ def check_fault(checked, fault, seed):
     choose = random.Random(f"{fault} {seed}")
     kind, phrase = KINDS[fault]
     layout, rank, step = choose.choice(LAYOUTS[kind]), choose.randrange(4), choose.randrange(2, 14)
+    if (fault, layout) == ("nan_batch", "by_hand"):  # It is put in after the loader, and no wrapper sees it.
+        phrase = "in its loss"
     job = f"Job({seed}, device, {layout!r}, Fault({fault!r}, {rank}, {step}))"
     warnings = checked.run(f"job = {job}\njob.run()")
     told = f"{job}\n{checked.cell.text}"

@@ -35,7 +35,7 @@ export function gradients(scene: Scene, width: number): Child {
       "header",
       {},
       h("span.faint", {}, title),
-      lines.map(({ rank }) => h("span.legend", { style: `--colour: ${colourOf(rank)}` }, `Rank ${rank}`)),
+      lines.map(({ rank }) => h("span.series-name", { style: `--colour: ${colourOf(rank)}` }, `Rank ${rank}`)),
       hidden > 0 && h("span.faint", {}, `${hidden} more not shown`),
     ),
     plot(scene, lines, Math.max(width - 24, 240), title),

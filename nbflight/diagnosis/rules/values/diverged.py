@@ -41,11 +41,13 @@ def find_diverged(context: Context) -> list[Candidate]:
     recording = context.graph.recording
     checked = checked_by(recording, "diverged")
     dismissed = dismissed_ns(recording)
-    found = []
+    found = {}
     for replicas in _replicas(checked):
-        if max((row.time_ns for it in replicas.values() for row in it.steps[-1:]), default=0) > dismissed:
-            found.append(_never_steps(recording, replicas) or _differs(recording, checked, replicas))
-    return list(filter(None, found))[:_MAX_FINDINGS]
+        is_new = any(row.time_ns > dismissed for it in replicas.values() for row in it.steps[-1:])
+        if is_new and (each := _never_steps(recording, replicas) or _differs(recording, checked, replicas)):
+            model = replicas[min(replicas)]
+            found[model.names, model.ranks] = each  # Its passes are compared until it takes its first step.
+    return list(found.values())[:_MAX_FINDINGS]
 
 
 def _replicas(checked: dict[int, Values]) -> Iterator[Replicas]:
@@ -68,10 +70,9 @@ def _never_steps(recording: Recording, replicas: Replicas) -> Candidate | None:
     missed = {}
     for rank, model in replicas.items():
         lacked = next((row for row in leader.steps if row.number > taken[rank]), None)
-        is_over = is_at_rest(recording.ranks[rank]) and not recording.ranks[rank].error_type
-        if lacked and lacked.passes and model.passes + (is_over and _is_orderly(recording)) > lacked.passes:
+        if lacked and 0 < lacked.passes <= model.passes:
             missed[rank] = lacked
-    if not missed:
+    if not missed or not _is_orderly(recording):
         return None
     row = min(missed.values())
     ahead = set(replicas).difference(missed)
@@ -106,7 +107,8 @@ def _differs(recording: Recording, checked: dict[int, Values], replicas: Replica
     places = _differing(with_parts[-1])
     has_healed = _agree(history[-1], "sample") and not _agree(with_parts[-1], "sample")
     if model.kind == "plain" and all(row.sync == "reduced" for row in history[-1].values()):
-        places = [at for at in places if len(with_parts) > 1 and _share_gradients(with_parts[-2:], at)]
+        if not any(_were_equal(rows) for rows in history[1:]):
+            places = [at for at in places if len(with_parts) > 1 and _share_gradients(with_parts[-2:], at)]
     elif model.kind == "plain" or any(it.steps_alone for it in replicas.values()):
         places = places if _is_never_averaged(recording, checked, replicas, history) else []
     if has_healed or not places:
@@ -115,6 +117,8 @@ def _differs(recording: Recording, checked: dict[int, Values], replicas: Replica
     reason = _reason(replicas, equal, unequal)
     # Later on, every rank may differ from every other.
     groups = list(sides({rank: _fingerprint(unequal, rank) for rank in unequal}).values())
+    if len(groups) < 2:
+        return None
     has_majority = len(groups[0]) > len(groups[1])
     culprits = [rank for ranks in groups[has_majority:] for rank in ranks]
     who = f"on {rank_list(culprits)} differs from that on {rank_list(groups[0])}"
@@ -144,6 +148,10 @@ def _title(model: Model) -> str:
 
 def _agree(rows: Rows, field: str) -> bool:
     return len({getattr(row, field) for row in rows.values()}) == 1
+
+
+def _were_equal(rows: Rows) -> bool:
+    return _agree(rows, "whole") and bool(rows[min(rows)].whole)
 
 
 def _fingerprint(rows: Rows, rank: int) -> str:
@@ -220,8 +228,8 @@ def _reason(replicas: Replicas, equal: Rows | None, unequal: Rows) -> _Reason:
     rows = equal or unequal
     if bypassing := [each for each, row in rows.items() if row.sync == "bypassed"]:
         text = (
-            f"on {rank_list(bypassing)} its layers were called without the DDP wrapper, as through `.module`, "
-            "so its gradients were not reduced"
+            f"on {rank_list(bypassing)} its layers were called without the DDP wrapper, "
+            "as through `.module`, so its gradients were not reduced"
         )
         file, line, function, source = replicas[bypassing[0]].bypass
         cause = Cause(file, line, source, "This call bypasses DDP.", True, function) if file else None

@@ -13,7 +13,7 @@ from nbflight.diagnosis.rules.values.evidence import (
 )
 from nbflight.recording.labels import place, place_with_source
 from nbflight.recording.model import Frame, Recording
-from nbflight.recording.values import Batch, Spot, Values
+from nbflight.recording.values import Batch, Counts, Spot, Values
 from nbflight.text.phrases import rank_list, ranks_do
 
 _PATIENCE_NS = 10_000_000_000  # For a rank that has not reported the same pass.
@@ -23,7 +23,7 @@ _ADVICE = {
     "activations": "Run that batch again on one rank, and look at each layer's output.",
     "loss": "Run that batch again on one rank. Look for a division by zero, or a log of zero, in the loss.",
     "gradients": "Run that batch again under `torch.autograd.detect_anomaly()`, which names the operation.",
-    "weights": "Look at the optimizer's eps and learning rate, and at what changes gradients before the step.",
+    "weights": "Look at the optimizer's eps and learning rate, and at what changes gradients before it.",
 }
 
 
@@ -37,26 +37,40 @@ def find_nonfinite(context: Context) -> list[Candidate]:
     if not harmful:
         return []
     round_ = min(harmful, key=lambda spot: spot.time_ns).round
-    first = min((spot for spot in harmful if spot.round == round_), key=lambda spot: spot.first)
-    spots = {}
-    for rank, values in checked.items():
-        related = (
-            it for it in values.spots if it.round == round_ and it.last >= first.first - (it.is_harmful)
-        )
-        if spot := next(related, None):
-            spots[rank] = spot
-    if any(
-        _may_yet_report(recording, rank, values, first)
+    spots = {
+        rank: [it for it in values.spots if it.round == round_ and it.time_ns > dismissed]
         for rank, values in checked.items()
-        if rank not in spots
+    }
+    harmed = {rank: it for rank, some in spots.items() for it in reversed(some) if it.is_harmful}
+    first = next(iter(_origins(harmed).values()))
+    related = {
+        rank: it
+        for rank, some in spots.items()
+        for it in reversed(some)
+        if it is first or _overlaps(it, first)
+    }
+    if any(
+        _may_yet_report(recording, rank, checked[rank], first) for rank in checked.keys() - related.keys()
     ):
         return []
-    origins = _origins(spots)
-    return [_finding(origins, spots)]
+    return [_finding(_origins(related), related)]
+
+
+def _is_behind(counts: Counts, other: Counts) -> bool:
+    return any(count < other.get(name, count) for name, count in counts.items() if ">" not in name)
+
+
+def _overlaps(spot: Spot, harm: Spot) -> bool:
+    """Whether the two runs of passes were at one time. An overflow in the pass before is no part of it."""
+    if _is_behind(spot.last_end, harm.counts) or _is_behind(harm.last_end, spot.counts):
+        return False
+    return spot.is_harmful or harm.stage in ("gradients", "weights") or _is_behind(harm.counts, spot.last_end)
 
 
 def _may_yet_report(recording: Recording, rank: int, values: Values, spot: Spot) -> bool:
-    is_behind = values.round == spot.round and values.passes < spot.first
+    is_behind = values.round == spot.round and (
+        not values.counts or _is_behind(values.counts, spot.first_end)
+    )
     is_recent = recording.job.taken_ns - spot.time_ns < _PATIENCE_NS
     return is_behind and is_recent and not is_at_rest(recording.ranks[rank])
 
@@ -74,8 +88,8 @@ def _origins(spots: dict[int, Spot]) -> dict[int, Spot]:
         return all(count <= earliest.get(name, count) for name, count in received)
 
     own = {rank: spot for rank, spot in spots.items() if is_own(rank, spot)} or spots
-    first = min(spot.first for spot in own.values())
-    return {rank: spot for rank, spot in own.items() if spot.first == first}
+    first = min((spot.cell, spot.step) for spot in own.values())
+    return {rank: spot for rank, spot in own.items() if (spot.cell, spot.step) == first}
 
 
 def _finding(origins: dict[int, Spot], spots: dict[int, Spot]) -> Candidate:
@@ -126,13 +140,13 @@ def _finding(origins: dict[int, Spot], spots: dict[int, Spot]) -> Candidate:
 
 def _parameters(origin: Spot, spots: dict[int, Spot]) -> str:
     """Each rank sees only its own shard of a sharded model's gradients."""
-    same_pass = [it for it in spots.values() if it.first == origin.first and it.total == origin.total]
+    same_pass = [it for it in spots.values() if it.step == origin.step and it.total == origin.total]
     names = list(dict.fromkeys(name for it in (origin, *same_pass) for name in it.parameters))
     count = max(len(names), *(it.affected for it in same_pass))
     part = "weights" if origin.stage == "weights" else "gradients"
     if not count:
         return "the gradients of that pass stayed finite" if origin.total else ""
-    if count >= origin.total > 1:
+    if count >= origin.total > 3:
         return f"it reached the {part} of all {origin.total} parameters"
     return f"it reached the {part} of {listing(names, count) if names else f'{count} parameters'}"
 

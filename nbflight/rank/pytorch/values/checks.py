@@ -65,6 +65,7 @@ class Checks:
         self.training.bypasses.end()
         for hook in self._hooks:
             hook.remove()
+        self._notify(self.training.note_missed_steps)
         self.drain()
         self.training.checks = ()
 

@@ -48,7 +48,7 @@ class History:
         """What was seen of replicas before an abort or a repair no longer holds."""
         with self.lock:
             self._models.clear()
-            self.update(round=name, passes=0)
+            self.update(round=name, counts=None)
 
     def add_pass(self, feed: Feed, row: Pass) -> None:
         self._add(self._feeds, feed, row)

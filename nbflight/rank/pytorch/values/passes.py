@@ -117,7 +117,15 @@ class Passes:
         cell = self._session.status.fields["cell"]
         stepped = [it.progress.next_step(cell) for it, _, _ in touched if not it.progress.unstepped > 1]
         sets = frozenset(it.identity for it, _, _ in touched)
-        moment = Moment(round_, self.count, time.time_ns(), cell, max(stepped, default=self._in_cell), sets)
+        moment = Moment(
+            round_,
+            self.count,
+            time.time_ns(),
+            cell,
+            max(stepped, default=self._in_cell),
+            sets,
+            position(self._session),
+        )
         feed = self._feed(current, line, moment)
         self._in_feed[feed.key] += 1
         state = private_tensors.random_state(self._session.gpu.index if self._session.gpu else None)
@@ -131,7 +139,7 @@ class Passes:
         ]
         readings = [probe.reading for probe in current.probes]
         readings += [reading for _, norms in current.gradients for reading in norms.readings]
-        after = Seen("gradients", "", 0, line, position(self._session))
+        after = Seen("gradients", "", 0, line, moment.position)
         self._readings.send(
             [*readings, current.scale, *(each for part in parts for each in (part.checksum, part.norm))],
             partial(self._arrive, current, moment, feed, row, after),
@@ -164,7 +172,8 @@ class Passes:
             row._replace(
                 norm=float(f"{norm:.6g}") if math.isfinite(norm) else None,
                 is_local=bool(buckets) or not current.reductions,
-                batch=_batch_digest(current, total),
+                batch=_batch_digest(current),
+                is_random=row.is_random and bool(current.inputs),
             ),
         )
         seen = _in_batch(current, source, is_certain) + [
@@ -183,7 +192,6 @@ class Passes:
         self._spots.add_pass(
             moment, seen, gradients, batch, is_harmful or scale < _COLLAPSED_SCALE, is_scaled
         )
-        self._history.update(passes=moment.number)
 
 
 def _input_name(part: Part) -> str:
@@ -214,7 +222,7 @@ def _in_batch(current: OpenPass, source: Loaded | None, is_certain: bool) -> lis
     ]
 
 
-def _batch_digest(current: OpenPass, gradient_norm: float) -> str:
+def _batch_digest(current: OpenPass) -> str:
     inputs = list(map(_identity, current.inputs))
     loaded = (
         [part for batch in current.loaded[-current.fresh :] for part in batch.parts] if current.fresh else []
@@ -222,8 +230,8 @@ def _batch_digest(current: OpenPass, gradient_norm: float) -> str:
     if loaded:
         largest = max(loaded, key=lambda part: math.prod(part.shape))
         # Noise may have been added to it since. If it was cut up, only the model's inputs count.
-        if _identity(largest) not in inputs and largest.shape in [part.shape for part in current.inputs]:
+        if _identity(largest) not in inputs and (
+            not inputs or largest.shape in [part.shape for part in current.inputs]
+        ):
             return digest(list(map(_identity, loaded)))
-    if inputs:
-        return digest(inputs)
-    return digest(gradient_norm) if gradient_norm and math.isfinite(gradient_norm) else ""
+    return digest(inputs) if inputs else ""

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from functools import lru_cache
+from itertools import islice
 from typing import NamedTuple
 
 from nbflight.rank.pytorch.values.fingerprints import digest
@@ -14,20 +16,24 @@ from nbflight.recording.values import Batch, Counts, Line, Spot, Stage
 
 _MAX_NAMES = 8
 _MAX_USUAL = 1024
+_MAX_GROUPS = 64
 Position = list[tuple[Counted, dict[Channel, int]]]  # Counts, in a form that is quick to take.
 
 
 def position(session: Session) -> Position:
-    return [(counted, counted.seqs.copy()) for counted in session.status.groups]
+    return [(counted, counted.seqs.copy()) for counted in session.status.groups[-_MAX_GROUPS:]]
+
+
+@lru_cache(maxsize=1024)
+def _channel_name(counted: Counted, channel: Channel) -> str:
+    return digest((counted.group._replace(timeout_s=0), channel)) + f">{channel[1]}" * (
+        channel != COLLECTIVES
+    )
 
 
 def _counts(taken: Position) -> Counts:
-    counts = {}
-    for counted, seqs in taken:
-        group = counted.group._replace(timeout_s=0)
-        for channel, seq in seqs.items():
-            counts[digest((group, channel)) + f">{channel[1]}" * (channel != COLLECTIVES)] = seq
-    return counts
+    counts = ((counted, *item) for counted, seqs in taken for item in seqs.items())
+    return {_channel_name(counted, channel): seq for counted, channel, seq in islice(counts, _MAX_GROUPS * 2)}
 
 
 class Seen(NamedTuple):
@@ -47,6 +53,7 @@ class Moment(NamedTuple):
     cell: int
     step: int
     sets: frozenset[str]  # The identities of the parameters that it trains.
+    position: Position
 
 
 class Spots:
@@ -84,7 +91,9 @@ class Spots:
         else:
             self._open(moment, self._origin(seen), gradients, batch)
             self._extend(moment, is_harmful)
-        self._publish()
+        with self._history.lock:
+            self._publish()
+            self._history.update(counts=_counts(moment.position))
 
     def add_step(self, moment: Moment, seen: Seen | None, weights: Sequence[tuple[str, float]]) -> None:
         if seen is None:
@@ -111,8 +120,6 @@ class Spots:
         self._sets = moment.sets
         self._latest = Spot(
             moment.round,
-            moment.number,
-            moment.number,
             moment.time_ns,
             moment.cell,
             moment.step,
@@ -121,6 +128,8 @@ class Spots:
             seen.subject,
             seen.line,
             _counts(seen.position),
+            _counts(moment.position),
+            {},
             tuple(names[:_MAX_NAMES]),
             len(names),
             len(norms),
@@ -132,7 +141,7 @@ class Spots:
         assert self._latest is not None
         is_first = self._harmful is None or self._harmful is self._latest
         self._latest = self._latest._replace(
-            last=moment.number,
+            last_end=_counts(moment.position),
             is_harmful=self._latest.is_harmful or is_harmful,
             in_weights=self._latest.in_weights or in_weights,
         )

@@ -14,7 +14,7 @@ from nbflight.rank.pytorch.values.fingerprints import PerTensor, digest
 from nbflight.rank.pytorch.values.history import History
 from nbflight.rank.pytorch.values.parameters import Bound, ParameterSet
 from nbflight.rank.pytorch.values.readings import Readings
-from nbflight.rank.pytorch.values.spots import Moment, Seen, Spots, position
+from nbflight.rank.pytorch.values.spots import Moment, Seen, Spots
 from nbflight.rank.session import Session
 from nbflight.recording.values import NO_LINE, PART, ZERO, Line, Model, Step
 
@@ -84,7 +84,7 @@ class Steps:
                 progress.is_reduced = False
             if checks_nan:
                 norms = PerTensor.norms(parameters)
-                seen = Seen("weights", "", 0, line, position(self._session))
+                seen = Seen("weights", "", 0, line, moment.position)
                 at = moment._replace(step=progress.steps_in_cell)
                 self._readings.send(norms.readings, partial(self._check_weights, each, norms, at, seen))
 

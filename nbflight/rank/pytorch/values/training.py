@@ -22,7 +22,7 @@ from nbflight.rank.pytorch.values.keys import Keys
 from nbflight.rank.pytorch.values.parameters import Bound, Parameters, ParameterSet
 from nbflight.rank.pytorch.values.passes import Passes
 from nbflight.rank.pytorch.values.readings import Reading, Readings
-from nbflight.rank.pytorch.values.spots import Moment, Spots
+from nbflight.rank.pytorch.values.spots import Moment, Spots, position
 from nbflight.rank.pytorch.values.steps import Steps
 from nbflight.rank.session import Session
 from nbflight.recording.user_code import is_outside_torch
@@ -55,6 +55,7 @@ class Training:
         self._versions: Versions | None = None
         self._line = NO_LINE  # Of the backward pass.
         self._unstepped: list[ParameterSet] = []  # Those with gradients from a pass since the last step.
+        self._unreduced: list[ParameterSet] = []  # Those of them that no wrapper reduces.
         self._is_wrapped = False  # The last pass went through DDP or FSDP.
         # The DDP models that have run since their last step, and whether they were to reduce gradients.
         self._forwarded: WeakKeyDictionary[Any, bool] = WeakKeyDictionary()
@@ -87,7 +88,9 @@ class Training:
 
     def _moment(self, bound: list[Bound]) -> Moment:
         sets = frozenset(each.identity for each, _, _ in bound)
-        return Moment(self._round, self._passes.count, time.time_ns(), self._cell, 0, sets)
+        return Moment(
+            self._round, self._passes.count, time.time_ns(), self._cell, 0, sets, position(self._session)
+        )
 
     def note_batch(self, iterator: Any, batch: object, has_gradients: bool) -> None:
         if has_gradients:
@@ -128,10 +131,9 @@ class Training:
         is_direct = bool(near) and near[0].f_code.co_filename == c10d.FILE
         is_sum = signature[5] in ("sum", "avg", "premul_sum")
         if is_in_backward and is_sum and (is_fsdp or self._is_ddps(issuer, near)):
-            # HSDP reduces the result of its reduce_scatter once more.
-            if op != "all_reduce" or current.reductions <= {op}:
-                factor = 1 if is_fsdp else len(issuer.group.ranks)
-                self._passes.note_tensor("gradients", "", tensor, self._line, factor)
+            is_second = op == "all_reduce" and not current.reductions <= {op}  # HSDP's, after its scatter.
+            factor = 0 if is_second else 1 if is_fsdp else len(issuer.group.ranks)
+            self._passes.note_tensor("gradients", "", tensor, self._line, factor)
             current.reductions.add(op)
             self._steps.exchanges += is_fsdp
         elif not is_fsdp:
@@ -164,8 +166,10 @@ class Training:
             current.reductions.add(op)
         if is_gradient and not is_in_backward:
             self._passes.reducers = issuer.group.ranks
-            for each in self._unstepped:
-                each.progress.is_reduced |= each.kind == "plain" or not each.progress.forwards
+            while self._unreduced:
+                progress = self._unreduced.pop().progress
+                progress.is_reduced = True
+                progress.passes += 1
             return
         current.has_own_reduction |= is_gradient
         if is_in_backward or current.inputs or not self._is_wrapped:
@@ -188,9 +192,15 @@ class Training:
 
     def begin_backward(self, roots: tuple[Any, ...]) -> None:
         self.bypasses.end()
+        self.note_missed_steps()
         self._line = stacks.user_line(sys._getframe())
         self._versions = {each: _version(parameters) for each, _, parameters in self.parameters.bind()}
         self._passes.begin_backward(roots, self._line)
+
+    def note_missed_steps(self) -> None:
+        for each in self._unstepped:
+            if each.kind == "ddp" and each.progress.is_reduced and "diverged" in self.checks:
+                self._steps.note_passes(each, self._round)
 
     def leave_backward(self) -> Versions | None:
         versions, self._versions = self._versions, None
@@ -206,6 +216,9 @@ class Training:
         self._unstepped = [each for each, _, _ in touched]
         for bound in touched:
             self._note_gradients(bound)
+        self._unreduced = [
+            it for it in self._unstepped if it.kind == "plain" and not current.has_own_reduction
+        ]
         self._passes.end_backward(touched, self._line, self._round)
 
     def _note_gradients(self, bound: Bound) -> None:
@@ -225,8 +238,6 @@ class Training:
             is_reduced = "all_reduce" in current.reductions or not current.is_sharded
         progress.is_reduced |= is_reduced
         progress.passes += is_reduced
-        if each.kind == "ddp" and is_reduced and "diverged" in self.checks:
-            self._steps.note_passes(each, self._round)
         if each.kind == "ddp" and not progress.steps and (is_reduced or not progress.forwards):
             progress.unstepped += 1
             if "diverged" in self.checks:
