@@ -370,3 +370,18 @@ def test_a_step_can_be_captured_in_a_cuda_graph(checked, backend):
         torch.manual_seed(rank)
     """
     assert checked.run(code) == []
+
+
+def test_the_checks_never_wait_for_the_gpu(checked, backend):
+    if backend != "nccl":
+        pytest.skip("only a GPU can be waited for")
+    code = """
+        model = DDP(Net().to(device))
+        train(model, optimizer := sgd(model), 3)
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            train(model, optimizer, 18, lambda x: model(x) * (torch.nan if rank == 1 else 1))
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    """
+    assert only(checked.run(code), "nonfinite")[0]["culprits"] == [1]
