@@ -86,12 +86,12 @@ def _recording(
     if is_whole_host and all(process.has_whole_job_here for process in processes):
         ranks = [Rank(rank, state=RankState.EXITED, ended=True) for rank in range(world_size)]
     waits: dict[int, str] = {}
+    moving = _moving(read)
     for rank, (process, samples) in read.items():
-        ranks[rank] = _rank(rank, process, samples, now_ns)
+        ranks[rank] = _rank(rank, process, samples, rank in moving, now_ns)
         if ranks[rank].state is RankState.RUNNING and not ranks[rank].moved_ns:
             waits |= {rank: op} if (op := _blocked_in(process, samples)) else {}
     if not waits:
-        moving = [rank for rank in read if ranks[rank].moved_ns]
         progress = f", and {ranks_do(moving, 'is', 'are')} making progress" if moving else ""
         notes.append(f"No rank stayed in one collective for the scan's {SPAN_S:g} s{progress}.")
     elif set(waits.values()) == {GPU_WAIT} and len(waits) == len(read):
@@ -107,12 +107,23 @@ def _recording(
     return recording
 
 
-def _rank(number: int, process: Process, samples: list[Sample], now_ns: int) -> Rank:
-    last = samples[-1]
-    is_moving = len({(sample.stack, sample.raw_values) for sample in samples}) > 1
+def _moving(read: dict[int, tuple[Process, list[Sample]]]) -> set[int]:
+    changed = {
+        rank for rank, (_, some) in read.items() if len({(it.stack, it.raw_values) for it in some}) > 1
+    }
+    ops = {rank: _blocked_in(*each) for rank, each in read.items() if rank not in changed}
     # A rank that has woken is in a new call at the same line. But these two look at the store meanwhile.
-    op = _blocked_in(process, samples)
-    is_moving |= op not in ("", "init_process_group", "new_group") and last.sleeps > samples[0].sleeps + 1
+    blocked = {
+        rank: read[rank][1] for rank, op in ops.items() if op not in ("", "init_process_group", "new_group")
+    }
+    woken = {rank for rank, samples in blocked.items() if samples[-1].sleeps > samples[0].sleeps + 1}
+    # One that waits for its GPU can also sleep on a lock of the driver. It has if its peer there is still.
+    still = {samples[-1].stack for rank, samples in blocked.items() if rank not in woken}
+    return changed | {rank for rank in woken if ops[rank] != GPU_WAIT or blocked[rank][-1].stack not in still}
+
+
+def _rank(number: int, process: Process, samples: list[Sample], is_moving: bool, now_ns: int) -> Rank:
+    last = samples[-1]
     since_ns = now_ns - int(SPAN_S * 1e9)
     return Rank(
         number,

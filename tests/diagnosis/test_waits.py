@@ -3,7 +3,7 @@
 import pytest
 
 from nbflight.protocol.states import OpFlag, OpState
-from nbflight.recording.model import NONE, SETUP
+from nbflight.recording.model import NONE, SETUP, Frame
 from tests.diagnosis.scene import NOW, Scene, stack_at
 
 
@@ -192,10 +192,15 @@ def test_ranks_get_a_minute_to_connect(finished):
     assert "still connecting" in finding.advice
 
 
-def test_nccl_connects_only_in_a_groups_first_operation():
-    first = Scene(backend="nccl").queued(range(4))
+@pytest.mark.parametrize("issue", [Scene.queued, Scene.open])
+def test_nccl_connects_only_in_a_groups_first_operation(issue):
+    first = issue(Scene(backend="nccl"), range(4))
+    in_call = (
+        Frame("/lib/python3.12/site-packages/torch/distributed/distributed_c10d.py", 9, "all_reduce", ""),
+    )
+    first.state([2], "running", stack=in_call)
     assert (first.verdict(), first.verdict(NOW + 60)) == ([], [("stalled", [])])
-    assert Scene(backend="nccl").done(range(4)).queued(range(4)).verdict() == [("stalled", [])]
+    assert issue(Scene(backend="nccl").done(range(4)), range(4)).verdict() == [("stalled", [])]
 
 
 def test_a_rank_that_was_never_heard_from_is_not_called_dead():

@@ -18,6 +18,7 @@ from nbflight.diagnosis.rules.phrases import (
     wait_verb,
 )
 from nbflight.protocol.states import OpState
+from nbflight.recording.calls import blocking_call
 from nbflight.recording.model import NONE, SETUP
 from nbflight.text.phrases import duration, rank_list, ranks_do
 
@@ -177,7 +178,10 @@ def _may_yet_connect(graph: WaitGraph, block: Block) -> bool:
 def _is_connecting(graph: WaitGraph, match: MatchedOperation) -> bool:
     """True for a call that makes a group, and for a first operation, for which NCCL must connect."""
     if match.group.traits.connects_at_first_use and match.seq == 1 and graph.evidence.shows_ages:
-        return all(call.state == OpState.SCHEDULED for call in match.calls.values())
+        states = {call.state for call in match.calls.values()}
+        # A timed operation reads as started meanwhile. But the call itself returns only once connected.
+        is_in_call = any(blocking_call(graph.recording.ranks[rank].stack) for rank in match.calls)
+        return states == {OpState.SCHEDULED} or (states == {OpState.STARTED} and is_in_call)
     return match.group.backend == SETUP
 
 

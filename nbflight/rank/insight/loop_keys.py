@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dis
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from enum import Enum
 from functools import lru_cache
 from itertools import pairwise
@@ -33,6 +33,8 @@ def keys_in(frame: FrameType) -> Iterator[tuple[int, object]]:
     """The line and the key of each such loop. Loops over data or over numbers are left out."""
     loops = _loops_at(frame.f_code, frame.f_lasti)
     scope = variables(frame) if loops else {}
+    if scope is frame.f_globals and any(loop.variable in frame.f_code.co_varnames for loop in loops):
+        scope = dict(frame.f_locals)  # From Python 3.12 on, a comprehension has no frame of its own.
     for loop in loops:
         key = scope.get(loop.variable, MISSING)
         is_plain = type(key) in (str, int) or isinstance(key, Enum) or _is_plain_tuple(key)
@@ -44,10 +46,9 @@ def _is_plain_tuple(key: object) -> bool:
     return type(key) is tuple and all(type(each) in (str, int) for each in key)
 
 
-def _is_over_keys(loop: _Loop, frame: FrameType, scope: object) -> bool:
+def _is_over_keys(loop: _Loop, frame: FrameType, scope: Mapping[str, object]) -> bool:
     if not loop.source or loop.source[-1] in _VIEWS:
         return bool(loop.source)
-    assert isinstance(scope, dict)
     value = scope.get(loop.source[0], frame.f_globals.get(loop.source[0]))
     for name in loop.source[1:]:
         value = attribute(value, name)

@@ -23,6 +23,7 @@ MAX_OBJECTS = 1_000_000
 _LARGE = 2000  # A longer container is likely to hold data, and is searched last.
 _SAMPLE = 100
 _SHELL_NAMES = {"_", "In", "Out", "_ih", "_oh", "_dh", "get_ipython", "exit", "quit"}
+_CONTENTS = ("_parameters", "_buffers", "_modules")
 _INTERNALS = (
     *("nbflight.", "IPython.", "ipykernel.", "zmq.", "logging.", "threading."),
     *("torch.distributed.", "torch._", "torch.fx.", "torch.utils.hooks."),
@@ -74,6 +75,11 @@ class Reach:
         while (near or large) and len(self.found) < limit:
             is_large = not near
             value, path = (near or large).popleft()
+            if issubclass(type(value), torch.nn.Module):
+                # Its layers come next, so that no parameter is named by its place in some list of them.
+                layers: deque[tuple[Any, Path]] = deque()
+                self._add(path, _contents(value), layers, large)
+                near.extendleft(reversed(layers))
             if not is_large or _may_hold_state(value):
                 self._add(path, _parts(value), near, large)
         self.unsearched = sorted({path.holder() for _, path in (*near, *large)})
@@ -122,11 +128,7 @@ def _parts(value: Any) -> list[tuple[str, bool, Any]]:
         frame = value.gi_frame
         return [("", True, each) for each in (list(frame.f_locals.values()) if frame else ())]
     if issubclass(kind, torch.nn.Module):
-        fields = dict(vars(value))
-        contents = [fields.pop(name, {}) for name in ("_parameters", "_buffers", "_modules")]
-        return [(f".{name}", True, each) for some in contents for name, each in some.items()] + _attributes(
-            fields
-        )
+        return _attributes({name: each for name, each in vars(value).copy().items() if name not in _CONTENTS})
     if issubclass(kind, torch.optim.Optimizer) and models.is_zero(value):
         return []  # Its inner optimizer is another on each rank.
     parts = _items(value)
@@ -135,6 +137,11 @@ def _parts(value: Any) -> list[tuple[str, bool, Any]]:
     if kind not in (list, tuple, dict):  # Slots, sets, closures, partials and so on.
         parts += [("", True, each) for each in gc.get_referents(value) if each is not kind]
     return parts
+
+
+def _contents(module: torch.nn.Module) -> list[tuple[str, bool, Any]]:
+    tables = (vars(module).get(name, {}) for name in _CONTENTS)
+    return [(f".{name}", True, each) for table in tables for name, each in list(table.items())]
 
 
 def _items(value: Any) -> list[tuple[str, bool, Any]]:
