@@ -46,6 +46,19 @@ def test_the_step_at_which_replicas_parted_outlasts_a_long_job(seed):
     assert not {row.sample for row in values[0].models[0].steps} & {row.sample for row in steps}
 
 
+@pytest.mark.parametrize("passes", [5, 6, 7, 16, 17, 24, 40])
+def test_a_skipped_step_is_named_however_far_the_job_has_come(passes):
+    def values(skips):
+        counts = [it for it in range(1, passes + 1) if not (skips and it == 5)]
+        steps = [step(at, skips and at > 5)._replace(passes=it, rates=()) for at, it in enumerate(counts, 1)]
+        model = Model("key", "names", "model", "ddp", (0, 1, 2), LINE, NO_LINE, passes, False, False, steps)
+        return Values(CHECKS, models=(model,))
+
+    (finding,) = recording_of([values(False), values(True), values(False)]).diagnose().findings
+    assert (finding.kind, finding.culprits, finding.step) == ("diverged", [1], 5)
+    assert "skipped an optimizer step" in finding.details[0]
+
+
 def any_values(choose):
     def some(make, most=3):
         return tuple(make() for _ in range(choose.randrange(most + 1)))

@@ -1,5 +1,6 @@
 """A Hugging Face Trainer on a tiny GPT-2 that is built from a config. It knows nothing of nbflight."""
 
+import gc
 import sys
 from pathlib import Path
 
@@ -24,4 +25,6 @@ trainer = Trainer(GPT2LMHeadModel(config), arguments, train_dataset=rows)
 loss = trainer.train().training_loss
 if trainer.is_world_process_zero():
     Path(sys.argv[1]).write_text(repr(loss))
+del trainer  # DDP would keep Gloo's threads running, and one can crash a Python that is shutting down.
+gc.collect()
 torch.distributed.destroy_process_group()

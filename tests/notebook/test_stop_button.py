@@ -110,7 +110,11 @@ def interrupt_at_random(ranks, kind, times):
         assert "stopped at the end of a training step" in cell.error, cell.text + cell.error
     ranks.run("%%ranks\nstep(run)")
     assert len(set(ranks.rank_values("run.steps"))) == 1
-    assert ranks.rank_values("is_as_if_never_stopped(run, run.steps)") == [True] * 3
+    # This takes all the steps again.
+    again = ranks.begin("%%ranks\nassert is_as_if_never_stopped(run, run.steps)").wait(
+        timeout=120 + 3 * times
+    )
+    assert again.reply["status"] == "ok", again.error
     assert monitor.status()["abort"] == before
 
 
@@ -120,7 +124,7 @@ def test_interrupted_training_goes_on_as_if_it_had_never_stopped(ranks, kind):
 
 
 @pytest.mark.full
-@pytest.mark.timeout(900)
+@pytest.mark.timeout(1500)
 @pytest.mark.parametrize("kind", ["ddp", "fsdp2"])
 def test_so_it_does_over_many_interrupts(ranks, backend, kind):
     interrupt_at_random(ranks, kind, 200 if backend == "gloo" else 30)

@@ -123,7 +123,7 @@ def test_gradients_that_the_program_cleans_are_no_warning_but_an_optimizers_nan_
             "model = DDP(Net().to(device))\noptimizer = sgd(model)\n"
             "if rank: optimizer.step = lambda: None\ntrain(model, optimizer)",
             [1, 2, 3],
-            ["have skipped step 1"],
+            ["skipped an optimizer step that the others took: step 1 "],
         ),
         (
             "model = DDP(Net().to(device))\nwith model.no_sync(): train(model, sgd(model))",

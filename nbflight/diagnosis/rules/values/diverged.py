@@ -20,12 +20,13 @@ from nbflight.diagnosis.rules.values.evidence import (
 )
 from nbflight.recording.model import Recording
 from nbflight.recording.values import ZERO, Model, Step, Values, split_parts
-from nbflight.text.phrases import rank_list, ranks_do
+from nbflight.text.phrases import rank_list
 
 _MAX_FINDINGS = 4
 _MAX_SIDES = 4
 _LONGEST_LOCAL_RUN = 2000  # Steps. Local SGD and DiLoCo average their replicas more often than this.
 _FEWEST_STEPS = 4
+_SKIPPED = "skipped an optimizer step that the others took"
 _SKIP_ADVICE = "Decide together whether to step, by an all_reduce of the condition."
 Replicas = dict[int, Model]
 Rows = dict[int, Step]
@@ -44,7 +45,7 @@ def find_diverged(context: Context) -> list[Candidate]:
     found = {}
     for replicas in _replicas(checked):
         is_new = any(row.time_ns > dismissed for it in replicas.values() for row in it.steps[-1:])
-        if is_new and (each := _never_steps(recording, replicas) or _differs(recording, checked, replicas)):
+        if is_new and (each := _differs(recording, checked, replicas) or _skips(recording, replicas)):
             model = replicas[min(replicas)]
             found[model.names, model.ranks] = each  # Its passes are compared until it takes its first step.
     return list(found.values())[:_MAX_FINDINGS]
@@ -61,23 +62,18 @@ def _replicas(checked: dict[int, Values]) -> Iterator[Replicas]:
     return (each for (_, ranks), each in alike.items() if len(ranks) > 1 and set(each) == set(ranks))
 
 
-def _never_steps(recording: Recording, replicas: Replicas) -> Candidate | None:
-    """A rank that has stopped taking steps has no weights to compare, but has gone past the others' step."""
+def _skips(recording: Recording, replicas: Replicas) -> Candidate | None:
+    """A rank has gone past a step of the others, though it may have no later weights to compare."""
     if any(it.kind != "ddp" or it.exchanges or it.steps_alone for it in replicas.values()):
         return None
-    taken = {rank: it.steps[-1].number if it.steps else 0 for rank, it in replicas.items()}
-    leader = replicas[max(taken, key=taken.__getitem__)]
-    missed = {}
-    for rank, model in replicas.items():
-        lacked = next((row for row in leader.steps if row.number > taken[rank]), None)
-        if lacked and 0 < lacked.passes <= model.passes:
-            missed[rank] = lacked
+    leader = max(replicas.values(), key=lambda it: it.steps[-1].number if it.steps else 0)
+    missed = {rank: row for rank, model in replicas.items() if (row := _skipped_step(model, leader))}
     if not missed or not _is_orderly(recording):
         return None
     row = min(missed.values())
     ahead = set(replicas).difference(missed)
     summary = f"{_title(leader)} on {rank_list(missed)} has fallen behind that on {rank_list(ahead)}"
-    detail = f"{ranks_do(missed, 'has', 'have')} skipped {step_name(row.in_cell, row.cell)} of the optimizer"
+    detail = f"{rank_list(missed)} {_SKIPPED}: {step_name(row.in_cell, row.cell)}"
     lines = dict.fromkeys(ahead, leader.line)
     return warning(
         "diverged",
@@ -90,6 +86,15 @@ def _never_steps(recording: Recording, replicas: Replicas) -> Candidate | None:
         advice=_SKIP_ADVICE,
         step=row.in_cell,
     )
+
+
+def _skipped_step(model: Model, leader: Model) -> Step | None:
+    """The first step that the leader took after a pass, and this replica did not."""
+    own = {row.number: row.passes for row in model.steps}
+    taken = max(own, default=0)
+    if not any(row.number > taken and 0 < row.passes <= model.passes for row in leader.steps):
+        return None
+    return next(row for row in leader.steps if row.number > taken or own.get(row.number, 0) > row.passes)
 
 
 def _is_orderly(recording: Recording) -> bool:
@@ -257,7 +262,7 @@ def _reason_in_step(equal: Rows, unequal: Rows) -> _Reason:
         if not _agree(rows, "passes"):
             fewest = min(row.passes for row in rows.values())
             late = [each for each, row in rows.items() if row.passes > fewest]
-            return _Reason(f"{rank_list(late)} skipped an optimizer step that the others took", _SKIP_ADVICE)
+            return _Reason(f"{rank_list(late)} {_SKIPPED}", _SKIP_ADVICE)
         if not _agree(rows, "rates"):
             rates = list(sides({each: row.rates for each, row in rows.items()}).items())[:_MAX_SIDES]
             told = "; ".join(
