@@ -21,7 +21,7 @@ class Job:
         settings = Settings(stall_after=0.5, abort_wait=1, dump_prefix=f"{folder}/")
         self.folder = create_job("train.py", kinds.NOTEBOOK, settings, 2)
         self.client = Client(self.folder)
-        self.ranks = [Puppet(self.folder.path, rank, 2, cwd=folder) for rank in range(2)]
+        self.ranks = [Puppet(self.folder.path, rank, 2) for rank in range(2)]
         for rank in self.ranks:
             rank.ready()
         self.level = "healthy"
@@ -77,7 +77,8 @@ def check(page, jobs, running):
 
 
 @pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.full) for seed in (1, 2))])
-def test_every_view_agrees_with_the_monitor(page, server, seed):
+def test_every_view_agrees_with_the_monitor(page, server, seed, monkeypatch):
+    monkeypatch.chdir(server.root)  # A job writes where it was made.
     chance = random.Random(seed)
     jobs = [Job(server.root)]
     running = list(jobs)
