@@ -77,8 +77,7 @@ def check(page, jobs, running):
 
 
 @pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.full) for seed in (1, 2))])
-def test_every_view_agrees_with_the_monitor(page, server, seed, monkeypatch):
-    monkeypatch.chdir(server.root)  # A job writes where it was made.
+def test_every_view_agrees_with_the_monitor(page, server, seed):
     chance = random.Random(seed)
     jobs = [Job(server.root)]
     running = list(jobs)

@@ -13,7 +13,7 @@ PUPPET = Path(__file__).with_name("puppet.py")
 
 
 class Puppet:
-    def __init__(self, job, rank, world_size, timeout_s=600, environment=None, **options):
+    def __init__(self, job, rank, world_size, timeout_s=600, environment=None):
         command = [sys.executable, str(PUPPET), str(job), str(rank), str(world_size), str(timeout_s)]
         self.process = subprocess.Popen(
             command,
@@ -21,7 +21,6 @@ class Puppet:
             stdout=subprocess.PIPE,
             text=True,
             env=os.environ | (environment or {}),
-            **options,
         )
         self.pid = self.process.pid
 
@@ -42,7 +41,7 @@ class Puppet:
     def kill(self):
         self.process.kill()
         self.process.wait()
-        for stream in filter(None, (self.process.stdin, self.process.stdout, self.process.stderr)):
+        for stream in (self.process.stdin, self.process.stdout):
             with suppress(OSError):
                 stream.close()
 

@@ -140,12 +140,13 @@ def test_status_dump_and_abort_commands(start_job, capsys):
     assert len(list(Path("new").glob("*.nbflight"))) == 1
 
 
-def test_commands_say_which_job_they_need(start_job, capsys):
+def test_commands_say_which_job_they_need(start_job, capsys, monkeypatch):
+    monkeypatch.setattr("nbflight.scan.discovery.find_jobs", list)  # Other tests have ranks on this host.
     assert main(["status"]) == 2
     ids = [start_job(0).folder.id for _ in range(2)]
     assert main(["abort"]) == main(["dump", "../x"]) == 2
     none, several, unknown = capsys.readouterr().err.splitlines()
-    assert "job is running on this host" in none  # It may go on to offer a scan of another test's ranks.
+    assert "no job is running" in none
     assert all(id_ in several for id_ in ids)
     assert "no job '../x'" in unknown
 
