@@ -1,109 +1,85 @@
-"""What it costs to issue one small all_reduce, bare and under each way of recording it.
+"""What it costs to issue one small collective, bare and under each way of recording it.
 
     python -m benchmarks.enqueue [--backend nccl|gloo] [--turns 15]
 
 One rank, since ranks that share a GPU measure its time slices. Each way has a process of its own, and
 they take turns. A turn spans several rounds of the watchdog, whose work competes for the same GIL.
+On Gloo each process is pinned to one core, so that the work of all its threads counts.
 """
 
 import argparse
-import multiprocessing
 import os
 import statistics
+import subprocess
+import sys
 import time
 
-from nbflight.rank.cuda import driver
+from benchmarks.turns import serving
 
+# Each way's settings. PyTorch's own recorder is off unless they say otherwise.
 WAYS = {
-    "bare": "no recorder",
-    "pytorch": "PyTorch's recorder",
-    "pytorch-timed": "PyTorch's recorder, with timing",
-    "events": "two timed CUDA events from Python and their reading, recording nothing",
-    "nbflight": "nbflight, with stack and timing",
-    "nbflight-untimed": "nbflight, NBFLIGHT_TIMING=0",
-    "nbflight-default": "nbflight, with PyTorch's recorder left on",
-    "dispatcher": "nbflight through the dispatcher, as calls from C++ go",
-    "hooks": "empty pre and post hooks (torch 2.14), recording nothing",
+    "No recorder": None,
+    "PyTorch's recorder": {"TORCH_FR_BUFFER_SIZE": "2000"},
+    "PyTorch's recorder, timed": {"TORCH_FR_BUFFER_SIZE": "2000", "TORCH_NCCL_ENABLE_TIMING": "1"},
+    "nbflight, untimed": {"NBFLIGHT_TIMING": "0"},
+    "nbflight, timed": {"NBFLIGHT_TIMING": "1"},
+    "nbflight's Python tap, timed": {"NBFLIGHT_TIMING": "1", "NBFLIGHT_COMPILED": "0"},
 }
-CALLS = 6000
+CALLS = ("all_reduce", "broadcast", "async and wait", "functional")
+SECONDS = 0.25
+DEPTH = 25  # Frames around the call, as in a model.
 
 
-def serve(pipe, way, backend):
-    os.environ["TORCH_FR_BUFFER_SIZE"] = "2000" if way.startswith("pytorch") or "default" in way else "0"
-    os.environ["TORCH_NCCL_ENABLE_TIMING"] = "1" if way == "pytorch-timed" else "0"
-    os.environ["NBFLIGHT_BUFFER_SIZE"] = "8192"
-    os.environ["NBFLIGHT_TIMING"] = "0" if way == "nbflight-untimed" else "1"
+def calls(torch, tensor):
+    dist = torch.distributed
+    functional = torch.ops._c10d_functional
+    name = dist.group.WORLD.group_name
+    return (
+        lambda: dist.all_reduce(tensor),
+        lambda: dist.broadcast(tensor, 0),
+        lambda: dist.all_reduce(tensor, async_op=True).wait(),
+        # What compiled code calls. Like DDP's reducer, it reaches the dispatcher from C++.
+        lambda: functional.wait_tensor.default(functional.all_reduce_.default(tensor, "sum", name)),
+    )
+
+
+def serve(pipe, settings, backend):
+    os.environ.update({"TORCH_FR_BUFFER_SIZE": "0", "NBFLIGHT_BUFFER_SIZE": "16384"} | (settings or {}))
     import torch
     import torch.distributed as dist
 
     import nbflight
     from nbflight.rank.pytorch.tap import kernels
 
-    if way.startswith(("nbflight", "dispatcher")):
-        kernels.install(with_fast_path=way != "dispatcher")
+    if "NBFLIGHT_TIMING" in os.environ:
         nbflight.record()
     device = torch.device("cuda:0" if backend == "nccl" else "cpu")
     bound = device if backend == "nccl" else None
     dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1, device_id=bound)
-    has_hooks = hasattr(dist.group.WORLD, "register_pre_hook")
-    if way == "hooks" and has_hooks:
-        dist.group.WORLD.register_pre_hook(1, lambda _: None)
-        dist.group.WORLD.register_post_hook(1, lambda _: None)
+    if backend == "gloo":
+        for thread in os.scandir("/proc/self/task"):
+            os.sched_setaffinity(int(thread.name), {max(os.sched_getaffinity(0))})
     tensor = torch.ones(64, device=device)
-    can_run = {"hooks": has_hooks, "events": backend == "nccl"}.get(way, True)
-    measure = time_between_events if way == "events" else time_calls
-    while pipe.recv():
-        pipe.send(measure(dist, tensor) if can_run else None)
+    # Asynchronous calls make PyTorch time all later ones on their group, so they come last.
+    each = calls(torch, tensor)
+    while (index := pipe.recv()) is not None:
+        pipe.send(microseconds(each[index], DEPTH))
+        tensor.sum().item()
+    if "NBFLIGHT_TIMING" in os.environ:
+        assert kernels.world.session.recorder.on
+        assert bool(kernels.world.compiled) == ("NBFLIGHT_COMPILED" not in os.environ), kernels.description
     dist.destroy_process_group()
 
 
-def time_calls(dist, tensor):
-    began = time.perf_counter()
-    for _ in range(CALLS):
-        dist.all_reduce(tensor)
-    seconds = time.perf_counter() - began
-    tensor.sum().item()
-    return seconds / CALLS * 1e6
-
-
-def time_between_events(dist, tensor):
-    """The least that timing costs: when each call began and how long it took on the GPU."""
-    gpu, starts, ends = driver.gpu(0), [], []
-    began = time.perf_counter()
-    for _ in range(CALLS):
-        starts.append(gpu.record(0, timed=True))
-        dist.all_reduce(tensor)
-        ends.append(gpu.record(0, timed=True))
-    gpu.elapsed_ns(starts[:1] * CALLS, starts)
-    gpu.elapsed_ns(starts, ends)
-    seconds = time.perf_counter() - began
-    tensor.sum().item()
-    gpu.spare[True] += starts + ends
-    return seconds / CALLS * 1e6
-
-
-def take_turns(serve, arguments, count):
-    """``serve(pipe, *each)`` answers each true message with a result. Returns them, turn by turn."""
-    context, pipes, processes = multiprocessing.get_context("spawn"), [], []
-    for each in arguments:
-        ours, theirs = context.Pipe()
-        processes.append(context.Process(target=serve, args=(theirs, *each)))
-        processes[-1].start()
-        theirs.close()
-        pipes.append(ours)
-        ours.send(True)  # They all warm up at once.
-    for pipe in pipes:
-        pipe.recv()
-    turns = [[ask(pipe) for pipe in pipes] for _ in range(count)]
-    for pipe, process in zip(pipes, processes, strict=True):
-        pipe.send(False)
-        process.join()
-    return turns
-
-
-def ask(pipe):
-    pipe.send(True)
-    return pipe.recv()
+def microseconds(call, depth):
+    if depth:
+        return microseconds(call, depth - 1)
+    began, count = time.perf_counter(), 0
+    while (seconds := time.perf_counter() - began) < SECONDS:
+        for _ in range(100):
+            call()
+        count += 100
+    return seconds / count * 1e6
 
 
 def main():
@@ -111,12 +87,15 @@ def main():
     parser.add_argument("--backend", default="nccl", choices=["nccl", "gloo"])
     parser.add_argument("--turns", type=int, default=15)
     options = parser.parse_args()
-    turns = take_turns(serve, [(way, options.backend) for way in WAYS], options.turns)
-    for index, label in enumerate(WAYS.values()):
-        if turns[0][index] is not None:
-            times = [turn[index] for turn in turns]
-            ratio = statistics.median(turn[index] / turn[0] for turn in turns)
-            print(f"{statistics.median(times):6.1f} µs (least {min(times):5.1f}) {ratio:5.2f}x  {label}")
+    subprocess.run([sys.executable, "-m", "nbflight", "build"], check=True, stdout=subprocess.DEVNULL)
+    with serving(serve, [(settings, options.backend) for settings in WAYS.values()]) as ask:
+        for index, call in enumerate(CALLS):
+            turns = [ask(index) for _ in range(options.turns + 1)][1:]
+            print(call)
+            for at, way in enumerate(WAYS):
+                ratio = statistics.median(turn[at] / turn[0] for turn in turns)
+                median = statistics.median(turn[at] for turn in turns)
+                print(f"{median:8.1f} µs {ratio:5.2f}x  {way}", flush=True)
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ import os
 import statistics
 import time
 
-from benchmarks.enqueue import take_turns
+from benchmarks.turns import serving
 
 KERNELS, CALLS, TURNS = 12, 1000, 15
 
@@ -36,7 +36,8 @@ def serve(pipe, static):
 
 
 def main():
-    turns = take_turns(serve, [("1",), ("0",)], TURNS)
+    with serving(serve, [("1",), ("0",)]) as ask:
+        turns = [ask() for _ in range(TURNS + 1)][1:]
     inductors, tritons = map(statistics.median, zip(*turns, strict=True))
     ratio = statistics.median(other / own for own, other in turns)
     print(f"A kernel: Inductor's launcher {inductors:.1f} µs, Triton's {tritons:.1f} µs, {ratio:.2f}x")

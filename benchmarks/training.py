@@ -1,6 +1,6 @@
 """A GPT-2-sized training step on one GPU, with and without the recorder.
 
-    python -m benchmarks.training [--wrap ddp fsdp] [--mode eager compiled] [--batch 64] [--settle 0]
+    python -m benchmarks.training [--wrap ddp fsdp] [--mode eager compiled] [--batch 64] [--pairs 60]
 
 One process switches the recorder on and off between turns, since two processes differ by more than it
 costs. Another, never recorded, gives the losses and graph breaks to compare with. Each is a world of one
@@ -8,19 +8,26 @@ rank, since ranks that share a GPU measure its time slices. FSDP2 skips its coll
 its group is told that it has two ranks and each collective is made on one half: the recorder sees as many
 calls as in a real job.
 
-A step that is bound by the CPU needs --settle: each switch starts or ends a monitor, which disturbs it.
+With a small batch the step is bound by the CPU, whose speed drifts. So the turns are short and many, the
+training threads are pinned to cores, and the result comes with its 95% confidence interval.
 """
 
 import argparse
+import contextlib
 import itertools
+import math
 import multiprocessing
 import os
 import statistics
-import time
+import subprocess
+import sys
+import threading
 from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 
 LAYERS, WIDTH, HEADS, VOCABULARY, LENGTH = 12, 768, 12, 50304, 1024
-TURNS, STEPS = 7, 4
+WARMING_STEPS, STEPS = 2, 4
+SMALL_BATCH = 8  # All processes fit on the GPU at once, and so can compile at once.
 
 
 def build(torch):
@@ -113,56 +120,81 @@ class Trainer:
         self.torch.use_deterministic_algorithms(False)
         return losses
 
-    def seconds(self, settle):
-        """Of a step, from the GPU's clock, after one that lets the CPU run ahead if it can."""
-        began = time.monotonic()
-        while time.monotonic() - began < settle:
-            self.step()
+    def seconds(self):
+        """Of a step, from the GPU's clock. The first steps read each call's source, and fill the queue."""
         start, end = (self.torch.cuda.Event(enable_timing=True) for _ in range(2))
-        self.step()
-        start.record()
-        for _ in range(STEPS):
-            self.step()
-        end.record()
-        end.synchronize()
+        with pinned():
+            for _ in range(WARMING_STEPS):
+                self.step()
+            start.record()
+            for _ in range(STEPS):
+                self.step()
+            end.record()
+            end.synchronize()
         return start.elapsed_time(end) / 1000 / STEPS
 
 
-def run(recorded, wrap, mode, batch, settle, gpu_lock):
+@contextlib.contextmanager
+def pinned():
+    """The main thread and autograd's, which take turns, share one core."""
+    cores = os.sched_getaffinity(0)
+    tasks = Path("/proc/self/task").iterdir()
+    threads = [int(it.name) for it in tasks if (it / "comm").read_text().startswith("pt_autograd")]
+    threads.append(threading.get_native_id())
+    for thread in threads:
+        os.sched_setaffinity(thread, {max(cores)})
+    yield
+    for thread in threads:
+        os.sched_setaffinity(thread, cores)
+
+
+def median_of(ratios):
+    """With its 95% confidence interval, which assumes nothing about their distribution."""
+    ratios = sorted(ratios)
+    outside = max(math.floor((len(ratios) - 1.96 * math.sqrt(len(ratios))) / 2) - 1, 0)
+    return f"{statistics.median(ratios):.4f}x ({ratios[outside]:.4f} to {ratios[-1 - outside]:.4f})"
+
+
+def run(recorded, wrap, mode, batch, pairs, gpu_lock, ready):
     os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
     import torch
     import torch.distributed as dist
     from torch._dynamo.utils import counters
 
     from nbflight.rank import autostart
+    from nbflight.rank.pytorch.tap import kernels
 
     if recorded:
         autostart.record()
     dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
     trainer, turns = Trainer(wrap, mode, batch), []
-    with gpu_lock:
+    with gpu_lock if batch > SMALL_BATCH else contextlib.nullcontext():
         result = {"losses": trainer.first_losses(), "breaks": sum(counters["graph_break"].values())}
+        trainer.step()
+        torch.cuda.empty_cache()
+    ready.wait()
+    with gpu_lock:
         issued = dist.group.WORLD._get_sequence_number_for_group()
         trainer.step()
         result["collectives"] = dist.group.WORLD._get_sequence_number_for_group() - issued
-        for _ in range(TURNS + 1 if recorded else 0):
-            with_recorder = trainer.seconds(settle)
+        for _ in range(pairs if recorded else 0):
+            with_recorder = trainer.seconds()
+            assert kernels.world.session.recorder.on
             autostart.disarm()
-            turns.append((trainer.seconds(settle), with_recorder))
+            turns.append((trainer.seconds(), with_recorder))
             autostart.record()
-            trainer.step()  # The first call from each line reads its source.
         del trainer
         torch.cuda.empty_cache()
     dist.destroy_process_group()
-    return result | {"turns": turns[1:]}
+    return result | {"turns": turns, "tap": kernels.description}
 
 
 def report(wrap, mode, bare, recorded):
-    ratios = sorted(with_recorder / without for without, with_recorder in recorded["turns"])
+    ratios = [with_recorder / without for without, with_recorder in recorded["turns"]]
     step_ms = statistics.median(without for without, _ in recorded["turns"]) * 1000
     print(
-        f"{wrap:4} {mode:8} {step_ms:6.1f} ms bare, {statistics.median(ratios):.4f}x recorded "
-        f"({ratios[0]:.3f} to {ratios[-1]:.3f}); {recorded['collectives']} collectives a step; graph breaks "
+        f"{wrap:4} {mode:8} {step_ms:6.1f} ms bare, {median_of(ratios)} recorded "
+        f"(tap: {recorded['tap']}); {recorded['collectives']} collectives a step; graph breaks "
         f"{bare['breaks']} and {recorded['breaks']}; same losses: {bare['losses'] == recorded['losses']}",
         flush=True,
     )
@@ -173,14 +205,15 @@ def main():
     parser.add_argument("--wrap", nargs="+", default=["ddp", "fsdp"], choices=["ddp", "fsdp"])
     parser.add_argument("--mode", nargs="+", default=["eager", "compiled"], choices=["eager", "compiled"])
     parser.add_argument("--batch", type=int, default=64)
-    parser.add_argument("--settle", type=float, default=0, help="seconds of steps before each turn")
+    parser.add_argument("--pairs", type=int, default=60)
     options = parser.parse_args()
+    subprocess.run([sys.executable, "-m", "nbflight", "build"], check=True, stdout=subprocess.DEVNULL)
     cases, context = list(itertools.product(options.wrap, options.mode)), multiprocessing.get_context("spawn")
     with context.Manager() as manager, ProcessPoolExecutor(2 * len(cases), context) as pool:
-        gpu_lock = manager.Lock()
+        shared = manager.Lock(), manager.Barrier(2 * len(cases), timeout=600)
         runs = {
             case: [
-                pool.submit(run, recorded, *case, options.batch, options.settle, gpu_lock)
+                pool.submit(run, recorded, *case, options.batch, options.pairs, *shared)
                 for recorded in (False, True)
             ]
             for case in cases

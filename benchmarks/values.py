@@ -12,7 +12,7 @@ import multiprocessing
 import statistics
 from concurrent.futures import ProcessPoolExecutor
 
-from benchmarks.training import Trainer
+from benchmarks.training import Trainer, median_of, pinned
 
 STEPS = 16
 
@@ -49,13 +49,16 @@ def run(wrap, mode, batch, pairs, gpu_lock, ready):
     ready.wait()
     with gpu_lock:
         milliseconds(CHECKS)
-        turns = [{it: milliseconds(it) for it in ((), CHECKS)[:: 1 - 2 * (at % 2)]} for at in range(pairs)]
+        with pinned():
+            turns = [
+                {it: milliseconds(it) for it in ((), CHECKS)[:: 1 - 2 * (at % 2)]} for at in range(pairs)
+            ]
         torch.cuda.empty_cache()
     dist.destroy_process_group()
-    ratios = sorted(turn[CHECKS] / turn[()] for turn in turns)
+    ratios = [turn[CHECKS] / turn[()] for turn in turns]
     return (
         f"{wrap:4} {mode:8} batch {batch}: {statistics.median(turn[()] for turn in turns):6.1f} ms, "
-        f"{statistics.median(ratios):.4f}x with the checks ({ratios[0]:.4f} to {ratios[-1]:.4f})"
+        f"{median_of(ratios)} with the checks"
     )
 
 

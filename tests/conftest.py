@@ -1,6 +1,8 @@
 import os
 import shutil
 import signal
+import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -13,6 +15,15 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 HAS_GPU = Path("/dev/nvidiactl").exists()
 needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")
+
+
+def pytest_sessionstart(session):
+    """Otherwise a rank's tap would depend on how far an earlier test's build had come."""
+    os.environ.setdefault(
+        "XDG_CACHE_HOME", str(Path.home() / ".cache")
+    )  # Some tests have a home of their own.
+    if not hasattr(session.config, "workerinput"):
+        subprocess.run([sys.executable, "-m", "nbflight", "build"], check=True, stdout=subprocess.DEVNULL)
 
 
 @pytest.fixture(scope="session", params=["gloo", pytest.param("nccl", marks=[pytest.mark.nccl, needs_gpu])])

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from nbflight import __version__
-from nbflight.cli import analyze, demo, doctor, export, inspect, jobs, scan
+from nbflight.cli import analyze, build, demo, doctor, export, inspect, jobs, scan
 from nbflight.cli.launch import exec as exec_command
 from nbflight.cli.launch import run
 from nbflight.errors import FlightError
@@ -23,7 +23,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=f"nbflight {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (demo, exec_command, run, scan, analyze, export, jobs, inspect, doctor):
+    for module in (demo, exec_command, run, scan, analyze, export, jobs, inspect, doctor, build):
         module.add_commands(commands)
     if not (sys.argv[1:] if argv is None else argv):
         parser.print_help(sys.stderr)

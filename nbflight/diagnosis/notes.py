@@ -23,7 +23,7 @@ def blind_spots(graph: WaitGraph) -> list[str]:
         "the host of {} cannot be reached, so what happens there is unknown": unreachable,
         "nothing has been heard from {}, so what happens there is unknown": unheard,
         "recording is off on {}, so later operations there are unknown": conditions.switched_off,
-        "a CUDA graph was captured on {}. Its replays cannot be seen, nor a hang in one": conditions.captured,
+        "a CUDA graph on {} has replays that cannot be seen, nor a hang in one": conditions.captured,
     }
     notes = [sentence(text.format(rank_list(some))) for text, some in spots.items() if some]
     reasons = [mark.text for mark in graph.recording.marks if mark.kind == "off" and mark.text]

@@ -108,6 +108,8 @@ class RankSummary(TypedDict):
     pid: int
     host: str
     device: str
+    tap: str  # These two are as in `About`.
+    plugin: str
     ended: bool
     cell: int
     lost: int  # Operations that its ring overwrote before they were read.

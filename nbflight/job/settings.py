@@ -24,6 +24,7 @@ class Settings:
     buffer_size: int = 8192
     timing: bool = True
     trail: bool = True
+    compiled: bool = True
     check_values: bool | None = None  # None leaves it to the kind of job.
     skip_checks: str = ""  # Their names, with commas between them.
     stall_after: float = 5.0
@@ -111,6 +112,7 @@ _VARIABLES: dict[str, tuple[_Parser, dict[str, _Parser]]] = {
     ),
     "timing": (_switch, {"TORCH_NCCL_ENABLE_TIMING": _switch}),
     "trail": (_switch, {}),
+    "compiled": (_switch, {}),
     "check_values": (_switch, {}),
     "skip_checks": (_checks, {}),
     "stall_after": (seconds, {}),

@@ -119,6 +119,8 @@ def _ranks(tracker: JobTracker) -> list[RankSummary]:
             pid=rank.pid,
             host=rank.host,
             device=rank.device,
+            tap=process.about["tap"] if (process := collector.by_rank.get(rank.rank)) else "",
+            plugin=process.about["plugin"] if process else "",
             ended=rank.ended,
             cell=rank.cell,
             lost=rank.lost,
@@ -126,7 +128,7 @@ def _ranks(tracker: JobTracker) -> list[RankSummary]:
             waiting_in=f"{wait.op} #{wait.seq}" if (wait := waits.get(rank.rank)) else None,
             waiting_s=(now_ns - wait.since_ns) / 1e9 if wait else None,
             heartbeat_age_s=max(now_ns - rank.heartbeat_ns, 0) / 1e9 if rank.heartbeat_ns else None,
-            freed_epoch=freed_epoch(collector.by_rank.get(rank.rank)),
+            freed_epoch=freed_epoch(process),
         )
         for rank in collector.ranks()
     ]

@@ -28,6 +28,8 @@ class About(TypedDict):
     pid: int
     started: float  # psutil's creation time of the process, which tells a reused pid.
     library: str  # "torch 2.11.0, NCCL 2.28.9"
+    tap: str  # "compiled", or "Python, because ...". Empty without PyTorch.
+    plugin: str  # NCCL's profiler plugin: "on", or "off, because ...". Empty without a GPU.
     device: str  # "cuda:0" or "cpu"
     gpu: str  # The GPU's UUID, or "".
     pipe: str  # The named pipe that the monitor serves for it, or "".
@@ -65,6 +67,8 @@ def blank_about(rank: int, world_size: int) -> About:
         pid=0,
         started=0,
         library="",
+        tap="",
+        plugin="",
         device="",
         gpu="",
         pipe="",

@@ -23,6 +23,8 @@ class OpFlag(IntFlag):
     REFUSED = 8
     # The library raised without issuing it (a bad argument), so the rank's next operation has its seq.
     REJECTED = 16
+    # It ran in the replay of a CUDA graph, and its times are those of the whole replay.
+    REPLAYED = 32
 
 
 class RankState(str, Enum):

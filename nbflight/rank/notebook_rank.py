@@ -206,7 +206,7 @@ def counts() -> Counts:
                 (sent if sender == session.rank else received)[f"{name} {receiver} {tag}"] += seq
     broken = any(group.broken or group.aborted for group in groups)
     return {
-        "open": len(session.recorder.open),
+        "open": len(session.recorder.all_open()),
         "broken": broken or bool(world and world.works.has_failed),
         "collectives": collectives | {"groups made": c10d.group_count()},
         "sent": dict(sent),

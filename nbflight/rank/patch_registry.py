@@ -14,6 +14,7 @@ _C10D = ("torch.distributed.distributed_c10d",)
 _GROUP = (f"{_BINDINGS}.ProcessGroup",)
 _NCCL = tuple(f"{_BINDINGS}.ProcessGroupNCCL{suffix}" for suffix in ("", "2", "Lazy"))
 _BACKENDS = (f"{_BINDINGS}.Backend", f"{_BINDINGS}.ProcessGroupGloo", *_NCCL)
+_GRAPH = ("torch.cuda.CUDAGraph",)
 _SCHEDULERS = ("LRScheduler", "SequentialLR", "ChainedScheduler")
 _DDP = ("torch.nn.parallel.DistributedDataParallel",)
 _FSDP = (
@@ -66,7 +67,9 @@ class Patch(Enum):
 
     # Recording operations.
     WAIT = Target((f"{_BINDINGS}.Work",), ("wait",))
-    CAPTURE_GRAPH = Target(("torch.cuda.CUDAGraph",), ("capture_begin",))
+    BEGIN_CAPTURE = Target(_GRAPH, ("capture_begin",))
+    END_CAPTURE = Target(_GRAPH, ("capture_end",))
+    REPLAY_GRAPH = Target(_GRAPH, ("replay",))
     BATCH_MANAGER = Target((*_C10D, "torch.distributed"), ("_coalescing_manager",))
     START_BATCH = Target(_GROUP, ("_start_coalescing",))
     END_BATCH = Target(_GROUP, ("_end_coalescing",))

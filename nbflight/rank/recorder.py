@@ -8,10 +8,10 @@ from collections.abc import Callable, Hashable, Sequence
 from functools import cache
 from threading import get_ident
 from time import time_ns
-from types import CodeType
-from typing import TYPE_CHECKING, Any
+from types import CodeType, FrameType
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
-from nbflight.protocol.messages import Definition, SignatureEntry, StackRows
+from nbflight.protocol.messages import Definition, FrameRow, SignatureEntry, StackRows
 from nbflight.protocol.states import OpFlag, OpState
 from nbflight.rank import stacks
 from nbflight.rank.insight import threads
@@ -24,10 +24,11 @@ if TYPE_CHECKING:
 Channel = tuple[int, int, int]  # Sender, receiver and tag.
 COLLECTIVES: Channel = (NONE, NONE, 0)
 MAX_SITES = 20_000
+_Site = tuple[int, int, int]  # Where the log defines a group, a signature and a stack.
 
 # Plain integers: arithmetic on enum members costs more than the rest of a ring write.
 SCHEDULED, STARTED, COMPLETED, FAILED, ABORTED, LOST = map(int, OpState)
-TIMED, DETACHED, END_IS_BOUND, REFUSED, REJECTED = map(int, OpFlag)
+TIMED, DETACHED, END_IS_BOUND, REFUSED, REJECTED, REPLAYED = map(int, OpFlag)
 
 
 class Counted:
@@ -45,7 +46,7 @@ class Operation:
     """An open operation. It is one object, because each allocation brings garbage collection nearer."""
 
     __slots__ = (
-        *("channel", "counted", "flags", "id", "issued_ns", "seq", "started_ns", "state", "written"),
+        *("channel", "counted", "flags", "id", "issued_ns", "seq", "site", "started_ns", "state", "written"),
         *("duration", "end", "followers", "gpu", "start", "stream"),
     )
     channel: Channel
@@ -54,6 +55,7 @@ class Operation:
     id: int
     issued_ns: int
     seq: int
+    site: Hashable  # Set by `issue`: the key in `ring.defined` of its group, signature and stack.
     started_ns: int
     state: int
     written: tuple[int, ...]  # The addresses that it writes to.
@@ -68,6 +70,29 @@ class Operation:
     duration: Callable[[], int | None] | None
 
 
+class PastCall(NamedTuple):
+    """A call that is recorded after it was made: when its CUDA graph is replayed, or once it is known of."""
+
+    counted: Counted
+    signature: tuple[Any, ...]
+    channel: Channel = COLLECTIVES
+    written: tuple[int, ...] = ()
+    stack: tuple[FrameRow, ...] = ()
+    is_in_batch: bool = False  # It is launched together with the call before it.
+
+
+class Holder(Protocol):
+    """Compiled code that writes to the ring too, and keeps its open operations to itself for a while."""
+
+    def has_gpu_work(self) -> bool: ...
+
+    def complete(self) -> None:
+        """Record the end of those that a GPU has run."""
+
+    def hand_over_before(self, id_: int, /) -> None:
+        """Make older ones than this operations of the Recorder's."""
+
+
 class _KeyWithCode(tuple[object, ...]):
     """Keeps its code objects alive, so that no others can come to have their addresses."""
 
@@ -79,7 +104,8 @@ class Recorder:
         self.ring = ring
         self.rank = rank
         self.on = True
-        self.open: dict[int, Operation] = {}
+        self.open: dict[int, Operation] = {}  # Without the holder's: see `all_open`.
+        self.holder: Holder | None = None
         self.finished = 0
         self.unoutlined: set[tuple[str, int]] = set()  # Files and lines of new stacks, for ``Outlines``.
         self._main_thread = threading.main_thread().ident
@@ -96,9 +122,16 @@ class Recorder:
         own_frames: int = 1,
     ) -> Operation:
         """The hot path. ``signature`` holds the first fields of a Signature, with dtypes as they come."""
-        # Addresses and offsets, because hashing a code object and finding a line number are both slow.
-        key: list[Any] = [counted, signature]
-        frame, kernel_code = sys._getframe(own_frames - 1), self._kernel_code
+        key = self._with_stack([counted, signature], own_frames)
+        with self.ring.lock:
+            site = self.ring.defined.get(key) or self._define_site(key)
+            operation = self._append(site, counted, channel, flags, batch, written, time_ns())
+        operation.site = key
+        return operation
+
+    def _with_stack(self, key: list[Any], own_frames: int) -> tuple[Any, ...]:
+        """Adds addresses and offsets, because hashing a code object and finding a line number are slow."""
+        frame, kernel_code = sys._getframe(own_frames), self._kernel_code
         may_be_autograd = get_ident() != self._main_thread
         while True:
             outer = frame.f_back
@@ -110,20 +143,82 @@ class Recorder:
                 break
             key += (id(code), outer.f_lasti)
             frame = outer
-        ring, seqs, operation = self.ring, counted.seqs, Operation()
-        with ring.lock:
-            group, call, stack = ring.defined.get(tuple(key)) or self._define_site(key)
-            operation.seq = seq = seqs[channel] = seqs.get(channel, 0) + 1
-            operation.issued_ns = now = time_ns()
-            operation.counted, operation.channel, operation.written = counted, channel, written
-            operation.state, operation.flags, operation.started_ns = SCHEDULED, flags, 0
-            operation.id = id_ = ring.append(group, call, stack, seq, batch, now, flags)
-            self.open[id_] = operation
+        return tuple(key)
+
+    def _append(
+        self,
+        site: _Site,
+        counted: Counted,
+        channel: Channel,
+        flags: int,
+        batch: int,
+        written: tuple[int, ...],
+        issued_ns: int,
+    ) -> Operation:
+        seq = counted.seqs[channel] = counted.seqs.get(channel, 0) + 1
+        id_ = self.ring.append(*site, seq, batch, issued_ns, flags)
+        return self.adopt(id_, counted, channel, seq, flags, written, issued_ns)
+
+    def adopt(
+        self,
+        id_: int,
+        counted: Counted,
+        channel: Channel,
+        seq: int,
+        flags: int,
+        written: tuple[int, ...],
+        issued_ns: int,
+    ) -> Operation:
+        """Follow an operation that is in the ring. The caller holds the ring's lock."""
+        operation = self.open[id_] = Operation()
+        operation.id, operation.seq, operation.issued_ns = id_, seq, issued_ns
+        operation.counted, operation.channel, operation.written = counted, channel, written
+        operation.state, operation.flags, operation.started_ns = SCHEDULED, flags, 0
         return operation
 
-    def _define_site(self, key: list[Any]) -> tuple[int, int, int]:
-        """The positions of a group, a signature and a stack, each defined only if it is new."""
-        ring, (counted, signature, *stack) = self.ring, key
+    def issue_past(self, call: PastCall, batch: int, issued_ns: int) -> Operation:
+        with self.ring.lock:
+            site = self._site_of(call, ())
+            return self._append(site, call.counted, call.channel, 0, batch, call.written, issued_ns)
+
+    def issue_replay(self, calls: list[PastCall], flags: int) -> list[Operation]:
+        """The stack of each is the one that captured it, and then the one that replays it."""
+        key = self._with_stack([id(calls)], 1)
+        operations: list[Operation] = []
+        with self.ring.lock:
+            _, sites = self.ring.defined.get(key) or self._define_replay(key, calls)
+            now = time_ns()
+            for at, (call, site) in enumerate(zip(calls, sites, strict=True)):
+                if not call.is_in_batch:
+                    begins_batch = at + 1 < len(calls) and calls[at + 1].is_in_batch
+                    batch = self.ring.head if begins_batch else NONE
+                operations.append(
+                    self._append(site, call.counted, call.channel, flags, batch, call.written, now)
+                )
+        return operations
+
+    def _define_replay(self, key: tuple[Any, ...], calls: list[PastCall]) -> tuple[object, list[_Site]]:
+        """Keeps ``calls`` alive too, since their address is in the key."""
+        outer = self.current_stack()
+        with_code = _KeyWithCode(key)
+        with_code.codes = [frame.f_code for frame in self._frames()[0]]
+        defined = self.ring.defined[with_code] = calls, [self._site_of(call, outer) for call in calls]
+        return defined
+
+    def _site_of(self, call: PastCall, outer: tuple[FrameRow, ...]) -> _Site:
+        stack = call.stack + outer
+        return (
+            self.position(call.counted),
+            self._define(call.signature, lambda: _describe_signature(call.signature)),
+            self._define(("stack", stack), lambda: {"type": "stack", "frames": list(stack)}),
+        )
+
+    def current_stack(self) -> tuple[FrameRow, ...]:
+        frames, ending = self._frames()
+        return *stacks.describe_frames(frames), *ending
+
+    def _frames(self) -> tuple[list[FrameType], StackRows]:
+        """The frames of the current stack, and the rows that follow them in a thread of the user's."""
         frames = list(stacks.outwards(sys._getframe()))
         ending: StackRows = []
         if get_ident() != self._main_thread:
@@ -131,6 +226,12 @@ class Recorder:
             frames += stacks.outwards(main)
             ending = [] if main else threads.describe_current()
         self.unoutlined.update((frame.f_code.co_filename, frame.f_lineno or 0) for frame in frames)
+        return frames, ending
+
+    def _define_site(self, key: tuple[Any, ...]) -> _Site:
+        """Each of the three is defined only if it is new."""
+        ring, (counted, signature, *stack) = self.ring, key
+        frames, ending = self._frames()
         site_key, stack_key = _KeyWithCode(key), _KeyWithCode(stack)
         site_key.codes = stack_key.codes = [frame.f_code for frame in frames]
         if len(ring.defined) > MAX_SITES:
@@ -158,11 +259,16 @@ class Recorder:
             return
         with self.ring.lock:
             counted.group = counted.group._replace(timeout_s=timeout_s)
-            defined = self.ring.defined
-            for key in [
-                key for key in defined if key is counted or (isinstance(key, tuple) and counted in key[:1])
-            ]:
-                del defined[key]
+            self.ring.defined.clear()
+
+    def take_over(self, before: int = sys.maxsize) -> None:
+        """Move the holder's operations to ``open``."""
+        if (holder := self.holder) is not None:
+            holder.hand_over_before(before)
+
+    def all_open(self) -> list[Operation]:
+        self.take_over()
+        return list(self.open.values())
 
     def start(self, operation: Operation, started_ns: int) -> None:
         with self.ring.lock:

@@ -24,12 +24,14 @@ from nbflight.protocol.states import RankState
 from nbflight.rank import stacks
 from nbflight.rank.abort.aborter import Aborter
 from nbflight.rank.cuda.driver import Gpu
+from nbflight.rank.cuda.graphs import Graphs
 from nbflight.rank.cuda.tracker import GpuTracker
 from nbflight.rank.insight import threads as thread_origins
 from nbflight.rank.insight.inspector import Inspector
 from nbflight.rank.insight.snapshots import Snapshots
 from nbflight.rank.library import Library
 from nbflight.rank.limits import Limits
+from nbflight.rank.nccl.raw_calls import RawCalls
 from nbflight.rank.patches import Patches
 from nbflight.rank.recorder import Counted, Recorder
 from nbflight.rank.status import Status
@@ -86,6 +88,8 @@ class Session:
         self.status = Status(self.recorder)
         self.limits = Limits(self.recorder)
         self.tracker = GpuTracker(self.recorder, self.settings.timing, self.report_error)
+        self.graphs = Graphs(self)
+        self.raw_calls = RawCalls(self)
         gil_pipe = path.with_suffix(layout.GIL_SUFFIX)
         self.gil_checker = None if active else GilChecker(gil_pipe, self.settings.gil_after)
         self.gc_pause = GcPause()
@@ -157,6 +161,7 @@ class Session:
         self.epoch = epoch
         self.guarded(self.snapshots.restart)
         self.status.groups = []
+        self.guarded(self.raw_calls.begin_epoch)
         self.status.set_error("", breaks_group=False)
 
     def guarded(self, step: Callable[..., _T], *arguments: object) -> _T | None:
@@ -178,6 +183,7 @@ class Session:
             self.recorder.mark(NOTICE, sentence[:_MAX_NOTICE], topic)
 
     def poll(self) -> None:
+        self.raw_calls.poll()
         self.tracker.poll()
         for library in self.libraries:
             library.poll()
@@ -247,6 +253,7 @@ class Session:
         for library in self.libraries:
             library.close()
         self.poll()
+        self.raw_calls.close()
         self.recorder.on = False
         if not (ending and self.status.state is RankState.RAISED):
             self.status.enter(RankState.EXITED)

@@ -19,7 +19,7 @@ MAX_CELL_NAMES = 4096
 
 _OWN_FOLDER = str(Path(__file__).parent.parent) + "/"
 _NOTEBOOK_RANK = str(Path(__file__).with_name("notebook_rank.py"))
-_THREAD_ENTRY = threading.Thread._bootstrap.__code__  # type: ignore[attr-defined]
+THREAD_ENTRY = threading.Thread._bootstrap.__code__  # type: ignore[attr-defined]
 _cell_names: dict[str, str] = {}
 
 
@@ -78,7 +78,7 @@ def continuation(outermost: FrameType) -> FrameType | None:
     A thread that Python did not start is autograd's. It has no line of the user's, so its stack
     goes on with the main thread's, which is waiting in ``backward()``.
     """
-    return None if outermost.f_code is _THREAD_ENTRY else main_frame()
+    return None if outermost.f_code is THREAD_ENTRY else main_frame()
 
 
 def describe(places: Iterable[tuple[FrameType, int | None]]) -> StackRows:

@@ -53,6 +53,7 @@ _KNOWN = {
     "nccl": _NCCL,
     "nccl2": _NCCL2,
     "nccl-lazy": replace(_NCCL2, connects_pairs=True),
+    "raw nccl": Traits(on_stream=True, connects_at_first_use=True),
     "cupy": Traits(on_stream=True, can_abort=True),
     **dict.fromkeys(("ncclx", "rccl", "xccl"), Traits(on_stream=True)),
 }

@@ -114,7 +114,8 @@ def _durations(recording: Recording) -> Table:
     # PyTorch notes an end only when its watchdog next looks, which says little about a short operation.
     watched = end - begin if recording.evidence.has_exact_times else 0
     nanoseconds = np.where(operations["gpu_ns"] > 0, operations["gpu_ns"], watched)
-    return np.where((operations["state"] == OpState.COMPLETED) & (nanoseconds > 0), nanoseconds / 1e9, np.nan)
+    is_known = (operations["state"] == OpState.COMPLETED) & (operations["flags"] & OpFlag.REPLAYED == 0)
+    return np.where(is_known & (nanoseconds > 0), nanoseconds / 1e9, np.nan)
 
 
 def _arrivals(recording: Recording) -> Table:

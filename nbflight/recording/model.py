@@ -24,6 +24,7 @@ Table = NDArray[Any]
 Shape = tuple[int, ...]
 NONE = -1  # In a column: no such rank, stack or batch.
 SETUP = "setup"  # The backend of the stand-in groups that hold the calls which make groups.
+RAW_NCCL = "raw nccl"  # The backend of communicators that are used without PyTorch or CuPy.
 UNRECORDED, UNABORTABLE, LIMIT_ENDED = "unrecorded", "unabortable", "limit_ended"  # Kinds of Mark.
 NOTICE, NOTICE_ENDED, STUCK, FREED = "notice", "notice_ended", "stuck", "freed"  # More kinds of Mark.
 ALL_TOPICS, DIFFERENCES, LOSSES = range(3)  # What a notice is about.
@@ -185,8 +186,8 @@ class Mark(NamedTuple):
 
     ``cell``: number is the execution count, text the front end's id of the cell. ``dump``: text is
     the reason. ``abort``: number is the epoch that it begins. ``gap``: number operations of the
-    rank were overwritten unread. ``graph``: the rank captured operations into a CUDA graph, and
-    number is 0. ``off``: the rank's recorder switched itself off, so its later operations are unknown.
+    rank were overwritten unread. ``graph``: the rank captured operations into a CUDA graph whose replays
+    cannot be seen. ``off``: the rank's recorder switched itself off, so its later operations are unknown.
     ``unrecorded`` and ``unabortable``: text names what the rank cannot record or may not be able to
     abort, until a ``limit_ended`` of the same rank and number. ``notice``: text is something that the user
     must see to, and number its topic. It stands until a ``notice_ended`` for that topic or for all.

@@ -16,7 +16,7 @@ from nbflight.job.folder import JobFolder
 from nbflight.job.messages import JobState, RankSummary
 from nbflight.job.state import when_it_stood
 from nbflight.text.escaping import printable
-from nbflight.text.phrases import duration, numbers
+from nbflight.text.phrases import duration, numbers, rank_list
 
 _FOLD_ABOVE = 16
 _SHOWN = 5
@@ -113,7 +113,21 @@ def status_view(status: JobState) -> RenderableType:
     if (fault := status["last_fault"]) and not status["outcome"]:
         news.insert(0, printable(f"{when_it_stood(status, fault)}: {fault['summary']}"))
     verdict = Text(status["verdict"], _COLOURS.get(status["headline"]["level"], ""))
+    news += _recorders(status["ranks"])
     return Group(title, verdict, Text(), ranks, *([Text(), Text("\n".join(news))] if news else []))
+
+
+def _recorders(ranks: list[RankSummary]) -> list[str]:
+    """Which tap is in use, and whether NCCL's plugin is."""
+    alike: dict[tuple[str, str], list[int]] = {}
+    for rank in ranks:
+        for part, state in (("Tap", rank["tap"]), ("NCCL plugin", rank["plugin"])):
+            alike.setdefault((part, state), []).append(rank["rank"])
+    return [
+        printable(f"{part}{'' if len(some) == len(ranks) else f' on {rank_list(some)}'}: {state}.")
+        for (part, state), some in alike.items()
+        if state
+    ]
 
 
 def _fold(ranks: list[RankSummary], culprits: set[int]) -> Iterable[list[RankSummary]]:

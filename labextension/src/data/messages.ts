@@ -12,6 +12,7 @@ export const DETACHED = 2;
 export const END_IS_BOUND = 4;
 export const REFUSED = 8;
 export const REJECTED = 16;
+export const REPLAYED = 32;
 
 export const COLUMNS = {
   rank: Int32Array,

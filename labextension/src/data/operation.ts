@@ -1,6 +1,6 @@
 import type { Reference } from "./columns";
 import type { MatchedOperation } from "./matching";
-import { type Frame, type Group, NONE, SCHEDULED, type Signature, STARTED, TIMED } from "./messages";
+import { type Frame, type Group, NONE, REPLAYED, SCHEDULED, type Signature, STARTED, TIMED } from "./messages";
 import type { Store } from "./store";
 
 /** One rank's operation as it was at some time. */
@@ -16,6 +16,8 @@ export interface Operation {
   state: number;
   open: boolean;
   queued: boolean;
+  /** It ran in a CUDA graph, so its times are those of the whole replay. */
+  replayed: boolean;
   issued: number;
   begin: number;
   end: number;
@@ -46,6 +48,7 @@ export function operationAt(store: Store, rank: number, row: number, now: number
     state: open && columns.state[row] > STARTED ? (begun ? STARTED : SCHEDULED) : columns.state[row],
     open,
     queued: history.isQueued(row) || columns.started[row] > now,
+    replayed: Boolean(columns.flags[row] & REPLAYED),
     issued: columns.issued[row],
     begin,
     end,

@@ -8,6 +8,8 @@ import { placeOf, stackOf } from "./frames";
 
 const UNFOLDED_UP_TO = 8;
 const MAX_ROWS = 24;
+const REPLAY_NOTE =
+  "It ran in a CUDA graph. The times are those of the whole replay, and the stack goes from its capture to its replay.";
 const STATE_NAMES = ["scheduled", "started", "completed", "failed", "aborted", "end unknown"];
 const HEADINGS = ["Rank", "State", "Call", "Line", "Issued", "Waited", "Transfer", "GPU"];
 
@@ -33,6 +35,7 @@ export function details(scene: Scene): Child {
       button("✕", close, { "aria-label": "Close", "data-quiet": true }),
     ),
     h("div.scroll", {}, table(scene, selected)),
+    selected.replayed && h("div.faint", {}, REPLAY_NOTE),
     h("div.faint", {}, stack.length ? `Call stack on rank ${rank}` : "No call stack was recorded."),
     stackOf(scene, stack),
   );

@@ -104,7 +104,7 @@ export function describeMark(mark: Mark, marks: Mark[]): string {
   const description = {
     cell: `Cell ${mark.number} began.`,
     gap: `${count(mark.number, "operation")} of rank ${mark.rank} were overwritten before they were read.`,
-    graph: `Rank ${mark.rank} captured a CUDA graph. Its replays cannot be seen.`,
+    graph: `Rank ${mark.rank} captured a CUDA graph whose replays cannot be seen.`,
     off: `Rank ${mark.rank} stopped recording. ${mark.text}`,
     unrecorded: `On rank ${mark.rank}, ${subject} is not recorded. A hang there is not seen.`,
     unabortable: `On rank ${mark.rank}, Abort may not be able to free or rebuild ${subject}.`,

@@ -19,6 +19,7 @@ from nbflight.cli.doctor.check import Check
 from nbflight.errors import FlightError
 from nbflight.job import cgroups, registry
 from nbflight.job.settings import Settings
+from nbflight.rank import builds
 from nbflight.recording.ring.layout import file_size
 from nbflight.scan import sampler
 
@@ -144,7 +145,8 @@ def _python_of_server() -> str:
 
 
 def compiler() -> Iterator[Check]:
-    if found := next(filter(None, map(shutil.which, (os.environ.get("CXX", "c++"), "g++", "clang++"))), None):
-        yield Check("ok", "compiler", found)
+    if found := builds.compiler():
+        yield Check("ok", "compiler", shlex.join(found))
     else:
-        yield Check("warn", "compiler", "none. nbflight needs none, but torch.compile does", "Install g++.")
+        text = "none, so recording costs more, and direct calls to NCCL are not seen"
+        yield Check("warn", "compiler", text, "Install g++, and run `nbflight build`.")

@@ -111,7 +111,9 @@ class WaitGraph:
         if match.group.backend == SETUP:
             asked = set(self.matching.signature(block.calls[0]).members)
             return [rank for rank in match.absent if rank in asked] or match.absent
-        if match.absent or match.group.ranks or match.is_p2p or len(block.calls) < len(match.calls):
+        # A rank that is followed has a counter for each of its groups, also for one that it has not used.
+        knows_members = match.group.ranks or self.evidence.follows_ranks
+        if match.absent or knows_members or match.is_p2p or len(block.calls) < len(match.calls):
             return match.absent
         outsiders = self._possible_members(match)
         block.is_guess = len(outsiders) > 1

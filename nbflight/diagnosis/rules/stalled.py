@@ -19,7 +19,7 @@ from nbflight.diagnosis.rules.phrases import (
 )
 from nbflight.protocol.states import OpState
 from nbflight.recording.calls import blocking_call
-from nbflight.recording.model import NONE, SETUP
+from nbflight.recording.model import NONE, RAW_NCCL, SETUP
 from nbflight.text.phrases import duration, rank_list, ranks_do
 
 _CONNECTING_PATIENCE = 12  # In stall times. Healthy ranks often need more than one to connect.
@@ -36,6 +36,7 @@ _UNCONNECTED = (
     "The ranks are still connecting. Check that they can reach each other: MASTER_ADDR, firewalls, and "
     "NCCL_SOCKET_IFNAME or GLOO_SOCKET_IFNAME. NCCL_DEBUG=INFO shows how far NCCL has come."
 )
+_RAW = "This call went to NCCL directly. Check that its peers make the call that matches it."
 _UNLISTED = "These dumps do not list the group's members: check first whether one of them left no dump."
 _UNTIMED = " With TORCH_NCCL_ENABLE_TIMING=1, the next dump shows which rank never started it."
 _UNSTORED = " PyTorch's dumps hold no root, reduce op or splits, so those may still differ."
@@ -143,13 +144,15 @@ def _summary_and_advice(graph: WaitGraph, block: Block, culprits: list[int]) -> 
     ago = duration(block.age_ns)
     who = rank_list(culprits)
     others = [call for call in block.calls if call.rank not in culprits]
+    if match.group.backend == RAW_NCCL and len(match.members) == 1:
+        return f"{rank_list(match.calls)} has been in {what} for {ago}, and its peers are not known", _RAW
     if not culprits:
         outcome = "it never completed" if is_final else f"it has not completed for {ago}"
         is_all = match.group.ranks and len(match.calls) == len(match.members)
         callers = "all ranks" if is_all else rank_list(match.calls)
         agreed = f"{what} has its match" if match.is_p2p else f"{callers} called {what} alike"
         summary = f"{agreed}, but {outcome}; nothing singles out a rank"
-        advice = _ALIKE if match.group.ranks else f"{_UNLISTED} {_ALIKE}"
+        advice = _ALIKE if match.group.ranks or graph.evidence.follows_ranks else f"{_UNLISTED} {_ALIKE}"
     elif _not_begun(block):
         outcome = "never started it" if is_final else f"has not started it for {ago}"
         summary = f"{who} issued {what}, but its GPU {outcome}"

@@ -122,7 +122,7 @@ class Aborter:
             self._signal_main()
             for library in self._session.libraries:
                 self._step(library.rescue)
-            held = list(self._session.recorder.open.values())  # A peer that cuts first makes them fail.
+            held = self._session.recorder.all_open()  # A peer that cuts first makes them fail.
             self._report(abort, RankPhase.HELD)
             abort.cut_ordered.wait(settings.rescue_wait + 2 * settings.abort_wait)
             self._cut(abort, held)
@@ -150,10 +150,11 @@ class Aborter:
     def _let_traffic_stop(self) -> None:
         """Gloo can stay blocked for good if its sockets are cut in mid-transfer."""
         recorder, deadline = self._session.recorder, time.monotonic() + self._session.settings.abort_wait
+        recorder.take_over()
         while time.monotonic() < deadline:
             finished, written = recorder.finished, _bytes_written()
             time.sleep(QUIET_S)
-            if not recorder.open or (
+            if not recorder.all_open() or (
                 finished == recorder.finished and _bytes_written() - written < _QUIET_BYTES
             ):
                 return
@@ -161,7 +162,7 @@ class Aborter:
     def _cut(self, abort: Abort, held: list[Operation]) -> None:
         session = self._session
         abort.backlog = session.tracker.open_events()
-        for operation in {*held, *list(session.recorder.open.values())}:
+        for operation in {*held, *session.recorder.all_open()}:
             session.recorder.finish(operation, ABORTED)
             abort.written += operation.written if operation.state != COMPLETED else ()
         session.begin_epoch(abort.epoch)

@@ -45,6 +45,18 @@ def check(code: int) -> None:
         raise CudaError((name.value or b"").decode())
 
 
+def is_installed() -> bool:
+    try:
+        return bool(_libraries())
+    except OSError:
+        return False
+
+
+def addresses(*functions: str) -> list[int]:
+    """Of the driver's functions, for compiled code."""
+    return [ctypes.cast(getattr(_libraries()[0], name), c_void_p).value or 0 for name in functions]
+
+
 @cache
 def gpu(index: int) -> Gpu:
     return Gpu(index)
@@ -172,6 +184,12 @@ class Gpu:
         self._anchor = event
         self._anchor_ns = fired_ns
         return older
+
+    @property
+    def anchor(self) -> tuple[Event, int] | None:
+        """The event that times are measured from, and when it fired. None if there is no recent one."""
+        is_recent = time.time_ns() - self._anchor_ns < 2 * _ANCHOR_LIFE_NS
+        return (self._anchor, self._anchor_ns) if self._anchor is not None and is_recent else None
 
     def wait_for_driver(self) -> None:
         """Wait without the GIL until the driver answers, so that later queries do not block with it."""

@@ -24,7 +24,6 @@ class GpuTracker:
         self._new: deque[Operation] = deque()
         self._open: list[Operation] = []
         self._polling = threading.Lock()
-        self._captured_at = -1e9
         self._moved_at = monotonic()
         self.finished_at = -1e9  # When an operation's end was last seen.
         # Set while an abort rescues state and cuts: nothing may then ask CUDA or NCCL with the GIL held.
@@ -32,34 +31,40 @@ class GpuTracker:
 
     @property
     def busy(self) -> bool:
-        return bool(self._new or self._open)
+        holder = self._recorder.holder
+        return bool(self._new or self._open) or (holder is not None and holder.has_gpu_work())
 
     @property
     def is_stalled(self) -> bool:
-        return bool(self._open) and monotonic() - self._moved_at > _STALLED_AFTER_S
+        return (
+            bool(self._open) or self._polling.locked()
+        ) and monotonic() - self._moved_at > _STALLED_AFTER_S
 
     def open_events(self) -> list[tuple[Gpu, Event]]:
         """An event of each open launch, oldest first."""
+        self._recorder.take_over()
         launches = [*self._open, *self._new.copy()]
         return [(each.gpu, event) for each in launches if (event := each.start or each.end)]
-
-    def is_capturing(self, gpu: Gpu, stream: int) -> bool:
-        """True if the stream is capturing a CUDA graph. Then also marks the capture in the recording."""
-        if not gpu.is_capturing(stream):
-            return False
-        if monotonic() - self._captured_at > 1:
-            self._captured_at = monotonic()
-            self._recorder.mark("graph")
-        return True
 
     def begin(
         self, launch: Operation, gpu: Gpu, stream: int, followers: Sequence[Operation] = ()
     ) -> Operation:
+        return self.follow(launch, gpu, stream, gpu.record(stream, True) if self.timed else None, followers)
+
+    def follow(
+        self,
+        launch: Operation,
+        gpu: Gpu,
+        stream: int,
+        start: Event | None,
+        followers: Sequence[Operation] = (),
+    ) -> Operation:
+        """As ``begin``, with the start event given. Without one, the launch is not timed."""
         launch.gpu = gpu
         launch.stream = stream
         launch.followers = followers
         launch.end = launch.duration = None
-        launch.start = gpu.record(stream, True) if self.timed else None
+        launch.start = start
         self._new.append(launch)
         return launch
 
@@ -70,12 +75,17 @@ class GpuTracker:
 
     def poll(self) -> None:
         """Record the starts and ends since the last poll. Gives up if another poll is stuck in the driver."""
+        head = self._recorder.ring.head
         if not self.busy or not self._polling.acquire(timeout=1):
+            self._recorder.take_over(head)
             return
         try:
             finished = self._recorder.finished
             if not self._open:
                 self._moved_at = monotonic()
+            if (holder := self._recorder.holder) is not None and not self.is_cautious:
+                holder.complete()
+            self._recorder.take_over(head)
             self._open += [self._new.popleft() for _ in range(len(self._new))]
             for gpu in {launch.gpu for launch in self._open}:
                 self._poll_gpu(
@@ -102,8 +112,8 @@ class GpuTracker:
             self._open = [launch for launch in self._open if launch.gpu is not gpu]
 
     def _complete_timed(self, gpu: Gpu, launches: list[Operation]) -> list[Operation]:
-        """Complete finished single operations in bulk. Returns the started launches that remain open."""
-        waiting = [each for each in launches if not each.started_ns]
+        """Complete finished single operations in bulk. Returns the open launches that may have begun."""
+        waiting = [each for each in launches if not each.started_ns and each.start is not None]
         starts = gpu.fired_at([each.start for each in waiting], [each.issued_ns for each in waiting])
         for launch, started_ns in zip(waiting, starts, strict=True):
             launch.started_ns = started_ns
@@ -111,7 +121,7 @@ class GpuTracker:
         took = gpu.elapsed_ns([each.start for each in usual], [each.end for each in usual])
         over = [launch for launch, gpu_ns in zip(usual, took, strict=True) if gpu_ns is not None]
         self._recorder.complete(over, [gpu_ns for gpu_ns in took if gpu_ns is not None])
-        return [each for each in launches if each.started_ns and each.state <= STARTED]
+        return [each for each in launches if (each.started_ns or not each.start) and each.state <= STARTED]
 
     def _advance(self, launch: Operation) -> None:
         # `duration` before `end`: another thread's `end_on` sets them in the opposite order.

@@ -14,9 +14,10 @@ from nbflight.rank.cuda import driver
 from nbflight.rank.cupy import calls
 from nbflight.rank.cupy.communicator import Communicator
 from nbflight.rank.cupy.library import CupyLibrary, Endpoint
+from nbflight.rank.nccl import plugin
 from nbflight.rank.patch_registry import Patch
 from nbflight.rank.patches import Patches
-from nbflight.rank.recorder import FAILED, TIMED, Operation, warn_once
+from nbflight.rank.recorder import FAILED, TIMED, Operation, PastCall, warn_once
 from nbflight.rank.session import Opener, Session
 from nbflight.recording.model import NONE, SETUP, Group
 
@@ -26,6 +27,7 @@ class _Batch(threading.local):
 
     def __init__(self) -> None:
         self.depth = 0
+        self.has_captured = False  # A CUDA graph has captured some of it.
         self.operations: dict[tuple[Session, int, int], list[Operation]] = defaultdict(list)
         self.joins: list[tuple[Session, Operation]] = []
 
@@ -39,7 +41,8 @@ class Setup:
         if self.nccl.available:
             self.real_class = self.nccl.NcclCommunicator
             self._start = self.nccl.groupStart
-            self._end = self.nccl.groupEnd
+            end = self.nccl.groupEnd
+            self._end = plugin.claiming()(end)  # It makes the communicators of its group call.
             Communicator.setup = self
             with self._patches.all_or_none():
                 self._patches.install(
@@ -51,7 +54,7 @@ class Setup:
                 )
                 self._replace_imported(self.real_class, Communicator)
                 self._replace_imported(self._start, self.group_start)
-                self._replace_imported(self._end, self.group_end)
+                self._replace_imported(end, self.group_end)
 
     def _replace_imported(self, original: object, stand_in: object) -> None:
         """Replace ``original`` in each module that has already imported it, under whatever name."""
@@ -72,6 +75,7 @@ class Setup:
             session = next(same_gpu, in_use[0]) if in_use else self._open_session(name, rank, size)
             if session is None:
                 return None
+            session.raw_calls.start()
             known = (library for library in session.libraries if isinstance(library, CupyLibrary))
             return Endpoint(next(known, None) or CupyLibrary(session, self.nccl), name, (rank,))
         except Exception as error:
@@ -85,13 +89,15 @@ class Setup:
             or endpoint.session.folder.key != endpoint.name
             or not endpoint.session.recorder.on
         ):
-            return make()
+            with plugin.claiming():
+                return make()
         session = endpoint.session
         counted = session.count(Group("NcclCommunicator", "", tuple(range(size)), SETUP))
         operation = session.recorder.issue(counted, ("NcclCommunicator",))
         session.recorder.start(operation, operation.issued_ns)
         try:
-            real = make()
+            with plugin.claiming():
+                real = make()
         except Exception:
             session.recorder.finish(operation, FAILED)
             raise
@@ -109,7 +115,8 @@ class Setup:
         try:
             operation = self._note(endpoint, op, named) if session.recorder.on else None
             try:
-                return issue(endpoint.real)
+                with plugin.claiming():
+                    return issue(endpoint.real)
             except Exception:
                 if operation is not None:
                     batch.operations[session, endpoint.device, named["stream"]].remove(operation)
@@ -125,9 +132,13 @@ class Setup:
             counted = endpoint.counted()
             if counted is None or "stream" not in named:
                 return None
-            if session.tracker.is_capturing(driver.gpu(endpoint.device), named["stream"]):
-                return None
             signature, channel, written = calls.read(op, named, counted.group.ranks, session.rank)
+            session.raw_calls.record()
+            if driver.gpu(endpoint.device).is_capturing(named["stream"]):
+                stack = session.recorder.current_stack()
+                session.graphs.note(PastCall(counted, signature, channel, written, stack, batch.has_captured))
+                batch.has_captured = True
+                return None
             earlier = (
                 each.id for (owner, *_), some in batch.operations.items() if owner is session for each in some
             )
@@ -154,6 +165,7 @@ class Setup:
         if batch.depth:
             self._end()
             return
+        batch.has_captured = False
         issued = [item for item in batch.operations.items() if item[1]]
         joins = batch.joins
         batch.operations.clear()

@@ -69,7 +69,7 @@ class Setup:
                 kernels.world.destroy()
                 kernels.world = None
             if session := self._open_session(address, rank, world_size):
-                kernels.install()
+                kernels.install(session.settings.compiled)
                 kernels.world = World(session)
         except Exception as error:
             _leave_unrecorded(f"the world of rank {rank} ({error})")

@@ -6,7 +6,8 @@ import os
 import threading
 import time
 import weakref
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from datetime import timedelta
 from functools import cached_property, partial
 from types import FrameType
@@ -23,15 +24,16 @@ from nbflight.rank.abort.aborter import Aborter, together
 from nbflight.rank.environment import ERROR_HANDLING_OFF, abortable_environment, environment
 from nbflight.rank.insight.trail import Trail
 from nbflight.rank.library import Library
+from nbflight.rank.nccl import plugin
 from nbflight.rank.patch_registry import Patch
 from nbflight.rank.pytorch import inspection, loader_workers
-from nbflight.rank.pytorch.backends import gloo_sockets, graphs, groups
+from nbflight.rank.pytorch.backends import gloo_sockets, groups
 from nbflight.rank.pytorch.backends.backend import WatchedBackend
 from nbflight.rank.pytorch.backends.groups import WatchedGroup
 from nbflight.rank.pytorch.private import backends, c10d, models
 from nbflight.rank.pytorch.recovery.recovery import Recovery
 from nbflight.rank.pytorch.store import AbortableStore, Barriers
-from nbflight.rank.pytorch.tap import kernels
+from nbflight.rank.pytorch.tap import compiled, kernels
 from nbflight.rank.pytorch.tap.issuer import CudaIssuer
 from nbflight.rank.pytorch.tap.size_table import SizeTable
 from nbflight.rank.pytorch.tap.works import Works
@@ -76,7 +78,9 @@ class World(Library):
         if session.role.handles_errors and session.folder.kind.survives_abort:
             os.environ.update(abortable_environment())
         session.libraries = [*session.libraries, self]
-        session.describe(library=_versions())
+        session.describe(library=_versions(), tap=kernels.description)
+        session.guarded(session.raw_calls.start)
+        self.compiled = kernels.native and compiled.CompiledTap(kernels.native, self)
         self._patches = patches.Patches()
         self._patches.install(
             {Patch.LOADER_WORKER: partial(loader_workers.WatchedWorker, session.folder.path)}
@@ -177,9 +181,11 @@ class World(Library):
         self._stores.append(AbortableStore(self.session, store))
         return self._stores[-1]
 
-    def making_groups(self) -> AbstractContextManager[None]:
+    @contextmanager
+    def making_groups(self) -> Iterator[None]:
         """NCCL groups read their error handling from the environment when they are made."""
-        return environment(ERROR_HANDLING_OFF if self.session.role.handles_errors else {})
+        with environment(ERROR_HANDLING_OFF if self.session.role.handles_errors else {}), plugin.claiming():
+            yield
 
     def poll(self) -> None:
         self.works.poll()
@@ -210,7 +216,7 @@ class World(Library):
 
     def _fail_open(self, counted: Counted) -> None:
         """Mark a group's open operations as failed. Once PyTorch aborts the group they look completed."""
-        for operation in list(self.session.recorder.open.values()):
+        for operation in self.session.recorder.all_open():
             if operation.counted is counted:
                 self.session.recorder.finish(operation, FAILED)
 
@@ -247,7 +253,8 @@ class World(Library):
         self.works.has_failed = False
         for group in everything:
             group.mark_aborted()
-        resets = graphs.resets()
+        # In parallel with the aborts, since a replay may be stuck.
+        resets = [graph.reset for graph in self.session.graphs.take_aborted()]
         self.recovery.graphs_reset += len(resets)
         together([*cuts, *resets])
 
@@ -280,6 +287,10 @@ class World(Library):
 
     def _stop(self) -> None:
         self.destroyed.set()
+        compiled.build().stop()
+        if self.compiled is not None:
+            self.compiled.close()
+            self.compiled = None
         if self.checks is not None:
             self.checks.close()
         self._patches.undo()

@@ -1,9 +1,10 @@
 import pytest
 
-import nbflight
 from nbflight.protocol.states import OpFlag, OpState
 from nbflight.recording.model import NONE
 from tests.support.hangs import hang_and_abort
+from tests.support.kernel import Notebook
+from tests.support.recorded import record, signatures
 from tests.support.waiting import wait_for
 
 FUNCTIONAL = """
@@ -23,25 +24,11 @@ def pass_round():
 """
 
 
-def record(ranks, code, rank=1):
-    """Run a cell, and return the recording with that rank's new operations once they have ended."""
-    monitor = ranks.monitor()
-    before = nbflight.load(monitor.dump()).operations
-    ranks.run(code)
-    first = before["id"][before["rank"] == rank].max() + 1
-
-    def ended():
-        recording = nbflight.load(monitor.dump())
-        return recording if (recording.operations["state"] > OpState.STARTED).all() else None
-
-    recording = wait_for(ended, "the operations to end", 20)
-    rows = recording.operations
-    assert recording.diagnose().status == "healthy", recording.diagnose()
-    return recording, rows[(rows["rank"] == rank) & (rows["id"] >= first)]
-
-
-def signatures(recording, rows):
-    return [recording.signatures[index] for index in rows["signature"]]
+@pytest.fixture(scope="module", params=["1", "0"], ids=["compiled", "python"])
+def shared_notebook(request, backend, stall_after, tmp_path_factory):
+    with Notebook(tmp_path_factory.mktemp("my notebooks"), NBFLIGHT_COMPILED=request.param) as notebook:
+        notebook.start_ranks(3, backend, f"--stall-after {stall_after}")
+        yield notebook
 
 
 def test_every_collective_is_recorded_with_its_arguments(ranks, backend):
@@ -275,28 +262,6 @@ def test_a_call_that_pytorch_rejects_takes_no_place_in_the_order(ranks):
     )
     assert rows["flags"][0] & OpFlag.REJECTED
     assert rows["seq"][0] == rows["seq"][1]
-
-
-def test_a_cuda_graph_is_captured_unharmed_and_marked(ranks, backend):
-    if backend != "nccl":
-        pytest.skip("only CUDA has graphs")
-    recording, rows = record(
-        ranks,
-        """
-        %%ranks
-        import time
-        x, graph = torch.ones(19, device=device), torch.cuda.CUDAGraph()
-        dist.all_reduce(x)
-        with torch.cuda.graph(graph):
-            time.sleep(0.3)  # The watchdog queries the last operation's events meanwhile.
-            dist.all_reduce(x)
-        graph.replay(); graph.replay()
-        assert x[0] == 27
-        del graph
-        """,
-    )
-    assert len(rows) == 1
-    assert sorted(mark.rank for mark in recording.marks if mark.kind == "graph") == [0, 1, 2]
 
 
 def test_an_error_in_the_recorder_switches_it_off_with_one_warning(ranks):

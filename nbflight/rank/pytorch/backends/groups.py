@@ -107,7 +107,7 @@ class WatchedGroup:
         if isinstance(issuer, CudaIssuer) and session.role.handles_errors:
             recorder = session.recorder
             counted = issuer.backend.counted
-            while recorder.on and any(each.counted is counted for each in list(recorder.open.values())):
+            while recorder.on and any(each.counted is counted for each in recorder.all_open()):
                 time.sleep(0.005)
                 session.guarded(session.tracker.poll)
                 session.aborter.admit()
@@ -122,6 +122,7 @@ class WatchedGroup:
 
     def forget(self) -> None:
         watched.pop(self.group, None)
+        self.world.session.recorder.take_over()
         # The issuers refer back to this object, and PyTorch expects a destroyed group to go at once.
         for backend in self.backends.values():
             backend.end()

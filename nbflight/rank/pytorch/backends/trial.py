@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from nbflight.rank.nccl import plugin
 from nbflight.rank.pytorch.private import c10d
 from nbflight.rank.session import Session
 
@@ -20,7 +21,7 @@ def run(session: Session, backend: Any, device: torch.device, size: int) -> str:
     stream: Any = torch.cuda.Stream(device) if device.type == "cuda" else None
     deadline = time.monotonic() + session.settings.rescue_wait * _SHARE_OF_RESCUE_WAIT
     try:
-        with stream or nullcontext(), c10d.no_torch_function(), c10d.no_dispatch_modes():
+        with stream or nullcontext(), c10d.no_torch_function(), c10d.no_dispatch_modes(), plugin.claiming():
             total = torch.ones(1, dtype=torch.float32, device=device)
             if (work := backend.allreduce([total], c10d.bindings.AllreduceOptions())) is not None:
                 work.wait()

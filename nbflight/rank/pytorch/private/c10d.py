@@ -98,9 +98,11 @@ class Operator:
     def pass_on(self, keys: Any, arguments: tuple[Any, ...], **options: Any) -> Any:
         return self._redispatch(keys & _BELOW_TAP, *arguments, **options)
 
-    def intercept(self, library: Any, kernel: Callable[..., Any]) -> None:
+    def intercept(self, library: Any, kernel: Callable[..., Any], is_behind_compiled: bool = False) -> None:
         # Every call passes BackendSelect, after autograd and subclasses, and c10d has no kernel there.
-        library.impl(self.name, untraced(kernel), "BackendSelect", with_keyset=True)
+        # No call has the other key, so only the compiled tap reaches a kernel under it.
+        key = "TESTING_ONLY_GenericMode" if is_behind_compiled else "BackendSelect"
+        library.impl(self.name, untraced(kernel), key, with_keyset=True)
 
 
 def operator_names(namespace: str) -> list[str]:

@@ -54,6 +54,12 @@ class CallReader:
         self._names = operator.arguments
         self.group_at = self._names.index("process_group")
 
+    @property
+    def places(self) -> list[int]:
+        """Where the group, the reduce op, the inputs and the outputs are among the arguments, or NONE."""
+        reduce_op = self._names.index("reduce_op") if "reduce_op" in self._names else None
+        return [NONE if at is None else at for at in (self.group_at, reduce_op, self._inputs, self._outputs)]
+
     def device(self, arguments: tuple[Any, ...]) -> torch.device | None:
         """The device of the call's tensors, or None if it has none or only meta tensors."""
         tensors = tensors_in(list(arguments[: self.group_at]))

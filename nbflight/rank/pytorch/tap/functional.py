@@ -37,6 +37,7 @@ def _wait_tensors(operator: c10d.Operator, current: CurrentWorld) -> Kernel:
 
     def wait_tensors(keys: torch.DispatchKeySet, tensors: list[torch.Tensor]) -> Any:
         if (world := current()) is not None:
+            world.session.recorder.take_over()
             for tensor in tensors:  # One by one, so that the one which hangs is known.
                 if c10d.address_of(tensor) in world.works.by_address:
                     wait_tensor(keys, tensor)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from nbflight.rank.nccl import plugin
 from nbflight.rank.pytorch.private import backends, c10d
 from nbflight.rank.pytorch.tap import gate
 from nbflight.rank.pytorch.tap.recorders.base import Call, CallRecorder
@@ -16,7 +17,7 @@ from nbflight.rank.pytorch.tap.recorders.cuda import CudaRecorder
 from nbflight.rank.pytorch.tap.recorders.device import DeviceRecorder
 from nbflight.rank.pytorch.tap.recorders.host import HostRecorder
 from nbflight.rank.pytorch.tap.router import CudaRouter, Router
-from nbflight.rank.recorder import DETACHED
+from nbflight.rank.recorder import DETACHED, Operation
 
 if TYPE_CHECKING:
     from nbflight.rank.pytorch.backends.backend import WatchedBackend
@@ -54,11 +55,18 @@ class Issuer:
         self.router.begin_epoch()
 
     def run(
-        self, call: Call, device: int, detached: bool, issue: Callable[[], _Result], boxed: bool
+        self,
+        call: Call,
+        device: int,
+        detached: bool,
+        issue: Callable[[], _Result],
+        boxed: bool,
+        learn: Callable[[Operation], None] | None = None,
     ) -> _Result:
         """The hot path. ``issue`` returns the Work or, if ``boxed``, the result of a dispatcher operator.
 
-        ``detached`` says that the program goes on without waiting for the operation.
+        ``detached`` says that the program goes on without waiting for the operation. ``learn`` is told of
+        the operation if all went well.
         """
         group = self.group
         aborter = self.session.aborter
@@ -68,32 +76,46 @@ class Issuer:
             gate.admit(group)
         try:
             if recorder.on:
+                self.session.raw_calls.record()
                 operation = self.calls.before(call, device)
         except Exception as error:
             recorder.switch_off(error)
         # Again, because recording an event waits while the launch queue is full, and an abort may have come.
         if aborter.refusing is not None or group.broken:
             gate.admit(group)
+        plugin.claim(1)
         try:
             if group.aborted or call[1] not in self.router.connected:
                 self.router.prepare(call[1], self.calls.batch is not None)
             result = issue()
         except Exception as error:
             if operation is not None:
-                self.calls.raised(operation, error)
-                if self.calls.on_host:  # If an abort closed Gloo's sockets, raise Aborted instead.
-                    aborter.admit()
+                self.note_raised(operation, error)
             raise
+        finally:
+            plugin.claim(-1)
         try:
             if operation is not None:
                 work: Any = _unbox_work(result) if boxed else result
-                self.calls.after(operation, work, call[2])
-                # Only now, since the call itself can block while NCCL connects.
-                if detached and not self.world.batching:
-                    recorder.flag(operation, DETACHED)
+                self.note_accepted(operation, work, call[2], detached)
+                if learn is not None:
+                    learn(operation)
         except Exception as error:
             recorder.switch_off(error)
         return result
+
+    def note_raised(self, operation: Operation, error: Exception) -> None:
+        self.calls.raised(operation, error)
+        if self.calls.on_host:  # If an abort closed Gloo's sockets, raise Aborted instead.
+            self.session.aborter.admit()
+
+    def note_accepted(
+        self, operation: Operation, work: dist.Work | None, asynchronous: bool, detached: bool
+    ) -> None:
+        self.calls.after(operation, work, asynchronous)
+        # Only now, since the call itself can block while NCCL connects.
+        if detached and not self.world.batching:
+            self.session.recorder.flag(operation, DETACHED)
 
 
 class CudaIssuer(Issuer):

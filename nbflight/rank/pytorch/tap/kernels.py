@@ -9,21 +9,21 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
-from types import FrameType
+from types import FrameType, ModuleType
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.distributed import ProcessGroup, Work
 
 from nbflight.rank import stacks
+from nbflight.rank.nccl import plugin
 from nbflight.rank.patch_registry import Patch
 from nbflight.rank.patches import Patches, Wrapper
 from nbflight.rank.pytorch import subgroups
-from nbflight.rank.pytorch.backends import graphs
 from nbflight.rank.pytorch.backends.groups import target_of, watched
 from nbflight.rank.pytorch.private import c10d
 from nbflight.rank.pytorch.private.c10d import untraced
-from nbflight.rank.pytorch.tap import fast_path, functional
+from nbflight.rank.pytorch.tap import compiled, cuda_graphs, fast_path, functional
 from nbflight.rank.pytorch.tap.calls import OPERATORS, Call, CallReader, is_uneven_list
 from nbflight.rank.pytorch.tap.issuer import CudaIssuer, Issuer
 from nbflight.rank.pytorch.tap.router import with_rebuilt_group
@@ -33,18 +33,22 @@ if TYPE_CHECKING:
     from nbflight.rank.pytorch.world import World
 
 world: World | None = None
+native: ModuleType | None = None  # The compiled tap, if it is in use.
+description = ""  # Which tap is in use, and why.
 _libraries: list[torch.library.Library] = []
 _patches = Patches()
 _forwarding = Patches()
 
 
-def install(with_fast_path: bool = True) -> None:
+def install(may_be_compiled: bool) -> None:
     """Installs the whole tap or, if that fails, none of it."""
+    global native, description
     if _libraries:
         return
     try:
+        native, description = compiled.load(may_be_compiled)
         _intercept_operators()
-        _wrap_methods(with_fast_path)
+        _wrap_methods()
     except BaseException:
         uninstall()
         raise
@@ -54,17 +58,25 @@ def _intercept_operators() -> None:
     _libraries.extend(torch.library.Library(name, "IMPL") for name in ("c10d", functional.NAMESPACE))
     for name in c10d.operator_names("c10d"):
         operator = c10d.Operator("c10d", name)
-        if "process_group" in operator.arguments:
-            operator.intercept(_libraries[0], _kernel(operator) if name in OPERATORS else _unknown(operator))
+        if name in OPERATORS:
+            reader = CallReader(operator)
+            operator.intercept(_libraries[0], _kernel(operator, reader), native is not None)
+            if native is not None:
+                native.intercept(name, *reader.places)
+        elif "process_group" in operator.arguments:
+            operator.intercept(_libraries[0], _unknown(operator))
     for name in functional.KERNELS.keys() & c10d.operator_names(functional.NAMESPACE):
         operator = c10d.Operator(functional.NAMESPACE, name)
-        operator.intercept(_libraries[1], functional.KERNELS[name](operator, lambda: world))
+        kernel = functional.KERNELS[name](operator, lambda: world)
+        operator.intercept(_libraries[1], kernel, native is not None and name == "wait_tensor")
+    if native is not None:
+        native.intercept_wait_tensor()
 
 
-def _wrap_methods(with_fast_path: bool) -> None:
+def _wrap_methods() -> None:
     wrappers: dict[Patch, Wrapper] = {
         Patch.WAIT: _wait,
-        Patch.CAPTURE_GRAPH: graphs.follow_capture,
+        **cuda_graphs.wrappers(lambda: world),
         Patch.BATCH_MANAGER: _batch_manager,
         Patch.START_BATCH: _start_batch,
         Patch.END_BATCH: _end_batch,
@@ -75,10 +87,12 @@ def _wrap_methods(with_fast_path: bool) -> None:
         Patch.ABORT: partial(_shut_down, waits=False),
         Patch.SET_TIMEOUT: _set_timeout,
     }
-    _patches.install(wrappers | (fast_path.WRAPPERS if with_fast_path else {}))
+    _patches.install(wrappers | (fast_path.WRAPPERS if native is None else {}))
 
 
 def uninstall() -> None:
+    if native is not None:
+        native.remove_kernels()
     while _libraries:
         c10d.remove_kernels(_libraries.pop())
     _forwarding.undo()
@@ -97,15 +111,17 @@ def forward_undispatched() -> None:
     _forwarding.install({Patch.UNDISPATCHED: forward})
 
 
-def _kernel(operator: c10d.Operator) -> Callable[..., Any]:
-    reader = CallReader(operator)
+def _kernel(operator: c10d.Operator, reader: CallReader) -> Callable[..., Any]:
     at = reader.group_at
 
     def kernel(keys: torch.DispatchKeySet, *arguments: Any) -> Any:
         found = None if world is None else _look_up(world, reader, arguments)
         if found is None:
-            return operator.pass_on(keys, arguments)
+            with plugin.claiming():  # The verdict says that its group is not recorded.
+                return operator.pass_on(keys, arguments)
         issuer, call, device = found
+        tap = issuer.world.compiled
+        key = b"" if tap is None else tap.last_key()
         if (checks := issuer.world.checks) is not None:
             checks.note_collective(issuer, call.signature, reader.first_input(arguments), sys._getframe())
 
@@ -116,7 +132,8 @@ def _kernel(operator: c10d.Operator) -> Callable[..., Any]:
         detached = call.asynchronous and _called_from_python(sys._getframe().f_back)
         if isinstance(issuer, CudaIssuer) and is_uneven_list(call.signature):
             return issuer.run(call, device, detached, partial(issuer.as_batch, issue), True)
-        return issuer.run(call, device, detached, issue, True)
+        learn = partial(tap.learn, key, issuer, call, detached) if tap is not None and key else None
+        return issuer.run(call, device, detached, issue, True, learn)
 
     return kernel
 
@@ -181,7 +198,7 @@ def _wait(original: Any) -> Any:
             return original(work, *arguments, **options)
         return world.works.wait(world.works.by_work.get(work), original, work, *arguments, **options)
 
-    return untraced(wait)
+    return untraced(wait) if native is None else partial(native.wait, original, untraced(wait))
 
 
 def _run_backward(original: Any) -> Any:
@@ -246,7 +263,8 @@ def _end_batch(original: Any) -> Any:
 def _split_group(original: Any) -> Any:
     def split_group(group: ProcessGroup, ranks: list[int], *arguments: Any, **options: Any) -> Any:
         def make() -> Any:
-            return original(target_of(group), ranks, *arguments, **options)
+            with plugin.claiming():
+                return original(target_of(group), ranks, *arguments, **options)
 
         known = None if world is None else world.watch(group)
         if known is None or known.world.session.closed.is_set():

@@ -16,7 +16,9 @@ from zlib import crc32
 
 from nbflight.rank.recorder import Operation
 
-_ENTRIES = 1 << 15
+ENTRIES = 1 << 15
+SEQ_STEP = 0x1E3779B97F4A7C15  # A key's code moves on by this with each sequence number.
+_CODE_MASK = (1 << 63) - 1
 _MAX_BYTES = 1 << 44
 _NEIGHBOURS = 32  # Ranks further away than this are rarely on the same host.
 # Operations whose ranks must all pass the same number of bytes, by the algorithm that Gloo runs for them.
@@ -34,31 +36,31 @@ Key = tuple[int, ...]
 
 
 class SizeTable:
-    """A hash table in shared memory. An entry is two words: the key's hash, and that hash XOR the size."""
+    """A hash table in shared memory. An entry is two words: a key's code, and that code XOR the size."""
 
     def __init__(self, folder: Path) -> None:
         with (folder / "sizes").open("a+b") as file:
-            os.posix_fallocate(file.fileno(), 0, 16 * _ENTRIES)
-            self._words = memoryview(mmap.mmap(file.fileno(), 16 * _ENTRIES)).cast("q")
+            os.posix_fallocate(file.fileno(), 0, 16 * ENTRIES)
+            self.words = memoryview(mmap.mmap(file.fileno(), 16 * ENTRIES)).cast("q")
 
-    def _post(self, key: Key, size: int) -> None:
-        code = hash(key)
-        at = code % _ENTRIES * 2
-        self._words[at + 1] = code ^ size
-        self._words[at] = code  # Last, since it makes the entry visible.
+    def _post(self, key: Key, seq: int, size: int) -> None:
+        code = (hash(key) + seq * SEQ_STEP) & _CODE_MASK
+        at = code % ENTRIES * 2
+        self.words[at + 1] = code ^ size
+        self.words[at] = code  # Last, since it makes the entry visible.
 
-    def _read(self, key: Key) -> int | None:
-        code = hash(key)
-        at = code % _ENTRIES * 2
-        size = self._words[at + 1] ^ code if self._words[at] == code else -1
+    def _read(self, key: Key, seq: int) -> int | None:
+        code = (hash(key) + seq * SEQ_STEP) & _CODE_MASK
+        at = code % ENTRIES * 2
+        size = self.words[at + 1] ^ code if self.words[at] == code else -1
         return size if 0 <= size < _MAX_BYTES else None
 
     def reject(self, group: int, operation: Operation) -> None:
         """Gloo did not take the call, so the sizes that are posted under its number prove nothing."""
-        self._post((group, operation.seq, *operation.channel, _REJECTED), 1)
+        self._post((group, *operation.channel, _REJECTED), operation.seq, 1)
 
     def was_rejected(self, group: int, operation: Operation) -> bool:
-        return self._read((group, operation.seq, *operation.channel, _REJECTED)) is not None
+        return self._read((group, *operation.channel, _REJECTED), operation.seq) is not None
 
     def conflict(self, group: int, operation: Operation, signature: tuple[Any, ...], rank: int) -> str:
         """Describes the mismatch if a peer has begun this operation with another size, or else returns "".
@@ -67,17 +69,11 @@ class SizeTable:
         """
         op = signature[0]
         ranks = operation.counted.group.ranks
-        prefix = (
-            group,
-            operation.seq,
-            operation.channel[2],
-            crc32(b"p2p" if op in ("send", "recv") else _EVEN.get(op, op).encode()),
-        )
+        seq = operation.seq
         if op in _EVEN:
-            mine = _bytes(signature, int(op == "scatter"))
-            peers = [peer for peer in ranks if abs(peer - rank) <= _NEIGHBOURS]
-            self._post((*prefix, _WHOLE, rank), mine)
-            sizes = ((peer, self._read((*prefix, _WHOLE, peer))) for peer in peers)
+            mine, keys = even_sizes(group, signature, ranks, rank)
+            self._post(keys[0], seq, mine)
+            sizes = ((key[-1], self._read(key, seq)) for key in keys[1:])
             differing = ((peer, size) for peer, size in sizes if size not in (None, mine))
             return next(
                 (
@@ -86,15 +82,28 @@ class SizeTable:
                 ),
                 "",
             )
+        prefix = group, operation.channel[2], crc32(b"p2p" if op in ("send", "recv") else op.encode())
         transfers = list(_transfers(signature, ranks, rank))
         for side, pair, size in transfers:
-            self._post((*prefix, side, *pair), size)
+            self._post((*prefix, side, *pair), seq, size)
         for _, pair, _ in transfers:
-            sent, expected = (self._read((*prefix, side, *pair)) for side in (_SENDS, _EXPECTS))
+            sent, expected = (self._read((*prefix, side, *pair), seq) for side in (_SENDS, _EXPECTS))
             # A message that is shorter than its buffer does Gloo no harm.
             if sent is not None and expected is not None and sent > expected:
                 return f"rank {pair[0]} sends {sent} bytes, but rank {pair[1]} expects {expected} bytes"
         return ""
+
+
+def even_sizes(
+    group: int, signature: tuple[Any, ...], ranks: tuple[int, ...], rank: int
+) -> tuple[int, list[Key]]:
+    """The bytes that all ranks must pass, and the keys of this rank and its peers. No keys if sizes vary."""
+    op = signature[0]
+    if op not in _EVEN:
+        return 0, []
+    algorithm = crc32(_EVEN[op].encode())
+    peers = [peer for peer in ranks if 0 < abs(peer - rank) <= _NEIGHBOURS]
+    return _bytes(signature, int(op == "scatter")), [(group, algorithm, _WHOLE, it) for it in (rank, *peers)]
 
 
 def _bytes(signature: tuple[Any, ...], side: int) -> int:

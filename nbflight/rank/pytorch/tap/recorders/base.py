@@ -39,6 +39,14 @@ class CallRecorder(ABC):
     def begin_epoch(self) -> None:  # noqa: B027 - optional.
         """Called at the start and after each abort."""
 
+    def can_repeat(self, call: Call) -> bool:
+        """True if the compiled tap can record a collective like this one, which has just been issued."""
+        return False
+
+    def even_sizes(self, signature: tuple[Any, ...]) -> tuple[int, list[tuple[int, ...]]]:
+        """As ``size_table.even_sizes``, where the ranks' sizes are compared."""
+        return 0, []
+
     @abstractmethod
     def before(self, call: Call, device: int) -> Operation | None:
         """Record a call that is about to be issued. Returns None if there is nothing more to record."""

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from typing import Any
 from zlib import crc32
 
 from torch.distributed import Work
 
+from nbflight.rank.pytorch.tap import size_table
 from nbflight.rank.pytorch.tap.calls import is_uneven_list
 from nbflight.rank.pytorch.tap.recorders.base import OWN_FRAMES, Call, CallRecorder
 from nbflight.rank.recorder import COLLECTIVES, FAILED, REFUSED, Operation
@@ -26,6 +28,13 @@ class HostRecorder(CallRecorder):
         )
         self._identity = crc32(repr(identity).encode())
         self._any_source = False
+
+    def can_repeat(self, call: Call) -> bool:
+        is_even = not (call[0][0].startswith("all_to_all") or is_uneven_list(call[0]))
+        return self.backend.traits.takes_short_cuts and is_even
+
+    def even_sizes(self, signature: tuple[Any, ...]) -> tuple[int, list[tuple[int, ...]]]:
+        return size_table.even_sizes(self._identity, signature, self.group.ranks, self.session.rank)
 
     def before(self, call: Call, device: int) -> Operation | None:
         signature, channel, _, written = call
