@@ -1,5 +1,6 @@
 """The compiled tap takes over from the second call at each place, so these programs all loop."""
 
+import re
 import textwrap
 
 import pytest
@@ -66,7 +67,7 @@ def run(folder, code, **variables):
         recording = wait_for(ended, "the operations to end", 20)
         taps = {rank["tap"] for rank in job.monitor().status()["ranks"]}
     assert recording.diagnose().status == "healthy"
-    return recording, taps, int(job.output(1).split()[-2])
+    return recording, taps, int(re.search(r"in Python (\d+)", job.output(1))[1])
 
 
 def described(recording):
