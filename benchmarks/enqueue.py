@@ -25,7 +25,7 @@ WAYS = {
     "nbflight, timed": {"NBFLIGHT_TIMING": "1"},
     "nbflight's Python tap, timed": {"NBFLIGHT_TIMING": "1", "NBFLIGHT_COMPILED": "0"},
 }
-CALLS = ("all_reduce", "broadcast", "async and wait", "functional")
+CALLS = ("all_reduce", "broadcast", "async", "async and wait", "functional and wait")
 SECONDS = 0.25
 DEPTH = 25  # Frames around the call, as in a model.
 
@@ -37,6 +37,7 @@ def calls(torch, tensor):
     return (
         lambda: dist.all_reduce(tensor),
         lambda: dist.broadcast(tensor, 0),
+        lambda: dist.all_reduce(tensor, async_op=True),
         lambda: dist.all_reduce(tensor, async_op=True).wait(),
         # What compiled code calls. Like DDP's reducer, it reaches the dispatcher from C++.
         lambda: functional.wait_tensor.default(functional.all_reduce_.default(tensor, "sum", name)),
@@ -63,8 +64,9 @@ def serve(pipe, settings, backend):
     # Asynchronous calls make PyTorch time all later ones on their group, so they come last.
     each = calls(torch, tensor)
     while (index := pipe.recv()) is not None:
-        pipe.send(microseconds(each[index], DEPTH))
-        tensor.sum().item()
+        result = microseconds(each[index], DEPTH)
+        torch.cuda.synchronize() if backend == "nccl" else dist.barrier()
+        pipe.send(result)
     if "NBFLIGHT_TIMING" in os.environ:
         assert kernels.world.session.recorder.on
         assert bool(kernels.world.compiled) == ("NBFLIGHT_COMPILED" not in os.environ), kernels.description

@@ -12,7 +12,7 @@ WORD = re.compile(r"[^\W_]+")
 # Strings that PyTorch takes as arguments, and those too short to hold a secret, such as separators.
 _HARMLESS_STRING = re.compile(
     r"cpu|meta|(cuda|xpu)(:\d\d?)?|gloo|nccl|sum|mean|avg|max|min|prod|none|b?float(16|32|64)|int(8|32|64)"
-    r"|train|eval|val|test|dp|tp|pp|env://|__main__|[rwa]b?|\W{0,2}"
+    r"|CUDA|NCCL|train|eval|val|test|dp|tp|pp|env://|__main__|[rwa]b?|\W{0,2}"
 )
 
 

@@ -111,15 +111,15 @@ def _moving(read: dict[int, tuple[Process, list[Sample]]]) -> set[int]:
     changed = {
         rank for rank, (_, some) in read.items() if len({(it.stack, it.raw_values) for it in some}) > 1
     }
-    ops = {rank: _blocked_in(*each) for rank, each in read.items() if rank not in changed}
-    # A rank that has woken is in a new call at the same line. But these two look at the store meanwhile.
-    blocked = {
-        rank: read[rank][1] for rank, op in ops.items() if op not in ("", "init_process_group", "new_group")
+    # A rank that has woken is in a new call at the same line. But NCCL's waits and the GPU's wake by
+    # themselves, and these two calls look at the store meanwhile.
+    return changed | {
+        rank
+        for rank, (process, samples) in read.items()
+        if samples[-1].sleeps > samples[0].sleeps + 1
+        and not process.uses_gpu
+        and _blocked_in(process, samples) not in ("", "init_process_group", "new_group")
     }
-    woken = {rank for rank, samples in blocked.items() if samples[-1].sleeps > samples[0].sleeps + 1}
-    # One that waits for its GPU can also sleep on a lock of the driver. It has if its peer there is still.
-    still = {samples[-1].stack for rank, samples in blocked.items() if rank not in woken}
-    return changed | {rank for rank in woken if ops[rank] != GPU_WAIT or blocked[rank][-1].stack not in still}
 
 
 def _rank(number: int, process: Process, samples: list[Sample], is_moving: bool, now_ns: int) -> Rank:

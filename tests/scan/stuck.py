@@ -11,6 +11,8 @@ import torch.distributed as dist
 
 def train(rank, fault, device):
     token = "hunter2x9"
+    side = dist.new_group()  # On the same group, NCCL would let a barrier answer an all_reduce.
+    dist.barrier(side)
     for step in range(10**9):
         loss = torch.ones(len(token), device=device)
         if step == 3:
@@ -18,7 +20,7 @@ def train(rank, fault, device):
         if step == 3 and rank == 1 and fault == "sleeps":
             time.sleep(1000)
         if rank == 1 and step == 3 and fault == "barrier":
-            dist.barrier()
+            dist.barrier(side)
         dist.all_reduce(loss)
         loss[0].item()
 

@@ -10,16 +10,22 @@ from nbflight.scan.discovery import Process
 from nbflight.scan.sampler import Sample
 
 
-def samples(line, source, state, sleeps):
+def samples(line, source, state, sleeps, steps=0):
     stack = (Frame("/job/train.py", line, "main", source),)
-    return [Sample(stack, (), (), None, False, state, sleeps * at) for at in range(3)]
+    return [Sample(stack, (), (str(steps * at),), None, False, state, sleeps * at) for at in range(3)]
 
 
-@pytest.mark.parametrize(("sleeps", "findings"), [((0, 0), [[2]]), ((5, 0), [[2]]), ((5, 5), [])])
-def test_ranks_that_wait_for_their_gpus_at_one_line_move_only_together(
-    monkeypatch, tmp_path, sleeps, findings
+@pytest.mark.parametrize(
+    ("sleeps", "steps", "findings"),
+    [((0, 0), 0, [[2]]), ((5, 0), 0, [[2]]), ((5, 5), 0, [[2]]), ((5, 5), 1, [])],
+)
+def test_a_rank_that_waits_for_its_gpu_moves_only_if_its_variables_do(
+    monkeypatch, tmp_path, sleeps, steps, findings
 ):
-    watched = [*(samples(9, "loss.item()", "R", it) for it in sleeps), samples(4, "time.sleep(9)", "S", 0)]
+    watched = [
+        *(samples(9, "loss.item()", "R", it, steps) for it in sleeps),
+        samples(4, "time.sleep(9)", "S", 0),
+    ]
     monkeypatch.setattr(scanner, "watch", lambda process: watched[process.rank])
     ranks = [
         Process(

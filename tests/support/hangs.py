@@ -3,9 +3,12 @@
 from tests.support.waiting import wait_for
 
 
-def wait_for_finding(monitor, kind):
+def wait_for_finding(monitor, kind, **fields):
+    """``fields`` tell it from others, such as that a rank is slow to start."""
+
     def found():
-        return [each for each in monitor.status()["diagnosis"]["findings"] if each["kind"] == kind]
+        findings = monitor.status()["diagnosis"]["findings"]
+        return [each for each in findings if each == each | fields | {"kind": kind}]
 
     try:
         return wait_for(found, f"a finding of kind {kind}", 60)[0]

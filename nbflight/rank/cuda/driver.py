@@ -84,7 +84,7 @@ class Gpu:
         # Streams of its own: those of PyTorch's pool are shared with the job, and may be stuck.
         self._streams: list[int] = []
         self._anchor: Event | None = None  # The event that times are measured from.
-        self._unused = self._new_event(False)
+        self._unused = self.new_event(False)
         self._anchor_ns = 0
 
     def keep_gil(self, keep: bool) -> None:
@@ -111,7 +111,7 @@ class Gpu:
             check(self._driver.cuStreamCreate(byref(stream), _NON_BLOCKING))
         return stream.value or 0
 
-    def _new_event(self, timed: bool) -> Event:
+    def new_event(self, timed: bool) -> Event:
         event = Event()
         with self.current():
             check(self._driver.cuEventCreate(byref(event), 0 if timed else _NO_TIMING))
@@ -128,7 +128,7 @@ class Gpu:
         try:
             event = self.spare[timed].pop()
         except IndexError:
-            event = self._new_event(timed)
+            event = self.new_event(timed)
         if self._record(event, c_void_p(stream) if stream else None):
             with self.current():  # The thread's own device is another one.
                 check(self._record(event, c_void_p(stream)))

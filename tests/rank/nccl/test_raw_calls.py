@@ -83,13 +83,14 @@ def test_a_rank_that_skips_a_direct_call_is_named(start, earlier):
             nccl.expect_hang(); nccl.all_reduce(7); nccl.wait()
     """
     with start(code) as job:
-        finding = wait_for_finding(job.monitor(), "missing")
-    assert (finding["culprits"], finding["op"], finding["seq"]) == ([1], "all_reduce", earlier + 1)
+        job.wait_for_output("done", 1)
+        finding = wait_for_finding(job.monitor(), "missing", op="all_reduce", seq=earlier + 1)
+    assert (finding["culprits"], finding["group"][:5]) == ([1], "NCCL-")
 
 
 def test_a_direct_recv_that_hangs_is_not_healthy_and_blames_nobody(start):
     with start("if rank == 2: nccl.expect_hang(); nccl.recv(0); nccl.wait()") as job:
-        finding = wait_for_finding(job.monitor(), "stalled")
+        finding = wait_for_finding(job.monitor(), "stalled", op="ncclRecv")
     assert (finding["culprits"], finding["waiting"]) == ([], [2])
     assert "its peers are not known" in finding["summary"]
 
@@ -106,7 +107,8 @@ def test_direct_calls_in_a_graph_are_recorded_at_each_replay_and_a_skipped_one_h
                 nccl.wait()
     """
     with start(code) as job:
-        wait_for_finding(job.monitor(), "missing")
+        job.wait_for_output("done", 1)
+        wait_for_finding(job.monitor(), "missing", op="all_reduce")
         recording = nbflight.load(job.monitor().dump())
     (finding,) = recording.diagnose().findings
     assert (finding.culprits, finding.seq) == ([1], 8)

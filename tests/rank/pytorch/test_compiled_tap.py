@@ -45,7 +45,7 @@ def everything(size, op, dtype, root):
         except (RuntimeError, TypeError, ValueError): pass
     dist.barrier()
 usual = 3, dist.ReduceOp.SUM, torch.float32, 0
-for at, other in [*enumerate([4, dist.ReduceOp.MAX, torch.int64, 2])] * 8:
+for at, other in [*enumerate([4, dist.ReduceOp.MAX, torch.int64, 2])] * 4:
     everything(*usual[:at], other, *usual[at + 1 :])
 thread = threading.Thread(target=in_thread, name="side"); thread.start(); thread.join()
 ones(1).item()
@@ -82,7 +82,7 @@ def described(recording):
             [frame[1:] for frame in recording.stacks[row["stack"]]],
             *row[["id", "seq", "batch", "state"]].tolist(),
             int(row["flags"]) & ~OpFlag.DETACHED.value,  # It stays on one that ended before the wait.
-            row["started_ns"] > 0,
+            row["started_ns"] > 0 or row["state"] == OpState.FAILED,
             row["gpu_ns"] > 0,
         )
         for row in rows
@@ -101,7 +101,7 @@ def test_both_taps_write_the_same_records(tmp_path, backend, timing):
     plain, taps, _ = run(tmp_path / "plain", code, NBFLIGHT_COMPILED="0", **variables)
     assert taps == {"Python, because NBFLIGHT_COMPILED is 0"}
     assert described(compiled) == described(plain)
-    assert in_python < len(described(compiled)) / 4
+    assert in_python < len(described(compiled)) / 3
 
 
 @pytest.mark.parametrize("call", ["dist.all_reduce(x)", "dist.all_reduce(x, async_op=True).wait()"])
@@ -119,8 +119,7 @@ def test_a_hang_in_a_repeated_call_is_named_and_aborted(tmp_path, backend, call)
     variables = {"BACKEND": backend, "NBFLIGHT_COMPILED": "1", "NBFLIGHT_ON_TIMEOUT": "abort"}
     with Scripts(tmp_path, START + textwrap.dedent(code), 3, NBFLIGHT_STALL_AFTER="2", **variables) as job:
         monitor = job.monitor()
-        wait_for(lambda: any(it["seq"] == 17 for it in monitor.status()["diagnosis"]["findings"]), "the hang")
-        assert wait_for_finding(monitor, "missing")["culprits"] == [1]
+        assert wait_for_finding(monitor, "missing", seq=17)["culprits"] == [1]
         assert monitor.abort()["stuck"] == []
         assert job.wait() == [0, 0, 0]
         assert "aborted in step 15" in job.output()

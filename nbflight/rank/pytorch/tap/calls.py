@@ -56,9 +56,10 @@ class CallReader:
 
     @property
     def places(self) -> list[int]:
-        """Where the group, the reduce op, the inputs and the outputs are among the arguments, or NONE."""
+        """The number of arguments, and where the group, reduce op, inputs and outputs are, or NONE."""
         reduce_op = self._names.index("reduce_op") if "reduce_op" in self._names else None
-        return [NONE if at is None else at for at in (self.group_at, reduce_op, self._inputs, self._outputs)]
+        places = len(self._names), self.group_at, reduce_op, self._inputs, self._outputs
+        return [NONE if at is None else at for at in places]
 
     def device(self, arguments: tuple[Any, ...]) -> torch.device | None:
         """The device of the call's tensors, or None if it has none or only meta tensors."""

@@ -43,7 +43,37 @@ bool is_true(py::handle value) { return PyObject_IsTrue(value.ptr()) == 1; }
 
 int64_t now_ns() { return std::chrono::nanoseconds(std::chrono::system_clock::now().time_since_epoch()).count(); }
 
-void* raw_event(py::handle event) { return event.is_none() ? nullptr : address<void>(GET(event, value)); }
+// Quicker than pybind11's own call.
+py::object call_python(py::handle function, PyObject* argument = nullptr) {
+  PyObject* result = PyObject_Vectorcall(function.ptr(), &argument, argument != nullptr, nullptr);
+  if (!result) throw py::error_already_set();
+  return py::reinterpret_steal<py::object>(result);
+}
+
+c10::intrusive_ptr_target* capsule_of(const IValue& boxed) { return boxed.toObjectRef().getSlot(0).toCapsule().get(); }
+
+// One of Gpu's events, or None.
+struct Event {
+  Event() = default;
+  explicit Event(py::object from) : python(std::move(from)) {
+    if (!python.is_none()) raw = address<void>(GET(python, value));
+  }
+
+  py::object python = py::none();
+  void* raw = nullptr;
+};
+
+// A digest of all that a call's record depends on. Two calls share one by chance too seldom to matter.
+struct Key {
+  void add(uint64_t word) {
+    auto product = __uint128_t(halves[0] ^ word) * 0x9E3779B97F4A7C15;
+    halves[0] = uint64_t(product) ^ uint64_t(product >> 64) ^ halves[1];
+    halves[1] = (halves[1] + word) * 0xD6E8FEB86659FD93 + 1;
+  }
+  py::bytes bytes() const { return {reinterpret_cast<const char*>(halves), sizeof(halves)}; }
+
+  uint64_t halves[2] = {1, 1};
+};
 
 // The fields of compiled.Site.
 struct Site {
@@ -53,10 +83,12 @@ struct Site {
         size_codes(py::cast<Numbers>(GET(from, size_codes))), size(number(GET(from, size))),
         size_table(address<int64_t>(GET(from, size_table))), flags(number(GET(from, flags))),
         is_async(is_true(GET(from, is_async))), is_detached(is_true(GET(from, is_detached))),
-        on_gpu(!gpu.is_none()) {}
+        on_gpu(!gpu.is_none()) {
+    if (on_gpu) device = GET(gpu, index);
+  }
 
   using Numbers = std::vector<int64_t>;
-  py::object python, group, backend, counted, gpu, spare;
+  py::object python, group, backend, counted, gpu, spare, device;
   Numbers positions, size_codes;
   int64_t size, *size_table, flags;
   bool is_async, is_detached, on_gpu;
@@ -66,7 +98,8 @@ struct Call {
   std::shared_ptr<Site> site;
   int64_t id = 0, seq = 0, issued_ns = 0, flags = 0, gpu_ns = NONE;
   c10::SmallVector<void*, 2> written;
-  py::object stream = py::none(), start = py::none(), end = py::none();
+  void* stream = nullptr;
+  Event start, end;
   IValue boxed_work;
   WorkPtr work;
   bool is_accepted = false, is_held = true;
@@ -76,8 +109,13 @@ using CallPtr = std::shared_ptr<Call>;
 
 // Where an operator has its arguments.
 struct Places {
-  int group, reduce_op, inputs, outputs;
+  int count, group, reduce_op, inputs, outputs;
 };
+
+bool is_plain(const at::Tensor& tensor) {
+  return (tensor.is_cpu() || tensor.is_cuda()) && tensor.layout() == c10::kStrided && !tensor.is_nested() &&
+         !tensor.key_set().has(c10::DispatchKey::Python) && tensor.has_storage();
+}
 
 template <class Visit>
 void each_tensor(const IValue& value, const Visit& visit) {
@@ -85,22 +123,20 @@ void each_tensor(const IValue& value, const Visit& visit) {
   for (const auto& item : value.toListRef()) each_tensor(item, visit);
 }
 
-// Adds all that a recording could depend on. Returns false for what only the Python tap can read.
-bool add_to_key(std::vector<int64_t>& key, const IValue& value) {
+// Returns false for what only the Python tap can read.
+bool add_to_key(Key& key, const IValue& value) {
   if (value.isTensor()) {
     const auto& tensor = value.toTensor();
     if (!tensor.defined()) return true;
-    if (!(tensor.is_cpu() || tensor.is_cuda()) || tensor.layout() != c10::kStrided || tensor.is_nested() ||
-        tensor.key_set().has(c10::DispatchKey::Python) || !tensor.has_storage())
-      return false;
-    key.insert(key.end(), {int64_t(tensor.scalar_type()), tensor.get_device(), tensor.dim()});
-    key.insert(key.end(), tensor.sizes().begin(), tensor.sizes().end());
+    if (!is_plain(tensor)) return false;
+    key.add(int64_t(tensor.scalar_type()) << 32 | (tensor.get_device() + 1) << 16 | tensor.dim());
+    for (auto size : tensor.sizes()) key.add(size);
   } else if (value.isList()) {
-    key.push_back(value.toListRef().size());
+    key.add(value.toListRef().size());
     for (const auto& item : value.toListRef())
       if (!add_to_key(key, item)) return false;
   } else if (value.isInt() || value.isBool()) {
-    key.push_back(value.isInt() ? value.toInt() : value.toBool());
+    key.add(value.isInt() ? value.toInt() : value.toBool());
   } else {
     return value.isNone();
   }
@@ -108,15 +144,16 @@ bool add_to_key(std::vector<int64_t>& key, const IValue& value) {
 }
 
 // Returns the outermost frame's code, or null if the thread has no frame.
-PyObject* add_frames(std::vector<int64_t>& key, PyFrameObject* frame, PyObject* stop_at) {
+PyObject* add_frames(Key& key, PyThreadState* thread, PyObject* stop_at) {
   PyObject* code = nullptr;
-  while (frame) {
+  for (auto* frame = PyThreadState_GetFrame(thread); frame;) {
     code = reinterpret_cast<PyObject*>(PyFrame_GetCode(frame));
     Py_DECREF(code);
+    key.add(intptr_t(code));
 #if PY_VERSION_HEX >= 0x030B0000
-    key.insert(key.end(), {intptr_t(code), PyFrame_GetLasti(frame)});
+    key.add(PyFrame_GetLasti(frame));
 #else
-    key.insert(key.end(), {intptr_t(code), frame->f_lasti});
+    key.add(frame->f_lasti);
 #endif
     auto* outer = code == stop_at ? nullptr : PyFrame_GetBack(frame);
     Py_DECREF(frame);
@@ -137,9 +174,7 @@ int64_t time_of(c10d::Work& work, bool is_timed) {
   }
 }
 
-thread_local std::vector<int64_t> last_key;  // Of this thread's latest call. Empty if it can have none.
-
-py::bytes key_bytes() { return {reinterpret_cast<char*>(last_key.data()), last_key.size() * sizeof(int64_t)}; }
+thread_local std::optional<Key> last_key;  // Of this thread's latest call, if it can have one.
 
 class Tap {
  public:
@@ -169,19 +204,32 @@ class Tap {
   // Returns false, with nothing issued, if the call is for the Python tap.
   bool issue(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack& stack, const Places& places) {
     CallPtr call;
-    guarded([&] { call = begin(op, &stack[stack.size() - op.schema().arguments().size()], places); });
+    Event end;
+    guarded([&] {
+      call = begin(&stack[stack.size() - places.count], places);
+      if (call && call->site->on_gpu && !call->site->is_async) end = spare_event(*call->site);
+    });
     if (!call) return false;
+    bool has_end = false;
     try {
       py::gil_scoped_release released;
       Claim claim(claim_);
       op.redispatchBoxed(keys & BELOW_TAP, &stack);
+      has_end = end.raw && !record_(end.raw, call->stream);
     } catch (const std::exception& error) {
+      give_back(*call->site, end);
       auto* of_torch = dynamic_cast<const c10::Error*>(&error);
       auto* message = of_torch ? of_torch->what_without_backtrace() : error.what();
       guarded([&] { GET(python_, note_raised)(call->site->python, hand_over(call), message); });
       throw;
     }
-    guarded([&] { accept(call, op.schema().returns().empty() ? IValue() : stack.back()); });
+    if (has_end && call->is_held) {
+      call->end = std::move(end);
+      call->is_accepted = true;
+    } else {
+      give_back(*call->site, end);
+      guarded([&] { accept(call, op.schema().returns().empty() ? IValue() : stack.back()); });
+    }
     return true;
   }
 
@@ -202,7 +250,7 @@ class Tap {
       throw;
     }
     guarded([&] {
-      if (call->is_held) call->site->on_gpu ? end_wait_on_gpu(call) : complete(call, call->issued_ns, now_ns(), 0);
+      if (call->is_held) call->site->on_gpu ? end_wait_on_gpu(call) : end_wait_on_host(*call);
       if (call->operation) hand_over(call);
     });
     return !call->operation;
@@ -225,8 +273,8 @@ class Tap {
     std::vector<Question> questions;
     for (auto it = held_.lower_bound(first); it != held_.end(); ++it)
       if (auto& call = it->second; call->is_accepted && call->site->gpu.is(gpu))
-        questions.push_back({call, raw_event(call->start), raw_event(call->end), call->work, call->gpu_ns});
-    void* from = raw_event(anchor);
+        questions.push_back({call, call->start.raw, call->end.raw, call->work, call->gpu_ns});
+    void* from = Event(anchor).raw;
     {
       py::gil_scoped_release released;
       for (auto& it : questions) {
@@ -235,7 +283,7 @@ class Tap {
         if (it.gpu_ns != NONE && it.start) it.since_ns = elapsed(from, it.start);
       }
     }
-    int64_t now = now_ns();
+    int64_t now = now_ns(), count = 0;
     for (auto& it : questions) {
       if (it.gpu_ns == NONE || (it.start && it.since_ns == NONE) || !it.call->is_held) continue;
       int64_t started = it.start ? anchor_ns + it.since_ns : 0;
@@ -245,8 +293,10 @@ class Tap {
         py::setattr(counted, NAME(ended_ns), py::int_(started + it.gpu_ns));
       }
       started = started ? std::max(started, it.call->issued_ns) : 0;
-      complete(it.call, started, started ? started + it.gpu_ns : now, it.gpu_ns);
+      complete(*it.call, started, started ? started + it.gpu_ns : now, it.gpu_ns);
+      ++count;
     }
+    count_finished(count);
     py::gil_scoped_release released;  // These are the last references to the Works.
     for (auto& it : questions) it.work.reset();
   }
@@ -275,7 +325,7 @@ class Tap {
 
   // The ring's lock. An abort's signal raises nothing while it is held.
   struct Lock {
-    explicit Lock(Tap& tap) : tap(tap) { tap.acquire_(); }
+    explicit Lock(Tap& tap) : tap(tap) { call_python(tap.acquire_); }
     ~Lock() { Py_XDECREF(PyObject_CallNoArgs(tap.release_.ptr())); }
     Tap& tap;
   };
@@ -293,27 +343,24 @@ class Tap {
     }
   }
 
-  std::shared_ptr<Site> find_site(const c10::OperatorHandle& op, const IValue* arguments, const Places& places) {
-    auto& key = last_key;
-    key.assign({intptr_t(&places)});
-    for (int at = 0; at < int(op.schema().arguments().size()); ++at) {
-      if (at == places.group) {
-        key.push_back(intptr_t(arguments[at].toObjectRef().getSlot(0).toCapsule().get()));
-      } else if (at == places.reduce_op) {
-        key.push_back(arguments[at].toCustomClass<c10d::ReduceOp>()->op_);
-      } else if (!add_to_key(key, arguments[at])) {
-        key.clear();
-        return nullptr;
-      }
+  std::shared_ptr<Site> find_site(const IValue* arguments, const Places& places) {
+    last_key.reset();
+    Key key;
+    key.add(intptr_t(&places));
+    for (int at = 0; at < places.count; ++at) {
+      if (at == places.group) key.add(intptr_t(capsule_of(arguments[at])));
+      else if (at == places.reduce_op) key.add(static_cast<c10d::ReduceOp*>(capsule_of(arguments[at]))->op_);
+      else if (!add_to_key(key, arguments[at])) return nullptr;
     }
     auto* thread = PyThreadState_Get();
-    auto* outermost = add_frames(key, PyThreadState_GetFrame(thread), kernel_code_.ptr());
+    auto* outermost = add_frames(key, thread, kernel_code_.ptr());
     if (thread != main_thread_) {  // As in stacks.continuation.
       bool is_autograd = outermost != thread_entry_.ptr() && main_thread_;
-      key.push_back(is_autograd ? NONE : PyThreadState_GetID(thread));
-      if (is_autograd) add_frames(key, PyThreadState_GetFrame(main_thread_), kernel_code_.ptr());
+      key.add(is_autograd ? NONE : PyThreadState_GetID(thread));
+      if (is_autograd) add_frames(key, main_thread_, kernel_code_.ptr());
     }
-    PyObject* site = PyDict_GetItem(sites_.ptr(), key_bytes().ptr());
+    PyObject* site = PyDict_GetItem(sites_.ptr(), key.bytes().ptr());
+    last_key = key;
     return site ? *static_cast<std::shared_ptr<Site>*>(PyCapsule_GetPointer(site, nullptr)) : nullptr;
   }
 
@@ -323,18 +370,21 @@ class Tap {
            !GET(site.group, target).is_none();
   }
 
-  CallPtr begin(const c10::OperatorHandle& op, IValue* arguments, const Places& places) {
-    auto site = find_site(op, arguments, places);
-    if (!site || !admits(*site)) return nullptr;
+  CallPtr begin(IValue* arguments, const Places& places) {
+    auto site = find_site(arguments, places);
+    if (!site) return nullptr;
+    // `append` has the gate, but the steps before it can block or be seen, so they need it too.
+    bool is_checked = !GET(world_, checks).is_none();
+    if ((is_checked || site->flags & TIMED) && !admits(*site)) return nullptr;
     auto call = std::make_shared<Call>();
     call->site = site;
     call->flags = site->flags;
     if (site->on_gpu) {
-      call->stream = current_stream_(GET(site->gpu, index));
+      call->stream = current_stream(*site);
       if (is_capturing(call->stream)) return nullptr;
     }
     if (raw_calls_ && raw_calls_[0] != raw_calls_[1]) GET(python_, record_raw_calls)();
-    if (!GET(world_, checks).is_none()) {
+    if (is_checked) {
       IValue first;
       if (places.inputs != NONE)
         each_tensor(arguments[places.inputs], [&](const at::Tensor& it) { first = first.isNone() ? it : first; });
@@ -345,7 +395,7 @@ class Tap {
     call->issued_ns = now_ns();
     if (call->flags & TIMED) call->start = record(*site, call->stream);
     if (!append(call)) {
-      give_back_events(*call);
+      give_back(*site, call->start);
       return nullptr;
     }
     if (auto target = GET(site->group, boxed_target); !target.is_none())
@@ -357,10 +407,10 @@ class Tap {
     Lock lock(*this);
     const Site& site = *call->site;
     auto seqs = GET(site.counted, seqs);
-    call->seq = number(seqs[channel_]) + 1;
-    // The gate again, because recording an event waits while the launch queue is full.
+    call->seq = number(PyDict_GetItem(seqs.ptr(), channel_.ptr())) + 1;
+    // Only now, because recording an event waits while the launch queue is full, and an abort may have come.
     if (!admits(site) || sizes_differ(site, call->seq)) return false;
-    seqs[channel_] = call->seq;
+    PyDict_SetItem(seqs.ptr(), channel_.ptr(), py::int_(call->seq).ptr());
     call->id = *head_;
     int64_t* words = records_ + call->id % capacity_ * WORDS;
     const int64_t fixed[] = {
@@ -391,25 +441,15 @@ class Tap {
 
   void accept(const CallPtr& call, const IValue& result) {
     const Site& site = *call->site;
-    // Gloo's asynchronous operations end in a callback, which is Python's.
-    bool has_work = result.isObject() && result.toCustomClass<c10d::Work>();
-    bool is_usual = site.on_gpu ? has_work || !site.is_async : has_work && !site.is_async;
-    if (call->is_held && site.on_gpu && !site.is_async) {
-      auto end = record(site, call->stream);
-      if (call->is_held) {
-        call->end = end;
-        call->is_accepted = true;
-        return;
-      }
-      GET(site.spare, append)(end);
-    }
-    if (!call->is_held || !is_usual) {
+    auto* work = result.isObject() ? static_cast<c10d::Work*>(capsule_of(result)) : nullptr;
+    // Python records a synchronous end event that has failed here, and has Gloo's callback for an asynchronous end.
+    if (!call->is_held || !work || site.on_gpu != site.is_async) {
       auto operation = hand_over(call);
-      GET(python_, note_accepted)(site.python, operation, torch::jit::toPyObject(has_work ? result : IValue()));
+      GET(python_, note_accepted)(site.python, operation, torch::jit::toPyObject(work ? result : IValue()));
       return;
     }
     call->boxed_work = result;
-    call->work = result.toCustomClass<c10d::Work>();
+    call->work = WorkPtr::reclaim_copy(work);
     call->is_accepted = true;
     awaitable_[call->work.get()] = call;
     if (site.is_async)
@@ -423,7 +463,7 @@ class Tap {
   // A Work keeps its tensors alive, so from here on an event shows the end, unless it has come already.
   void end_wait_on_gpu(const CallPtr& call) {
     const Site& site = *call->site;
-    auto stream = current_stream_(GET(site.gpu, index));
+    void* stream = current_stream(site);
     WorkPtr work = call->work;
     if (!work) return;  // Another thread has waited for it too.
     if (is_capturing(stream)) return void(hand_over(call));
@@ -435,21 +475,29 @@ class Tap {
       gpu_ns = is_over ? time_of(*work, site.flags & TIMED) : NONE;
     }
     if (is_over && gpu_ns == NONE) return void(hand_over(call));
-    py::object end = is_over ? py::none() : record(site, stream);
-    if (!call->is_held) return void(is_over ? end : GET(site.spare, append)(end));
+    Event end = is_over ? Event() : record(site, stream);
+    if (!call->is_held) return give_back(site, end);
     call->gpu_ns = gpu_ns;
     call->end = end;
     drop_work(*call);
   }
 
-  void complete(const CallPtr& call, int64_t started, int64_t ended, int64_t gpu_ns) {
-    if (!call->is_held) return;
-    update(*call, COMPLETED, started, ended, gpu_ns);
-    py::setattr(recorder_, NAME(finished), py::int_(number(GET(recorder_, finished)) + 1));
-    give_back_events(*call);
-    call->is_held = false;
-    held_.erase(call->id);
-    drop_work(*call);
+  void end_wait_on_host(Call& call) {
+    complete(call, call.issued_ns, now_ns(), 0);
+    count_finished(1);
+  }
+
+  void complete(Call& call, int64_t started, int64_t ended, int64_t gpu_ns) {
+    update(call, COMPLETED, started, ended, gpu_ns);
+    give_back(*call.site, call.start);
+    give_back(*call.site, call.end);
+    call.is_held = false;
+    held_.erase(call.id);
+    drop_work(call);
+  }
+
+  void count_finished(int64_t count) {
+    py::setattr(recorder_, NAME(finished), py::int_(number(GET(recorder_, finished)) + count));
   }
 
   py::object hand_over(CallPtr call) {
@@ -463,7 +511,8 @@ class Tap {
     py::tuple written(call->written.size());
     for (size_t at = 0; at < written.size(); ++at) written[at] = intptr_t(call->written[at]);
     call->operation = GET(python_, adopt)(call->site->python, call->id, call->seq, call->issued_ns, call->flags,
-                                          written, call->stream, call->start, call->end, call->gpu_ns, work);
+                                          written, intptr_t(call->stream), call->start.python, call->end.python,
+                                          call->gpu_ns, work);
     return call->operation;
   }
 
@@ -489,34 +538,42 @@ class Tap {
     std::copy(std::begin(changing), std::end(changing), words + STARTED_AT);
   }
 
-  bool is_capturing(py::handle stream) const {
+  void* current_stream(const Site& site) const {
+    return address<void>(call_python(current_stream_, site.device.ptr()));
+  }
+
+  bool is_capturing(void* stream) const {
     int status = 0;
-    if (void* raw = address<void>(stream)) {
+    if (stream) {
       py::gil_scoped_release released;
-      is_capturing_(raw, &status);
+      is_capturing_(stream, &status);
     }
     return status;
   }
 
-  // As Gpu.record, which it leaves anything unusual to.
-  py::object record(const Site& site, py::handle stream) const {
-    if (PyList_GET_SIZE(site.spare.ptr())) {
-      auto event = GET(site.spare, pop)();
-      void *raw = raw_event(event), *raw_stream = address<void>(stream);
-      int error;
-      {
-        py::gil_scoped_release released;
-        error = record_(raw, raw_stream);
-      }
-      if (!error) return event;
-      GET(site.spare, append)(event);
-    }
-    return GET(site.gpu, record)(stream, bool(site.flags & TIMED));
+  static Event spare_event(const Site& site) {
+    PyObject* spare = site.spare.ptr();
+    Py_ssize_t count = PyList_GET_SIZE(spare);
+    if (!count) return Event(GET(site.gpu, new_event)(bool(site.flags & TIMED)));
+    Py_SET_SIZE(spare, count - 1);
+    return Event(py::reinterpret_steal<py::object>(PyList_GET_ITEM(spare, count - 1)));
   }
 
-  static void give_back_events(const Call& call) {
-    for (auto* event : {&call.start, &call.end})
-      if (!event->is_none()) PyList_Append(call.site->spare.ptr(), event->ptr());
+  static void give_back(const Site& site, const Event& event) {
+    if (event.raw) PyList_Append(site.spare.ptr(), event.python.ptr());
+  }
+
+  // As Gpu.record, which it leaves anything unusual to.
+  Event record(const Site& site, void* stream) const {
+    Event event = spare_event(site);
+    int error;
+    {
+      py::gil_scoped_release released;
+      error = record_(event.raw, stream);
+    }
+    if (!error) return event;
+    give_back(site, event);
+    return Event(GET(site.gpu, record)(intptr_t(stream), bool(site.flags & TIMED)));
   }
 
   int64_t elapsed(void* start, void* end) const {
@@ -542,12 +599,14 @@ class Tap {
 auto& current = *new std::shared_ptr<Tap>();
 auto& libraries = *new std::vector<std::unique_ptr<torch::Library>>();
 
+using Gil = py::gil_scoped_acquire_simple;
+
 struct Collective : c10::OperatorKernel {
   explicit Collective(Places places) : places(places) {}
 
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
     {
-      py::gil_scoped_acquire gil;
+      Gil gil;
       if (auto tap = current; tap && tap->issue(op, keys, *stack, places)) return;
     }
     op.callBoxedForDispatchKey(PYTHON_TAP, *stack);
@@ -558,15 +617,14 @@ struct Collective : c10::OperatorKernel {
 
 struct WaitTensor : c10::OperatorKernel {
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
-    py::gil_scoped_acquire gil;
+    Gil gil;
     auto wait = [&] {
       py::gil_scoped_release released;
       op.redispatchBoxed(keys & BELOW_TAP, stack);
     };
     auto tap = current;
-    std::vector<int64_t> unused;
-    if (tap && add_to_key(unused, stack->back()))
-      if (void* data = stack->back().toTensor().data_ptr(); data && tap->wait_for(data, wait)) return;
+    const auto& tensor = stack->back().toTensor();
+    if (void* data = tap && is_plain(tensor) ? tensor.data_ptr() : nullptr; data && tap->wait_for(data, wait)) return;
     // The tensor is also the result, so a second wait is safe.
     tap && tap->python_awaits_tensors() ? op.callBoxedForDispatchKey(PYTHON_TAP, *stack) : wait();
   }
@@ -585,7 +643,7 @@ py::object wait_for_work(py::object original, py::object in_python, py::object w
     auto* awaited = py::cast<c10d::Work*>(work);
     py::object result;
     try {
-      if (rest.empty() && named.empty() && tap->wait_for(awaited, [&] { result = original(work); })) return result;
+      if (rest.empty() && named.empty() && tap->wait_for(awaited, [&] { result = call_python(original, work.ptr()); })) return result;
     } catch (const py::error_already_set& error) {
       if (!error.matches(PyExc_Exception)) throw;
     }
@@ -607,13 +665,13 @@ PYBIND11_MODULE(nbflight_tap, module) {
       .def("complete_on", &Tap::complete_on)
       .def("hand_over_before", &Tap::hand_over_before);
   module.def("use", [](std::shared_ptr<Tap> tap) { current = tap; });
-  module.def("last_key", key_bytes);
+  module.def("last_key", [] { return last_key ? last_key->bytes() : py::bytes(); });
   module.def("site", [](py::object fields) {
     return py::capsule(new std::shared_ptr<Site>(std::make_shared<Site>(fields)),
                        [](void* site) { delete static_cast<std::shared_ptr<Site>*>(site); });
   });
-  module.def("intercept", [](const std::string& name, int group, int reduce_op, int inputs, int outputs) {
-    intercept("c10d", name, Collective({group, reduce_op, inputs, outputs}));
+  module.def("intercept", [](const std::string& name, int count, int group, int reduce_op, int inputs, int outputs) {
+    intercept("c10d", name, Collective({count, group, reduce_op, inputs, outputs}));
   });
   module.def("intercept_wait_tensor", [] { intercept("_c10d_functional", "wait_tensor", WaitTensor()); });
   module.def("remove_kernels", [] { libraries.clear(); });

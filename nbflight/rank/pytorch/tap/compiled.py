@@ -41,7 +41,7 @@ def build() -> Build:
     folder = Path(torch.__file__).parent
     includes = folder / "include", folder / "include/torch/csrc/api/include", sysconfig.get_path("include")
     flags = [
-        "-fvisibility=hidden",
+        *("-fvisibility=hidden", "-DNDEBUG", "-fno-plt"),
         f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
         *(f"-isystem{each}" for each in includes),
         *(f"-L{folder / 'lib'}", "-lc10", "-ltorch_cpu", "-ltorch_python"),
