@@ -1,33 +1,32 @@
 """A GPT-2-sized training step on one GPU, with and without the recorder.
 
-    python -m benchmarks.training [--wrap ddp fsdp] [--mode eager compiled] [--batch 64] [--pairs 60]
+    python -m benchmarks.training [--wrap ddp fsdp] [--mode eager compiled] [--batch 8] [--rounds 4]
 
-One process switches the recorder on and off between turns, since two processes differ by more than it
-costs. Another, never recorded, gives the losses and graph breaks to compare with. Each is a world of one
-rank, since ranks that share a GPU measure its time slices. FSDP2 skips its collectives in such a world, so
-its group is told that it has two ranks and each collective is made on one half: the recorder sees as many
-calls as in a real job.
+Two processes train the same model, each as a world of one rank, since ranks that share a GPU measure its time
+slices. FSDP2 skips its collectives in such a world, so its group is told that it has two ranks and each
+collective is made on one half: the recorder sees as many calls as in a real job.
 
-With a small batch the step is bound by the CPU, whose speed drifts. So the turns are short and many, the
-training threads are pinned to cores, and the result comes with its 95% confidence interval.
+With a small batch the step is bound by the CPU, whose speed drifts. So the two take short turns on one core.
+Two processes also differ by more than the recorder costs, so they swap roles, and each pair of turns is
+set against one with the roles swapped. The result comes with its 95% confidence interval.
 """
 
 import argparse
 import contextlib
 import itertools
 import math
-import multiprocessing
 import os
 import statistics
 import subprocess
 import sys
 import threading
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
+from benchmarks.turns import serving
+
 LAYERS, WIDTH, HEADS, VOCABULARY, LENGTH = 12, 768, 12, 50304, 1024
-WARMING_STEPS, STEPS = 2, 4
-SMALL_BATCH = 8  # All processes fit on the GPU at once, and so can compile at once.
+STEPS = 3  # Of a turn.
+SETTLING_TURNS, TURNS = 2, 10  # After each swap.
 
 
 def build(torch):
@@ -121,17 +120,14 @@ class Trainer:
         return losses
 
     def seconds(self):
-        """Of a step, from the GPU's clock. The first steps read each call's source, and fill the queue."""
-        start, end = (self.torch.cuda.Event(enable_timing=True) for _ in range(2))
+        """Of a step, from the GPU's clock. The first is left out: it warms caches and fills the queue."""
+        events = [self.torch.cuda.Event(enable_timing=True) for _ in range(STEPS + 1)]
         with pinned():
-            for _ in range(WARMING_STEPS):
+            for event in events:
                 self.step()
-            start.record()
-            for _ in range(STEPS):
-                self.step()
-            end.record()
-            end.synchronize()
-        return start.elapsed_time(end) / 1000 / STEPS
+                event.record()
+            event.synchronize()
+        return events[0].elapsed_time(event) / 1000 / STEPS
 
 
 @contextlib.contextmanager
@@ -155,48 +151,49 @@ def median_of(ratios):
     return f"{statistics.median(ratios):.4f}x ({ratios[outside]:.4f} to {ratios[-1 - outside]:.4f})"
 
 
-def run(recorded, wrap, mode, batch, pairs, gpu_lock, ready):
+def serve(pipe, is_recorded, wrap, mode, batch):
     os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
-    import torch
     import torch.distributed as dist
     from torch._dynamo.utils import counters
 
     from nbflight.rank import autostart
     from nbflight.rank.pytorch.tap import kernels
 
-    if recorded:
+    if is_recorded:
         autostart.record()
     dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
-    trainer, turns = Trainer(wrap, mode, batch), []
-    with gpu_lock if batch > SMALL_BATCH else contextlib.nullcontext():
-        result = {"losses": trainer.first_losses(), "breaks": sum(counters["graph_break"].values())}
-        trainer.step()
-        torch.cuda.empty_cache()
-    ready.wait()
-    with gpu_lock:
-        issued = dist.group.WORLD._get_sequence_number_for_group()
-        trainer.step()
-        result["collectives"] = dist.group.WORLD._get_sequence_number_for_group() - issued
-        for _ in range(pairs if recorded else 0):
-            with_recorder = trainer.seconds()
-            assert kernels.world.session.recorder.on
-            autostart.disarm()
-            turns.append((trainer.seconds(), with_recorder))
-            autostart.record()
-        del trainer
-        torch.cuda.empty_cache()
+    trainer = Trainer(wrap, mode, batch)
+    losses, breaks = trainer.first_losses(), sum(counters["graph_break"].values())
+    issued = dist.group.WORLD._get_sequence_number_for_group()
+    trainer.step()
+    collectives = dist.group.WORLD._get_sequence_number_for_group() - issued
+    while request := pipe.recv():
+        if request == "swap":
+            autostart.disarm() if is_recorded else autostart.record()
+            is_recorded = not is_recorded
+        assert is_recorded == bool(kernels.world and kernels.world.session.recorder.on)
+        pipe.send(
+            trainer.seconds() if request == "time" else (losses, breaks, collectives, kernels.description)
+        )
     dist.destroy_process_group()
-    return result | {"turns": turns, "tap": kernels.description}
 
 
-def report(wrap, mode, bare, recorded):
-    ratios = [with_recorder / without for without, with_recorder in recorded["turns"]]
-    step_ms = statistics.median(without for without, _ in recorded["turns"]) * 1000
-    print(
-        f"{wrap:4} {mode:8} {step_ms:6.1f} ms bare, {median_of(ratios)} recorded "
-        f"(tap: {recorded['tap']}); {recorded['collectives']} collectives a step; graph breaks "
-        f"{bare['breaks']} and {recorded['breaks']}; same losses: {bare['losses'] == recorded['losses']}",
-        flush=True,
+def measure(wrap, mode, batch, rounds):
+    ratios, bare = [], []
+    with serving(serve, [(is_recorded, wrap, mode, batch) for is_recorded in (True, False)]) as ask:
+        (losses, breaks, collectives, tap), (bare_losses, bare_breaks, *_) = ask("describe")
+        for _ in range(rounds):
+            halves = []
+            for order in (1, -1):
+                halves.append([ask("time")[::order] for _ in range(SETTLING_TURNS + TURNS)][SETTLING_TURNS:])
+                ask("swap")
+            for first, second in zip(*halves, strict=True):
+                ratios.append(math.sqrt(first[0] / first[1] * second[0] / second[1]))
+                bare += first[1], second[1]
+    return (
+        f"{wrap:4} {mode:8} {statistics.median(bare) * 1000:6.1f} ms bare, {median_of(ratios)} recorded "
+        f"(tap: {tap}); {collectives} collectives a step; graph breaks {bare_breaks} and {breaks}; "
+        f"same losses: {losses == bare_losses}"
     )
 
 
@@ -204,22 +201,12 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--wrap", nargs="+", default=["ddp", "fsdp"], choices=["ddp", "fsdp"])
     parser.add_argument("--mode", nargs="+", default=["eager", "compiled"], choices=["eager", "compiled"])
-    parser.add_argument("--batch", type=int, default=64)
-    parser.add_argument("--pairs", type=int, default=60)
+    parser.add_argument("--batch", type=int, default=8)
+    parser.add_argument("--rounds", type=int, default=4)
     options = parser.parse_args()
     subprocess.run([sys.executable, "-m", "nbflight", "build"], check=True, stdout=subprocess.DEVNULL)
-    cases, context = list(itertools.product(options.wrap, options.mode)), multiprocessing.get_context("spawn")
-    with context.Manager() as manager, ProcessPoolExecutor(2 * len(cases), context) as pool:
-        shared = manager.Lock(), manager.Barrier(2 * len(cases), timeout=600)
-        runs = {
-            case: [
-                pool.submit(run, recorded, *case, options.batch, options.pairs, *shared)
-                for recorded in (False, True)
-            ]
-            for case in cases
-        }
-        for case, pair in runs.items():
-            report(*case, *(each.result() for each in pair))
+    for wrap, mode in itertools.product(options.wrap, options.mode):
+        print(measure(wrap, mode, options.batch, options.rounds), flush=True)
 
 
 if __name__ == "__main__":

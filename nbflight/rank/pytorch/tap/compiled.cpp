@@ -10,6 +10,8 @@
 
 #include <chrono>
 #include <map>
+#include <ranges>
+#include <thread>
 #include <torch/csrc/distributed/c10d/Types.hpp>
 #include <torch/csrc/distributed/c10d/Work.hpp>
 
@@ -94,12 +96,15 @@ struct Site {
   bool is_async, is_detached, on_gpu;
 };
 
+using Queue = std::pair<std::thread::id, void*>;  // A thread and a stream.
+
 struct Call {
   std::shared_ptr<Site> site;
   int64_t id = 0, seq = 0, issued_ns = 0, flags = 0, gpu_ns = NONE;
   c10::SmallVector<void*, 2> written;
   void* stream = nullptr;
   Event start, end;
+  Queue end_queue;
   IValue boxed_work;
   WorkPtr work;
   bool is_accepted = false, is_held = true;
@@ -225,6 +230,7 @@ class Tap {
     }
     if (has_end && call->is_held) {
       call->end = std::move(end);
+      call->end_queue = {std::this_thread::get_id(), call->stream};
       call->is_accepted = true;
     } else {
       give_back(*call->site, end);
@@ -267,19 +273,22 @@ class Tap {
     struct Question {
       CallPtr call;
       void *start, *end;
+      Queue queue;
       WorkPtr work;
       int64_t gpu_ns, since_ns = NONE;
     };
     std::vector<Question> questions;
     for (auto it = held_.lower_bound(first); it != held_.end(); ++it)
       if (auto& call = it->second; call->is_accepted && call->site->gpu.is(gpu))
-        questions.push_back({call, call->start.raw, call->end.raw, call->work, call->gpu_ns});
+        questions.push_back({call, call->start.raw, call->end.raw, call->end_queue, call->work, call->gpu_ns});
     void* from = Event(anchor).raw;
     {
       py::gil_scoped_release released;
-      for (auto& it : questions) {
+      const Question* fired = nullptr;  // What one thread puts on one stream ends in order.
+      for (auto& it : questions | std::views::reverse) {
         if (it.work) it.gpu_ns = time_of(*it.work, it.start);
-        else if (it.end) it.gpu_ns = it.start ? elapsed(it.start, it.end) : query_(it.end) ? NONE : 0;
+        else if (it.end && it.start) it.gpu_ns = elapsed(it.start, it.end);
+        else if (it.end && ((fired && fired->queue == it.queue) || !query_(it.end))) fired = &it, it.gpu_ns = 0;
         if (it.gpu_ns != NONE && it.start) it.since_ns = elapsed(from, it.start);
       }
     }
@@ -479,6 +488,7 @@ class Tap {
     if (!call->is_held) return give_back(site, end);
     call->gpu_ns = gpu_ns;
     call->end = end;
+    call->end_queue = {std::this_thread::get_id(), stream};
     drop_work(*call);
   }
 
