@@ -133,10 +133,10 @@ class Trainer:
 @contextlib.contextmanager
 def pinned():
     """The main thread and autograd's, which take turns, share one core."""
-    cores = os.sched_getaffinity(0)
-    tasks = Path("/proc/self/task").iterdir()
-    threads = [int(it.name) for it in tasks if (it / "comm").read_text().startswith("pt_autograd")]
-    threads.append(threading.get_native_id())
+    cores, threads = os.sched_getaffinity(0), [threading.get_native_id()]
+    for task in Path("/proc/self/task").iterdir():
+        with contextlib.suppress(OSError):  # It has ended.
+            threads += [int(task.name)] * (task / "comm").read_text().startswith("pt_autograd")
     for thread in threads:
         os.sched_setaffinity(thread, {max(cores)})
     yield

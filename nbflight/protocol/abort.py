@@ -5,9 +5,10 @@
                          ▼            │      ▼          │
     rank      NONE ──► HOLDING ──► HELD ──► CUT ──► FREED
 
-No rank cuts before all have rescued their state, because a cut also releases the work that its peers have
-queued behind the hang. An abort that ends the job goes from DUMP to CUT, and gives the ranks no orders.
-docs/abort.md says what each step does.
+While it holds, a rank copies its GPU tensors to the host (the rescue). To cut is to abort its process groups.
+The monitor orders the cut once every rank has rescued its state, or the wait has timed out, because a cut
+also releases the work that other ranks have queued behind the hang. An abort that ends the job goes from
+DUMP to CUT, and gives the ranks no orders. docs/abort.md says what each step does.
 """
 
 from __future__ import annotations
@@ -48,7 +49,7 @@ class RankPhase(str, Enum):
         return self in (RankPhase.HELD, RankPhase.CUT, RankPhase.FREED)
 
 
-# A step follows itself when a restarted monitor takes it up again. DONE follows a step that has failed.
+# A step follows itself when a restarted monitor takes it up again. A step that fails goes to DONE.
 _NEXT_STEPS = {
     AbortStep.DUMP: {AbortStep.HOLD, AbortStep.CUT, AbortStep.DONE},
     AbortStep.HOLD: {AbortStep.HOLD, AbortStep.CUT, AbortStep.DONE},

@@ -25,7 +25,7 @@ class Pending(NamedTuple):
 
 
 class BlockingOperations:
-    """``of`` gives, for each rank that has any, the calls that it is in. Its other open calls are queued."""
+    """``by_rank`` maps each blocked rank to the calls that block it. Its other open calls are queued."""
 
     def __init__(self, matching: Matching, conditions: Conditions) -> None:
         self._matching = matching
@@ -40,15 +40,19 @@ class BlockingOperations:
         detached = self._fill_queues()
         self._skip_what_has_run()
         self._pass_what_may_be_over()
-        self.of = dict(self._running)
+        self.by_rank = dict(self._running)
         for rank, pending in self._passed.items():
             is_known_open = rank not in self._stale or conditions.timed_out(pending.call)
-            if rank not in self.of and is_known_open and not self._ends_late(matching.match(pending.key)):
-                self.of[rank] = [pending]
+            if (
+                rank not in self.by_rank
+                and is_known_open
+                and not self._ends_late(matching.match(pending.key))
+            ):
+                self.by_rank[rank] = [pending]
         for pending in detached:
             match = matching.match(pending.key)
-            if pending.call.rank not in self.of and match.absent and match.is_exact:
-                self.of[pending.call.rank] = [pending]
+            if pending.call.rank not in self.by_rank and match.absent and match.is_exact:
+                self.by_rank[pending.call.rank] = [pending]
 
     def is_queued(self, call: Call) -> bool:
         """True if ``call`` cannot start until an earlier call on its rank ends, or was skipped as over."""
@@ -103,7 +107,7 @@ class BlockingOperations:
                 del queue[:count]
 
     def _has_run(self, call: Call) -> bool:
-        """True if a peer completed ``call``, which needs every rank. An all_to_all may not need them all."""
+        """True if a peer's completion proves that this rank ran it too, which an all_to_all's does not."""
         if self._has_exact_states or not self._is_over_elsewhere(call):
             return False
         op = self._matching.signature(call).op
@@ -127,7 +131,7 @@ class BlockingOperations:
         return list(highest.tolist())
 
     def _pass_what_may_be_over(self) -> None:
-        """Drops calls that may have ended unnoticed from the queues, unless a rank is missing from them."""
+        """Removes calls that may have ended unrecorded. Keeps a call that a visible rank never made."""
         while True:
             self._running = {
                 rank: self._running_calls(queue) for rank, queue in self._queues.items() if queue
@@ -164,14 +168,15 @@ class BlockingOperations:
         if one_ended and self._ends_late(match):
             return True
         return all(
-            self._ends_unseen(call, match) and (one_ended or not self.is_queued(call)) for call in open_calls
+            self._end_may_be_unrecorded(call, match) and (one_ended or not self.is_queued(call))
+            for call in open_calls
         )
 
-    def _ends_unseen(self, call: Call, match: MatchedOperation) -> bool:
+    def _end_may_be_unrecorded(self, call: Call, match: MatchedOperation) -> bool:
         if call.rank in self._stale or call.has(OpFlag.DETACHED):
             return True
-        is_bound = call.has(OpFlag.END_IS_BOUND) or call.batch != NONE
-        return not call.not_begun and (is_bound or (match.is_p2p and not match.group.traits.on_stream))
+        is_seen_late = call.has(OpFlag.END_IS_BOUND) or call.batch != NONE
+        return not call.not_begun and (is_seen_late or (match.is_p2p and not match.group.traits.on_stream))
 
     def _ends_late(self, match: MatchedOperation) -> bool:
         """True in Gloo's dumps, where a call can return before PyTorch's recorder marks it as ended."""

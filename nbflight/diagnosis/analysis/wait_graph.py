@@ -55,7 +55,7 @@ class WaitGraph:
         self.conditions = Conditions(matching)
         self._blocking = BlockingOperations(matching, self.conditions)
         calls = defaultdict(list)
-        for rank, running in self._blocking.of.items():
+        for rank, running in self._blocking.by_rank.items():
             for pending in running + self._beyond_p2p(rank, running):
                 calls[pending.key].append(pending.call)
         self.blocks = [Block(matching.match(key), sorted(set(held))) for key, held in calls.items()]
@@ -80,7 +80,7 @@ class WaitGraph:
             return []
         for pending in self._blocking.later_calls(rank):
             absent = set(self.matching.match(pending.key).absent) - self.conditions.unseen
-            if not absent <= self._blocking.of.keys():
+            if not absent <= self._blocking.by_rank.keys():
                 return [pending]
         return []
 

@@ -16,7 +16,8 @@ from nbflight.recording.control_flow import JUMPS, LOOPS
 from nbflight.recording.model import Recording
 from nbflight.recording.user_code import is_user_file
 
-RECORDED = 200  # The weight of what a trail shows.
+RECORDED = 200  # The weight of a suspect at which the ranks' recorded branches differ.
+_HARMLESS_PENALTY = 150
 _OF_THE_MODEL = re.compile(r"forward|loss|training_step|criterion")
 
 
@@ -49,6 +50,7 @@ class Chooser:
         return self._heaviest(guesses + effects)
 
     def _forks(self, suspect: Suspect) -> list[Fork] | None:
+        """The visits at which the two ranks went different ways. None if a trail is missing or old."""
         ranks = [self._ranks[each.rank] for each in (suspect.caller, suspect.other)]
         found = forks(suspect.line, *ranks)
         is_current = all(
@@ -62,9 +64,9 @@ class Chooser:
 
         def order(choice: Choice) -> tuple[bool, int, int, int]:
             assert choice.fork
-            is_spared = is_harmless(self._program, choice.suspect) or self._is_balanced(choice.suspect)
+            looks_harmless = is_harmless(self._program, choice.suspect) or self._is_balanced(choice.suspect)
             return (
-                is_spared,
+                looks_harmless,
                 choice.fork.turn.operation,
                 choice.suspect.line.kind in LOOPS,
                 choice.fork.turn.order,
@@ -79,7 +81,7 @@ class Chooser:
             is_user_file(it.line.file) and self._weigher.weigh(it) >= LIKELY for it in unknown
         )
         is_certain = not (order(first)[0] or rivals or has_unknown_rival) and first.fork.is_exact
-        return Choice(first.suspect, RECORDED - order(first)[0] * 150, is_certain, first.fork)
+        return Choice(first.suspect, RECORDED - order(first)[0] * _HARMLESS_PENALTY, is_certain, first.fork)
 
     def _is_balanced(self, suspect: Suspect) -> bool:
         """True if the other rank made a call in the branch's other way, which the job survived."""
@@ -95,7 +97,7 @@ class Chooser:
         return all(inside) or (any(inside) and bool(self._program.within(suspect.line, JUMPS)))
 
     def _heaviest(self, guesses: list[Choice]) -> Choice | None:
-        """Of equal ones, the innermost."""
+        """None if all weigh less than LIKELY. Ties go to an earlier pair of calls, then to the innermost."""
         weighed = [
             Choice(it.suspect, it.weight - 45 * self._is_balanced(it.suspect), fork=it.fork) for it in guesses
         ]
@@ -114,7 +116,7 @@ class Chooser:
         return Choice(best.suspect, best.weight, is_certain, best.fork)
 
     def _effects(self, pair: Pair) -> Iterator[Choice]:
-        """Branches that hold no call, but change what the model's backward pass or the call's argument is."""
+        """Branches that do not enclose the collective, but change its argument or what backward does."""
         for caller, other in (pair, pair[::-1]):
             frames = [frame for frame, _ in path_of(caller) if is_user_file(frame.file)]
             if not frames or not caller.is_call:

@@ -20,8 +20,9 @@ from nbflight.recording.model import FREED, STUCK, Mark
 from nbflight.recording.user_code import user_frame
 from nbflight.text.phrases import sentence, shorten
 
-_BRIEFLY_S = 1.0
-_WAKING_S = 2.0
+_UNRESPONSIVE_WAIT_S = 1.0  # For a rank that is unlikely to answer.
+_SIGKILL_WAIT_S = 3.0
+_WAKE_UP_WAIT_S = 2.0
 _MAX_REASON = 2000
 _LIMITED = "its host does not have this host's key, so run `nbflight abort` there too"
 
@@ -45,7 +46,7 @@ class AbortSequence:
     def start(
         self, reason: str, end: bool = False, findings: Sequence[Finding] = (), may_restart: bool = False
     ) -> AbortReport:
-        """Returns the abort's report, which changes as it goes on. One that is under way is joined.
+        """Returns the abort's report, which changes as it goes on. If one is running, no other begins.
 
         ``findings`` are the faults that caused it, if no user or alarm did. ``may_restart`` ends only the
         present attempt: ranks that are leaving by themselves are spared, and the launcher may start new ones.
@@ -75,7 +76,7 @@ class AbortSequence:
             return report
 
     def note_freed(self) -> None:
-        """A rank that an abort could not free may come free later, end, or be restarted."""
+        """Marks as freed each stuck rank that has since come free, ended or been restarted."""
         tracker = self._tracker
         for rank in sorted(self._marked_stuck):
             process = tracker.collector.by_rank.get(rank)
@@ -164,7 +165,7 @@ class AbortSequence:
             self._order_end(True)
         tracker.changed.wait_for(
             lambda: self._is_outdated(report) or all(it.ended_ns or _why_out_of_reach(it) for it in ending),
-            self._settings.abort_wait + 3 * _BRIEFLY_S,
+            self._settings.abort_wait + _SIGKILL_WAIT_S,
         )
         self._order_end(bool(self._journal.end_reason) and not self._journal.may_restart)
         left = [process for process in ending if not process.ended_ns]
@@ -189,7 +190,8 @@ class AbortSequence:
         self._journal.echo(f"Aborted: {report['reason']}")
         self.note_freed()
         for stuck in report["stuck"]:
-            if tracker.collector.by_rank[stuck["rank"]].state is not RankState.DEAD:  # That is a finding.
+            # A dead rank is reported as a finding, so it gets no mark.
+            if tracker.collector.by_rank[stuck["rank"]].state is not RankState.DEAD:
                 tracker.mark(Mark(time.time_ns(), STUCK, stuck["why"], epoch, stuck["rank"]))
                 self._marked_stuck.add(stuck["rank"])
             self._journal.echo(f"[rank {stuck['rank']}] was not freed: {stuck['why']}.")
@@ -217,7 +219,9 @@ class AbortSequence:
         if phase is RankPhase.HOLDING:  # It is rescuing weights, which takes the GIL now and then.
             return self._patience_while_alive(process)
         is_being_woken = process.state in (RankState.GIL, RankState.STOPPED)
-        return min(_WAKING_S, self._settings.abort_wait) if is_being_woken else self._settings.abort_wait
+        return (
+            min(_WAKE_UP_WAIT_S, self._settings.abort_wait) if is_being_woken else self._settings.abort_wait
+        )
 
     def _patience_to_free(self, process: RankProcess, epoch: int) -> float:
         if _phase(process, epoch) is RankPhase.FREED or process.over:
@@ -226,7 +230,7 @@ class AbortSequence:
         if progress and progress["epoch"] >= epoch and progress["moving"]:
             return self._patience_while_alive(process)
         hopeless = process.state in (RankState.STOPPED, RankState.UNREACHABLE)
-        return min(_BRIEFLY_S, self._settings.abort_wait) if hopeless else self._settings.abort_wait
+        return min(_UNRESPONSIVE_WAIT_S, self._settings.abort_wait) if hopeless else self._settings.abort_wait
 
     def _patience_while_alive(self, process: RankProcess) -> float:
         lives = time.time_ns() - process.heartbeat_ns < self._settings.abort_wait * 1e9
@@ -251,7 +255,7 @@ def ranks_to_end(tracker: JobTracker) -> list[RankProcess]:
 
 
 def freed_epoch(process: RankProcess | None) -> int:
-    """That of the last abort, if the rank has come free of it, and else 0."""
+    """The number of the rank's last abort, if it was freed from it. Otherwise 0."""
     progress = process.status["abort"] if process else None
     return progress["epoch"] if progress and progress["phase"] == RankPhase.FREED else 0
 

@@ -24,7 +24,7 @@ NOT_READY = 600
 _NON_BLOCKING = 1
 _NO_TIMING = 2
 _RELAXED_CAPTURE = 2
-_ANCHOR_LIFE_NS = 2_000_000_000  # Elapsed times are 32-bit floats, so they coarsen as they grow.
+ANCHOR_LIFE_NS = 2_000_000_000  # Elapsed times are 32-bit floats, so they coarsen as they grow.
 
 Event = c_void_p
 
@@ -83,9 +83,9 @@ class Gpu:
         self._places: list[Any] = []  # A pointer to each of those.
         # Streams of its own: those of PyTorch's pool are shared with the job, and may be stuck.
         self._streams: list[int] = []
-        self._anchor: Event | None = None  # The event that times are measured from.
+        self.anchor: Event | None = None  # The event that times are measured from.
         self._unused = self.new_event(False)
-        self._anchor_ns = 0
+        self.anchor_ns = 0  # When it fired, on the host's clock.
 
     def keep_gil(self, keep: bool) -> None:
         """Choose whether ``has_fired`` and ``elapsed_ns`` hold the GIL while they call the driver."""
@@ -161,41 +161,33 @@ class Gpu:
         The clocks are tied by what is known of each event: it fired after it was issued and before it
         was seen. Recording an event for the purpose would block whenever the default stream does.
         """
-        if self._anchor is None:
+        if self.anchor is None:
             return [issued * self.has_fired(each) for each, issued in zip(events, issued_ns, strict=True)]
-        elapsed = self.elapsed_ns(repeat(self._anchor), events)
+        elapsed = self.elapsed_ns(repeat(self.anchor), events)
         fired = [
             (since, issued) for since, issued in zip(elapsed, issued_ns, strict=True) if since is not None
         ]
         if fired:
             not_after = time.time_ns() - max(fired)[0]
-            self._anchor_ns = max(
-                min(self._anchor_ns, not_after), *[issued - since for since, issued in fired]
-            )
-        anchor_ns = self._anchor_ns
+            self.anchor_ns = max(min(self.anchor_ns, not_after), *[issued - since for since, issued in fired])
+        anchor_ns = self.anchor_ns
         return [0 if since is None else anchor_ns + since for since in elapsed]
 
     def measure_from(self, event: Event, issued_ns: int) -> Event | None:
         """Offer a fired event as the reference for timing. Returns whichever event is no longer needed."""
-        if issued_ns - self._anchor_ns < _ANCHOR_LIFE_NS:
+        if issued_ns - self.anchor_ns < ANCHOR_LIFE_NS:
             return event
         (fired_ns,) = self.fired_at([event], [issued_ns])
-        older = self._anchor
-        self._anchor = event
-        self._anchor_ns = fired_ns
+        older = self.anchor
+        self.anchor = event
+        self.anchor_ns = fired_ns
         return older
-
-    @property
-    def anchor(self) -> tuple[Event, int] | None:
-        """The event that times are measured from, and when it fired. None if there is no recent one."""
-        is_recent = time.time_ns() - self._anchor_ns < 2 * _ANCHOR_LIFE_NS
-        return (self._anchor, self._anchor_ns) if self._anchor is not None and is_recent else None
 
     def wait_for_driver(self) -> None:
         """Wait without the GIL until the driver answers, so that later queries do not block with it."""
         self.probe(self._unused)
-        if self._anchor is not None:
-            self._driver.cuEventElapsedTime(byref(c_float()), self._anchor, self._anchor)
+        if self.anchor is not None:
+            self._driver.cuEventElapsedTime(byref(c_float()), self.anchor, self.anchor)
 
     def free_stream(self) -> int:
         """A stream that is not stuck. Streams share a few hardware queues, so one can block another."""

@@ -24,6 +24,7 @@ class GpuTracker:
         self._new: deque[Operation] = deque()
         self._open: list[Operation] = []
         self._polling = threading.Lock()
+        self._head = 0  # Of the ring, at the last poll.
         self._moved_at = monotonic()
         self.finished_at = -1e9  # When an operation's end was last seen.
         # Set while an abort rescues state and cuts: nothing may then ask CUDA or NCCL with the GIL held.
@@ -75,9 +76,10 @@ class GpuTracker:
 
     def poll(self) -> None:
         """Record the starts and ends since the last poll. Gives up if another poll is stuck in the driver."""
-        head = self._recorder.ring.head
+        # What was open at the last poll too is worth the cost of following it in Python.
+        head, self._head = self._head, self._recorder.ring.head
         if not self.busy or not self._polling.acquire(timeout=1):
-            self._recorder.take_over(head)
+            self._recorder.take_over(self._head)
             return
         try:
             finished = self._recorder.finished

@@ -189,12 +189,12 @@ class World(Library):
 
     def poll(self) -> None:
         self.works.poll()
-        self.recovery.steps.poll()
         if self.checks is not None:
             self.checks.poll()
 
     def check(self) -> None:
         self._end_limits_of_destroyed_groups()
+        self.recovery.steps.poll()
         if self.session.tracker.busy and self.session.aborter.refusing is None:
             for group in list(groups.watched.values()):
                 for backend in () if group.aborted else list(group.backends.values()):

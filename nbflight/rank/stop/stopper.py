@@ -19,7 +19,7 @@ _DECISION_WAIT_S = 10.0
 
 
 class Stopper:
-    """Its ``note_`` methods are for the main thread. Their ``frames`` begin with the cell's own."""
+    """Its ``note_`` methods are for the main thread. ``frames`` is the stack, from the cell inwards."""
 
     def __init__(self, session: Session, wait_for_gpu: Callable[[Callable[[], None]], None]) -> None:
         """``wait_for_gpu`` calls its argument now and then while it waits."""
@@ -30,7 +30,7 @@ class Stopper:
         self._reset()
 
     def _reset(self) -> None:
-        self.has_stopped = False  # Between two steps, and it has not trained since.
+        self.has_stopped = False  # True from a stop between two steps until it trains again.
         self._progress = TrainingProgress()
         self._steps = self._passes = 0
         self._active_at = self._gap_s = self._earlier_gap_s = 0.0
@@ -60,7 +60,7 @@ class Stopper:
 
     def note_step(self, frames: list[FrameType]) -> None:
         head = self._session.recorder.ring.head
-        if head != self._head_at_step:
+        if head != self._head_at_step:  # A step with no operation before it may be this rank's alone.
             self._steps += 1
             self._head_at_step = head
             self._earlier_gap_s = self._gap_s
@@ -100,7 +100,7 @@ class Stopper:
             self._stop_file.publish(self._session.rank, progress)
 
     def _stop_after_iteration(self, frames: list[FrameType], order: StopOrder) -> None:
-        """Stop when the innermost loop around the last backward pass and this call begins again."""
+        """Stop at the next iteration of the innermost loop that holds this call and the last backward()."""
         conditions: dict[FrameType, Condition] = {}
         backward_call = self._backward_call or [(frame.f_code, frame.f_lasti) for frame in frames]
         for frame, (code, offset) in zip(frames, backward_call, strict=False):

@@ -1,6 +1,6 @@
 // The tap's hot path. It records a call that repeats one which the Python tap has already recorded, with the
 // same arguments and stack, and gives every other call to the Python tap. It keeps an operation only while
-// all goes well, and for two rounds of the watchdog at most. Then it hands it over: see compiled.py.
+// all goes well, and for a round or two of the watchdog. Then it hands it over: see compiled.py.
 //
 // The GIL guards all state here, and is released around every call that can block.
 
@@ -268,8 +268,8 @@ class Tap {
     return std::any_of(held_.begin(), held_.end(), [](auto& each) { return each.second->site->on_gpu; });
   }
 
-  // Completes what this GPU has run, from the operation `first` on. The arguments are Gpu's own.
-  void complete_on(py::object gpu, int64_t first, py::object anchor, int64_t anchor_ns) {
+  // Completes what this GPU has run. Returns the anchor's time, put later as in Gpu.fired_at if need be.
+  int64_t complete_on(py::object gpu, bool leaves_oldest, py::object anchor, int64_t anchor_ns) {
     struct Question {
       CallPtr call;
       void *start, *end;
@@ -278,8 +278,8 @@ class Tap {
       int64_t gpu_ns, since_ns = NONE;
     };
     std::vector<Question> questions;
-    for (auto it = held_.lower_bound(first); it != held_.end(); ++it)
-      if (auto& call = it->second; call->is_accepted && call->site->gpu.is(gpu))
+    for (auto& call : held_ | std::views::values)
+      if (call->is_accepted && call->site->gpu.is(gpu) && !std::exchange(leaves_oldest, false))
         questions.push_back({call, call->start.raw, call->end.raw, call->end_queue, call->work, call->gpu_ns});
     void* from = Event(anchor).raw;
     {
@@ -292,6 +292,8 @@ class Tap {
         if (it.gpu_ns != NONE && it.start) it.since_ns = elapsed(from, it.start);
       }
     }
+    for (auto& it : questions)
+      if (it.since_ns != NONE) anchor_ns = std::max(anchor_ns, it.call->issued_ns - it.since_ns);
     int64_t now = now_ns(), count = 0;
     for (auto& it : questions) {
       if (it.gpu_ns == NONE || (it.start && it.since_ns == NONE) || !it.call->is_held) continue;
@@ -301,16 +303,14 @@ class Tap {
         started = std::max(started, std::min(number(GET(counted, ended_ns)), now - it.gpu_ns));
         py::setattr(counted, NAME(ended_ns), py::int_(started + it.gpu_ns));
       }
-      started = started ? std::max(started, it.call->issued_ns) : 0;
       complete(*it.call, started, started ? started + it.gpu_ns : now, it.gpu_ns);
       ++count;
     }
     count_finished(count);
     py::gil_scoped_release released;  // These are the last references to the Works.
     for (auto& it : questions) it.work.reset();
+    return anchor_ns;
   }
-
-  int64_t oldest() const { return held_.empty() ? NONE : held_.begin()->first; }
 
   void hand_over_before(int64_t id) {
     while (!held_.empty() && held_.begin()->first < id) hand_over(held_.begin()->second);
@@ -671,7 +671,6 @@ PYBIND11_MODULE(nbflight_tap, module) {
       .def(py::init<py::object>())
       .def("use_driver", &Tap::use_driver)
       .def("has_gpu_work", &Tap::has_gpu_work)
-      .def("oldest", &Tap::oldest)
       .def("complete_on", &Tap::complete_on)
       .def("hand_over_before", &Tap::hand_over_before);
   module.def("use", [](std::shared_ptr<Tap> tap) { current = tap; });

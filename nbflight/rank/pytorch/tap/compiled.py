@@ -7,6 +7,7 @@ import importlib.util
 import sys
 import sysconfig
 import threading
+import time
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -164,13 +165,14 @@ class CompiledTap:
                 defined[key] = self._module.site(site)
 
     def complete(self) -> None:
-        """The oldest is left to the GpuTracker, which ties the GPU's clock to the host's by what it sees."""
+        """Only the GpuTracker renews an anchor. It gets one operation for that, or all if it is overdue."""
         native = self._native
         for gpu in self._gpus:
-            anchor = gpu.anchor if self.world.session.tracker.timed else (None, 0)
-            with suppress(driver.CudaError), gpu.current():  # The GpuTracker reports an error.
-                if anchor is not None:
-                    native.complete_on(gpu, native.oldest() + 1, *anchor)
+            age_ns = time.time_ns() - gpu.anchor_ns if self.world.session.tracker.timed else 0
+            if age_ns < 2 * driver.ANCHOR_LIFE_NS:
+                is_due = age_ns >= driver.ANCHOR_LIFE_NS
+                with suppress(driver.CudaError), gpu.current():  # The GpuTracker reports an error.
+                    gpu.anchor_ns = native.complete_on(gpu, is_due, gpu.anchor, gpu.anchor_ns)
 
     @c10d.untraced
     def note_collective(self, site: Site, tensor: torch.Tensor | None) -> None:
