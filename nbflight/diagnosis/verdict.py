@@ -49,7 +49,11 @@ def diagnose(recording: Recording) -> Diagnosis:
 def _saw_too_little(graph: WaitGraph) -> bool:
     recording = graph.recording
     conditions = graph.conditions
-    if conditions.switched_off or any(mark.kind == UNRECORDED for mark in conditions.limits):
+    if (
+        conditions.switched_off
+        or conditions.captured
+        or any(mark.kind == UNRECORDED for mark in conditions.limits)
+    ):
         return True  # A hang may be going on where it cannot be seen.
     if graph.evidence.follows_ranks and (conditions.unrecorded or conditions.in_state[RankState.UNREACHABLE]):
         return True

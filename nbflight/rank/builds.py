@@ -11,6 +11,7 @@ import hashlib
 import json
 import os
 import platform
+import re
 import shlex
 import shutil
 import signal
@@ -27,6 +28,7 @@ from nbflight.rank.abort import host_memory
 
 _NEEDED_BYTES = 4 << 30  # The compiler takes 1.5 GB, which must not be missing in the job.
 _PATIENCE_S = 5.0
+_PASSING_TROUBLE = re.compile("Killed|Terminated|No space left")  # The next job tries again after these.
 _COMPILERS = ("c++", "g++", "clang++")
 
 
@@ -72,7 +74,10 @@ class Build:
             if self._background is None:
                 command = [sys.executable, "-m", __name__, json.dumps(self._arguments), str(os.getpid())]
                 nowhere = subprocess.DEVNULL
-                self._background = subprocess.Popen(command, stdin=nowhere, stdout=nowhere, stderr=nowhere)
+                # In a session of its own, so that it can clean up after a signal to the job's.
+                self._background = subprocess.Popen(
+                    command, stdin=nowhere, stdout=nowhere, stderr=nowhere, start_new_session=True
+                )
         except (OSError, RuntimeError) as error:  # RuntimeError: there is no home folder.
             return f"the cache cannot be used ({getattr(error, 'strerror', error)}). Set XDG_CACHE_HOME"
         return "it was not built yet. It is being built for the next job"
@@ -109,9 +114,9 @@ class Build:
         made = scratch / f"{platform.node()}.so"
         log = made.with_suffix(".log")
         command += ["-O2", "-std=c++20", "-shared", "-fPIC", str(self._source), "-o", str(made), *self._flags]
-        with log.open("wb") as output:
+        with log.open("wb") as file:
             process = psutil.Popen(
-                command, stdout=output, stderr=output, env=os.environ | {"TMPDIR": str(scratch)}
+                command, stdout=file, stderr=file, env=os.environ | {"TMPDIR": str(scratch)}
             )
         try:
             while process.poll() is None:
@@ -127,16 +132,22 @@ class Build:
             made.replace(self.path)
             self._log.unlink(missing_ok=True)
             return
-        errors = [line for line in log.read_text(errors="replace").splitlines() if "error" in line]
-        if process.returncode > 0:  # A signal is no reason not to try again.
+        output = log.read_text(errors="replace")
+        errors = [line for line in output.splitlines() if "error" in line]
+        if not for_process or (process.returncode > 0 and not _PASSING_TROUBLE.search(output)):
             log.replace(self._log)
         raise FlightError(
             f"the compiler has failed: {next(iter(errors), 'it gave no reason')}. See {self._log}"
         )
 
 
+def _exit_once(number: int, _frame: object) -> None:
+    signal.signal(number, signal.SIG_IGN)  # A second one must not cut the clean-up short.
+    sys.exit(1)
+
+
 if __name__ == "__main__":
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    signal.signal(signal.SIGTERM, _exit_once)
     os.nice(19)
     name, source, *rest = json.loads(sys.argv[1])
     Build(name, Path(source), *rest).run(int(sys.argv[2]))

@@ -199,6 +199,7 @@ class Recorder:
 
     def _define_replay(self, key: tuple[Any, ...], calls: list[PastCall]) -> tuple[object, list[_Site]]:
         """Keeps ``calls`` alive too, since their address is in the key."""
+        self.limit_sites()
         outer = self.current_stack()
         with_code = _KeyWithCode(key)
         with_code.codes = [frame.f_code for frame in self._frames()[0]]
@@ -234,8 +235,7 @@ class Recorder:
         frames, ending = self._frames()
         site_key, stack_key = _KeyWithCode(key), _KeyWithCode(stack)
         site_key.codes = stack_key.codes = [frame.f_code for frame in frames]
-        if len(ring.defined) > MAX_SITES:
-            ring.defined.clear()
+        self.limit_sites()
         site = ring.defined[site_key] = (
             self.position(counted),
             self._define(signature, lambda: _describe_signature(signature)),
@@ -244,6 +244,10 @@ class Recorder:
             ),
         )
         return site
+
+    def limit_sites(self) -> None:
+        if len(self.ring.defined) > MAX_SITES:
+            self.ring.defined.clear()
 
     def _define(self, key: Hashable, describe: Callable[[], Definition]) -> int:
         known: int | None = self.ring.defined.get(key)

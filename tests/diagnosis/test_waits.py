@@ -221,7 +221,7 @@ def test_an_unreachable_rank_is_never_blamed(recorded):
 @pytest.mark.parametrize(("mark", "note"), [("off", "Recording is off"), ("graph", "CUDA graph")])
 def test_what_cannot_be_seen_is_said_and_not_blamed(mark, note):
     diagnosis = skipped().mark(mark, rank=2).state([2], "exited").diagnose()
-    assert diagnosis.findings == []
+    assert (diagnosis.status, diagnosis.findings) == ("inconclusive", [])
     assert note in diagnosis.notes[0]
 
 

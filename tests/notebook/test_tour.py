@@ -82,8 +82,11 @@ def wheel(folder):
 @pytest.mark.full
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize("source", [wheel, lambda _: f"git+{REPOSITORY.as_uri()}"], ids=["wheel", "git"])
-def test_installed_outside_the_checkout_it_runs_the_tour(tmp_path, source):
+@pytest.mark.parametrize("compiler", ["c++", "no-such-compiler"])
+def test_installed_outside_the_checkout_it_runs_the_tour(tmp_path, monkeypatch, source, compiler):
     """The new environment borrows this one's other packages, so that torch is not downloaded again."""
+    monkeypatch.setenv("CXX", compiler)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     home, work = tmp_path / "environment", tmp_path / "work"
     venv.create(home, symlinks=True)
     work.mkdir()
@@ -99,6 +102,12 @@ def test_installed_outside_the_checkout_it_runs_the_tour(tmp_path, source):
     assert Path(where.strip()).is_relative_to(home)
     assert (home / "share" / "jupyter" / "labextensions" / "nbflight" / "package.json").exists()
     assert served_tour(python, work)["cells"][0]["source"].startswith("# A tour of nbflight")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("PATH", f"{python.parent}{os.pathsep}{os.environ['PATH']}")
-        run_tour(python, work / COPY, work)
+    monkeypatch.setenv("PATH", f"{python.parent}{os.pathsep}{os.environ['PATH']}")
+    has_built = subprocess.run([python, "-m", "nbflight", "build"], cwd=work, check=False).returncode == 0
+    assert has_built == (compiler == "c++")
+    tour = json.loads((work / COPY).read_text())
+    last = next(at for at, cell in enumerate(tour["cells"]) if "%flight stop" in "".join(cell["source"]))
+    tour["cells"].insert(last, tour["cells"][last] | {"source": "%flight status", "id": "status"})
+    (work / COPY).write_text(json.dumps(tour))
+    run_tour(python, work / COPY, work)
+    assert f"Tap: {'compiled' if has_built else 'Python, because'}" in (work / "ran.ipynb").read_text()

@@ -26,6 +26,7 @@ int cuStreamGetCtx(void*, void** context) { return *context = &is_stuck, 0; }
 int cuCtxPopCurrent_v2(void** context) { return *context = &is_stuck, 0; }
 int cuCtxGetDevice(int* device) { return *device = 0; }
 int cuCtxPushCurrent_v2() { return 0; }
+int cuEventDestroy_v2() { return 0; }
 int cuCtxSynchronize() { return 0; }
 int cuDeviceGet() { return 0; }
 int cuDeviceGetUuid() { return 0; }

@@ -8,6 +8,7 @@
 #include <cstdint>
 #include <cstring>
 #include <ctime>
+#include <utility>
 
 constexpr int64_t MAX_CALLS = 8192, MAX_COMMUNICATORS = 4096;
 enum EventType { GROUP_API = 1 << 8, COLLECTIVE_API = 1 << 9, P2P_API = 1 << 10 };
@@ -49,6 +50,7 @@ struct Driver {
   int (*device)(int* device);
   int (*create)(void** event, unsigned flags);
   int (*record)(void* event, void* stream);
+  int (*destroy)(void* event);
 };
 
 struct State {
@@ -70,7 +72,7 @@ struct Context {
   uint64_t id;
 } contexts[MAX_COMMUNICATORS];
 
-thread_local int claims;
+thread_local void* claimant;
 thread_local int64_t latest;  // The number of the last call of this thread's open group call, or 0.
 
 }  // namespace
@@ -78,10 +80,12 @@ thread_local int64_t latest;  // The number of the last call of this thread's op
 extern "C" {
 State nbflight_state;
 
-// Between a change of 1 and one of -1, a tap records what this thread does.
-void nbflight_claim(int change) {
-  claims += change;
-  nbflight_state.claims += change;
+// While a claim stands, a tap records what this thread does. The outermost counts, and ending one that never
+// began does nothing.
+void nbflight_claim(void* token, int begins) {
+  if (claimant != (begins ? nullptr : token)) return;
+  claimant = begins ? token : nullptr;
+  nbflight_state.claims += begins ? 1 : -1;
 }
 }
 
@@ -120,7 +124,7 @@ int finalize(void* context) {
 int start_event(void* context, void** handle, Description* event) {
   *handle = event->type == GROUP_API ? &state : nullptr;
   bool is_p2p = event->type == P2P_API;
-  if (!context || claims || !state.is_on || !(is_p2p || event->type == COLLECTIVE_API)) return 0;
+  if (!context || claimant || !state.is_on || !(is_p2p || event->type == COLLECTIVE_API)) return 0;
   int64_t number = ++state.calls_seen;
   Call& call = call_numbered(number);
   call.number = 0;
@@ -142,7 +146,7 @@ int start_event(void* context, void** handle, Description* event) {
     state.driver.device(&device);
     state.driver.pop(&device_context);
   }
-  if (device_context != call.own_context) call.own_event = nullptr;
+  if (call.own_event && device_context != call.own_context) state.driver.destroy(std::exchange(call.own_event, nullptr));
   call.own_context = device_context;
   call.device = device;
   call.number = latest = number;

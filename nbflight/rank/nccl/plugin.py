@@ -20,7 +20,7 @@ VARIABLE = "NCCL_PROFILER_PLUGIN"
 BUILD = Build("nbflight_nccl_plugin", Path(__file__).with_suffix(".cpp"), [])
 _DRIVER = (
     *("cuStreamGetCtx", "cuCtxPushCurrent_v2", "cuCtxPopCurrent_v2", "cuCtxGetDevice"),
-    *("cuEventCreate", "cuEventRecord"),
+    *("cuEventCreate", "cuEventRecord", "cuEventDestroy_v2"),
 )
 
 
@@ -48,19 +48,23 @@ class State(ctypes.Structure):
     )
 
 
+def _no_claim(_token: int, _begins: bool) -> None:
+    pass
+
+
 state: State | None = None  # Once it is loaded.
-# Call it with 1 and then -1 around calls into NCCL that a tap records, or that are nbflight's own.
-claim: Callable[[int], object] = int
+# Begins and ends a claim, by a token: calls into NCCL meanwhile are recorded by a tap, or are nbflight's own.
+claim: Callable[[int, bool], object] = _no_claim
 
 
 @contextmanager
 def claiming() -> Iterator[None]:
-    change = claim
-    change(1)
+    token = object()
     try:
+        claim(id(token), True)
         yield
     finally:
-        change(-1)
+        claim(id(token), False)
 
 
 def addresses() -> tuple[int | None, int | None]:
@@ -72,7 +76,7 @@ def addresses() -> tuple[int | None, int | None]:
 
 def load() -> str:
     """Returns why the plugin is not in use, or "" once NCCL will load it with its first communicator."""
-    global state, claim
+    global state, claim  # noqa: PLW0603 - NCCL has one plugin in a process.
     if state is not None:
         return ""
     if _has_other_plugin():
@@ -85,7 +89,9 @@ def load() -> str:
         loaded.driver[:] = driver.addresses(*_DRIVER)
     except OSError as error:
         return f"it cannot be loaded ({error})"
-    state, claim = loaded, library.nbflight_claim
+    library.nbflight_claim.argtypes = c_void_p, ctypes.c_int
+    state = loaded
+    claim = library.nbflight_claim
     os.environ[VARIABLE] = str(BUILD.path)
     return ""
 

@@ -81,13 +81,16 @@ class RawCalls:
         state = self._state
         if state is None or state.calls_read == state.calls_seen:
             return
+        seen = state.calls_seen
+        for device in {call.device for call in _new(state.calls, state.calls_read, seen)} - {NONE}:
+            driver.gpu(device)  # Its first use can block in the driver, so not with the lock.
         with self._session.recorder.ring.lock:
             if state.calls_seen - state.calls_read > plugin.MAX_CALLS:
                 # Without the lost calls, those that follow would be matched wrongly.
                 self._session.limits.add(self, UNRECORDED, "what calls NCCL directly (it calls too often)")
                 self.close()
                 return
-            calls = list(_new(state.calls, state.calls_read, state.calls_seen))
+            calls = list(_new(state.calls, state.calls_read, seen))
             followed = {call.previous for call in calls}
             for call in calls:
                 state.calls_read = call.number
@@ -107,6 +110,9 @@ class RawCalls:
         else:
             counted = self._counted(name, ())
             signature = _signature(_OPS.get(op) or re.sub(r"\B(to|[A-Z])", r"_\1", op).lower(), call)
+        if counted is None:
+            subject = f"a direct call to NCCL (there are over {_MAX_GROUPS} communicators)"
+            session.limits.add(subject, UNRECORDED, subject)
         if counted is None or not session.recorder.on:
             return
         past = PastCall(counted, signature, COLLECTIVES, is_in_batch=bool(call.previous))

@@ -19,6 +19,19 @@ def counting(*arguments):
     return read(*arguments)
 CallReader.read = counting
 """
+# Gloo stands in for NCCL, and the CPU for its GPU.
+AS_GPU = """
+import ctypes, dataclasses, torch
+from nbflight.recording import backends
+from nbflight.rank.pytorch.private import c10d
+from nbflight.rank.pytorch.tap import issuer, kernels
+from nbflight.rank.pytorch.backends import groups
+backends._KNOWN["gloo"] = dataclasses.replace(backends._KNOWN["gloo"], on_host=False, on_stream=True)
+groups.issuer_for = lambda *given: issuer.CudaIssuer(issuer.CudaRecorder(*given), issuer.Router(*given[:2]))
+look_up = kernels._look_up
+kernels._look_up = lambda *given: (*look_up(*given)[:2], 0)
+c10d.current_stream = lambda device: 7
+"""
 PROGRAM = """
 import threading
 import torch.distributed._functional_collectives as functional
@@ -141,19 +154,6 @@ def test_a_repeated_call_on_gloo_still_refuses_another_size(tmp_path, compiled_r
 
 @pytest.mark.parametrize("timing", ["1", "0"])
 def test_ends_are_read_from_events_and_a_stuck_operation_stays_open(tmp_path, fake_driver, timing):
-    """Gloo stands in for NCCL, and the CPU for its GPU."""
-    as_gpu = """
-import ctypes, dataclasses, torch
-from nbflight.recording import backends
-from nbflight.rank.pytorch.private import c10d
-from nbflight.rank.pytorch.tap import issuer, kernels
-from nbflight.rank.pytorch.backends import groups
-backends._KNOWN["gloo"] = dataclasses.replace(backends._KNOWN["gloo"], on_host=False, on_stream=True)
-groups.issuer_for = lambda *given: issuer.CudaIssuer(issuer.CudaRecorder(*given), issuer.Router(*given[:2]))
-look_up = kernels._look_up
-kernels._look_up = lambda *given: (*look_up(*given)[:2], 0)
-c10d.current_stream = lambda device: 7
-"""
     code = """
         from nbflight.rank import session
         recorder, x = session.active[0].recorder, torch.ones(1)
@@ -166,7 +166,7 @@ c10d.current_stream = lambda device: 7
         print("done", flush=True); time.sleep(600)
     """
     variables = fake_driver | {"NBFLIGHT_TIMING": timing, "NBFLIGHT_COMPILED": "1"}
-    program = as_gpu + START + COUNT_PYTHONS_CALLS + textwrap.dedent(code)
+    program = AS_GPU + START + COUNT_PYTHONS_CALLS + textwrap.dedent(code)
     with Scripts(
         tmp_path, program, NBFLIGHT_STALL_AFTER="0.5", NBFLIGHT_BUFFER_SIZE="200000", **variables
     ) as job:
@@ -180,3 +180,38 @@ c10d.current_stream = lambda device: 7
     if timing == "1":
         assert (over["issued_ns"] <= over["started_ns"]).all()
         assert (over["started_ns"] + over["gpu_ns"] == over["ended_ns"]).all()
+
+
+def test_an_asynchronous_end_is_its_own_whatever_else_the_rank_does(tmp_path, fake_driver):
+    """The watchdog is too slow to take part, so that the program decides when it polls."""
+    code = """
+        from nbflight.rank import session
+        own, x = session.active[0], torch.ones(1)
+        is_stuck = ctypes.c_int.in_dll(ctypes.CDLL("libcuda.so.1"), "is_stuck")
+        calls = kernels.world.all_groups()[0].issuers["cpu"].calls
+        for has_batch in (False, True):
+            work = dist.all_reduce(x, async_op=True)
+            calls.batch = [] if has_batch else None
+            own.recorder.take_over()
+            calls.batch = None
+            work.wait(); own.poll(); own.poll()
+            assert not own.recorder.all_open()
+
+        for hangs in (False, True):
+            if rank == 1 and hangs: time.sleep(600)
+            work = dist.all_reduce(x, async_op=True)
+            dist.all_reduce(x, group=alone[rank])
+            is_stuck.value = hangs
+            # As NCCL's wait, this one returns at once.
+            kernels.native.wait(lambda _: True, lambda it: it.wait(), work) if hangs else work.wait()
+        own.poll()
+        print("open:", [each.counted.group.ranks for each in own.recorder.all_open()], flush=True)
+        time.sleep(600)
+    """
+    groups = "alone = [dist.new_group([it]) for it in range(2)]"
+    variables = {"NBFLIGHT_TIMING": "0", "NBFLIGHT_COMPILED": "1", "NBFLIGHT_WATCHDOG_INTERVAL": "1000"}
+    with Scripts(
+        tmp_path, AS_GPU + START + groups + textwrap.dedent(code), 2, **fake_driver, **variables
+    ) as job:
+        job.wait_for_output("open: ")
+        assert "open: [(0, 1)]" in job.output()

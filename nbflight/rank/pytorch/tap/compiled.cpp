@@ -104,7 +104,7 @@ struct Call {
   c10::SmallVector<void*, 2> written;
   void* stream = nullptr;
   Event start, end;
-  Queue end_queue;
+  std::optional<Queue> end_queue;  // Of a synchronous call, whose end event follows it at once.
   IValue boxed_work;
   WorkPtr work;
   bool is_accepted = false, is_held = true;
@@ -193,7 +193,7 @@ class Tap {
         current_stream_(GET(python, current_stream)), head_(address<int64_t>(GET(python, head))),
         records_(address<int64_t>(GET(python, records))), capacity_(number(GET(ring_, capacity))),
         size_entries_(number(GET(python, size_entries))), size_step_(number(GET(python, size_step))),
-        raw_calls_(address<int64_t>(GET(python, raw_calls))), claim_(address<void(int)>(GET(python, claim))) {
+        raw_calls_(address<int64_t>(GET(python, raw_calls))), claim_(address<void(void*, int)>(GET(python, claim))) {
     auto main = PyLong_AsUnsignedLong(GET(python, main_thread).ptr());
     for (auto* it = PyInterpreterState_ThreadHead(PyInterpreterState_Get()); it; it = PyThreadState_Next(it))
       if (it->thread_id == main) main_thread_ = it;
@@ -230,7 +230,7 @@ class Tap {
     }
     if (has_end && call->is_held) {
       call->end = std::move(end);
-      call->end_queue = {std::this_thread::get_id(), call->stream};
+      call->end_queue = Queue{std::this_thread::get_id(), call->stream};
       call->is_accepted = true;
     } else {
       give_back(*call->site, end);
@@ -273,7 +273,7 @@ class Tap {
     struct Question {
       CallPtr call;
       void *start, *end;
-      Queue queue;
+      std::optional<Queue> queue;
       WorkPtr work;
       int64_t gpu_ns, since_ns = NONE;
     };
@@ -284,11 +284,11 @@ class Tap {
     void* from = Event(anchor).raw;
     {
       py::gil_scoped_release released;
-      const Question* fired = nullptr;  // What one thread puts on one stream ends in order.
+      std::optional<Queue> fired;  // What one thread puts on one stream ends in order.
       for (auto& it : questions | std::views::reverse) {
         if (it.work) it.gpu_ns = time_of(*it.work, it.start);
         else if (it.end && it.start) it.gpu_ns = elapsed(it.start, it.end);
-        else if (it.end && ((fired && fired->queue == it.queue) || !query_(it.end))) fired = &it, it.gpu_ns = 0;
+        else if (it.end && ((it.queue && it.queue == fired) || !query_(it.end))) fired = it.queue, it.gpu_ns = 0;
         if (it.gpu_ns != NONE && it.start) it.since_ns = elapsed(from, it.start);
       }
     }
@@ -323,13 +323,13 @@ class Tap {
  private:
   // Tells NCCL's plugin that this thread's calls are recorded here.
   struct Claim {
-    explicit Claim(void (*claim)(int)) : claim(claim) {
-      if (claim) claim(1);
+    explicit Claim(void (*claim)(void*, int)) : claim(claim) {
+      if (claim) claim(this, true);
     }
     ~Claim() {
-      if (claim) claim(-1);
+      if (claim) claim(this, false);
     }
-    void (*claim)(int);
+    void (*claim)(void*, int);
   };
 
   // The ring's lock. An abort's signal raises nothing while it is held.
@@ -488,7 +488,6 @@ class Tap {
     if (!call->is_held) return give_back(site, end);
     call->gpu_ns = gpu_ns;
     call->end = end;
-    call->end_queue = {std::this_thread::get_id(), stream};
     drop_work(*call);
   }
 
@@ -595,7 +594,7 @@ class Tap {
   py::object kernel_code_, thread_entry_, current_stream_;
   int64_t *head_, *records_, capacity_, size_entries_, size_step_;
   volatile int64_t* raw_calls_;  // How many NCCL's plugin has seen, and how many of them are recorded.
-  void (*claim_)(int);
+  void (*claim_)(void*, int);
   PyThreadState* main_thread_ = nullptr;
   int (*record_)(void*, void*) = nullptr;
   int (*query_)(void*) = nullptr;

@@ -117,9 +117,7 @@ class CompiledTap:
         self.last_key = module.last_key
         self._module = module
         self._gpus: set[driver.Gpu] = set()
-        self._native = module.Tap(self)
-        self.has_gpu_work = self._native.has_gpu_work
-        self.hand_over_before = self._native.hand_over_before
+        self._native: Any = module.Tap(self)  # None once closed, which other threads may not know yet.
         self.recorder.holder = self
         module.use(self._native)
 
@@ -130,12 +128,17 @@ class CompiledTap:
         with self.recorder.ring.lock:
             self.recorder.ring.defined.clear()
         # The garbage collector cannot see that it refers back to this object.
-        del self._native, self.has_gpu_work, self.hand_over_before
+        self._native = None
 
     def learn(self, key: bytes, issuer: Issuer, call: Call, is_detached: bool, operation: Operation) -> None:
         """The Python tap has issued this call. If it is a usual one, leave its repeats to compiled code."""
         calls = issuer.calls
-        if call.channel != COLLECTIVES or self.world.batching or not calls.can_repeat(call):
+        if (
+            self._native is None
+            or call.channel != COLLECTIVES
+            or self.world.batching
+            or not calls.can_repeat(call)
+        ):
             return
         gpu = None if calls.on_host else operation.gpu
         if gpu is not None and gpu not in self._gpus:
@@ -144,6 +147,7 @@ class CompiledTap:
         size, keys = calls.even_sizes(call.signature)
         flags = operation.flags & TIMED
         with self.recorder.ring.lock:
+            self.recorder.limit_sites()
             defined = self.recorder.ring.defined
             if positions := defined.get(operation.site):
                 site = Site(
@@ -164,10 +168,17 @@ class CompiledTap:
                 )
                 defined[key] = self._module.site(site)
 
+    def has_gpu_work(self) -> bool:
+        return (native := self._native) is not None and bool(native.has_gpu_work())
+
+    def hand_over_before(self, id_: int, /) -> None:
+        if (native := self._native) is not None:
+            native.hand_over_before(id_)
+
     def complete(self) -> None:
         """Only the GpuTracker renews an anchor. It gets one operation for that, or all if it is overdue."""
         native = self._native
-        for gpu in self._gpus:
+        for gpu in () if native is None else self._gpus:
             age_ns = time.time_ns() - gpu.anchor_ns if self.world.session.tracker.timed else 0
             if age_ns < 2 * driver.ANCHOR_LIFE_NS:
                 is_due = age_ns >= driver.ANCHOR_LIFE_NS
@@ -203,7 +214,7 @@ class CompiledTap:
             operation.end = end
             operation.duration = None if gpu_ns == NONE else lambda: gpu_ns
         if boxed_work is not None:
-            site.issuer.calls.after(operation, c10d.Work.unbox(boxed_work), site.is_async)
+            site.issuer.calls.follow(operation, c10d.Work.unbox(boxed_work), site.is_async)
         return operation
 
     @c10d.untraced

@@ -83,8 +83,8 @@ class Issuer:
         # Again, because recording an event waits while the launch queue is full, and an abort may have come.
         if aborter.refusing is not None or group.broken:
             gate.admit(group)
-        plugin.claim(1)
         try:
+            plugin.claim(id(issue), True)
             if group.aborted or call[1] not in self.router.connected:
                 self.router.prepare(call[1], self.calls.batch is not None)
             result = issue()
@@ -93,7 +93,7 @@ class Issuer:
                 self.note_raised(operation, error)
             raise
         finally:
-            plugin.claim(-1)
+            plugin.claim(id(issue), False)
         try:
             if operation is not None:
                 work: Any = _unbox_work(result) if boxed else result

@@ -55,6 +55,10 @@ class CallRecorder(ABC):
     def after(self, operation: Operation, work: Work | None, asynchronous: bool) -> None:
         """The backend has accepted the call. Arrange to learn when it ends."""
 
+    def follow(self, operation: Operation, work: Work | None, asynchronous: bool) -> None:
+        """As ``after``, for a call that is no part of whatever batch is open now."""
+        self.after(operation, work, asynchronous)
+
     @abstractmethod
     def raised(self, operation: Operation, error: Exception) -> None:
         """The call has raised. Record it as failed, or as rejected if it was never issued."""

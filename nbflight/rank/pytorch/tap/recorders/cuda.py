@@ -79,8 +79,10 @@ class CudaRecorder(CallRecorder):
             self._times_work = self.backend.is_checked or backends.time_work(self.group.target)
 
     def after(self, operation: Operation, work: Work | None, asynchronous: bool) -> None:
-        if self.batch is not None:
-            return
+        if self.batch is None:
+            self.follow(operation, work, asynchronous)
+
+    def follow(self, operation: Operation, work: Work | None, asynchronous: bool) -> None:
         # nccl2 returns a Work for a synchronous call too.
         if work is None or (not asynchronous and self.backend.traits.on_stream):
             self._tracker.end_on(operation, operation.stream)
