@@ -13,7 +13,6 @@ import statistics
 import subprocess
 import sys
 import time
-from functools import partial
 
 from benchmarks.turns import serving
 
@@ -74,20 +73,6 @@ def serve(pipe, settings, backend):
     dist.destroy_process_group()
 
 
-def events_alone():
-    """What CUDA's events cost, without which an operation's start and end cannot be seen."""
-    import torch
-
-    from nbflight.rank.cuda import driver
-
-    torch.ones(1, device="cuda")
-    record = driver._libraries()[1].cuEventRecord
-    nothing = microseconds(partial(driver._libraries()[1].cuDriverGetVersion, None, None), 0)
-    for timed in (False, True):
-        cost = microseconds(partial(record, driver.gpu(0).new_event(timed), None), 0) - nothing
-        print(f"{cost:8.1f} µs        Recording one {'timed' if timed else 'untimed'} CUDA event")
-
-
 def microseconds(call, depth):
     if depth:
         return microseconds(call, depth - 1)
@@ -113,8 +98,6 @@ def main():
                 ratio = statistics.median(turn[at] / turn[0] for turn in turns)
                 median = statistics.median(turn[at] for turn in turns)
                 print(f"{median:8.1f} µs {ratio:5.2f}x  {way}", flush=True)
-    if options.backend == "nccl":
-        events_alone()
 
 
 if __name__ == "__main__":

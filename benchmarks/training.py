@@ -1,6 +1,6 @@
 """A GPT-2-sized training step on one GPU, with and without the recorder.
 
-    python -m benchmarks.training [--wrap ddp fsdp] [--mode eager compiled] [--batch 8] [--rounds 4]
+    python -m benchmarks.training [--wrap ddp fsdp] [--mode eager compiled] [--batch 8] [--rounds 2]
 
 Two processes train the same model, each as a world of one rank, since ranks that share a GPU measure its time
 slices. FSDP2 skips its collectives in such a world, so its group is told that it has two ranks and each
@@ -26,7 +26,7 @@ from benchmarks.turns import serving
 
 LAYERS, WIDTH, HEADS, VOCABULARY, LENGTH = 12, 768, 12, 50304, 1024
 STEPS = 3  # Of a turn.
-SETTLING_TURNS, TURNS = 2, 10  # After each swap.
+SETTLING_TURNS, TURNS = 6, 18  # After each swap. A recording's first steps also list the program's tensors.
 
 
 def build(torch):
@@ -202,7 +202,7 @@ def main():
     parser.add_argument("--wrap", nargs="+", default=["ddp", "fsdp"], choices=["ddp", "fsdp"])
     parser.add_argument("--mode", nargs="+", default=["eager", "compiled"], choices=["eager", "compiled"])
     parser.add_argument("--batch", type=int, default=8)
-    parser.add_argument("--rounds", type=int, default=4)
+    parser.add_argument("--rounds", type=int, default=2)
     options = parser.parse_args()
     subprocess.run([sys.executable, "-m", "nbflight", "build"], check=True, stdout=subprocess.DEVNULL)
     for wrap, mode in itertools.product(options.wrap, options.mode):

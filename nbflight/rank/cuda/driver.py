@@ -71,10 +71,10 @@ class Gpu:
         self._is_capturing = self._driver.cuStreamIsCapturing
         self.keep_gil(True)
         device = c_int()
-        self._context = c_void_p()
+        self.context = c_void_p()
         identity = ctypes.create_string_buffer(16)
         check(self._driver.cuDeviceGet(byref(device), index))
-        check(self._driver.cuDevicePrimaryCtxRetain(byref(self._context), device))
+        check(self._driver.cuDevicePrimaryCtxRetain(byref(self.context), device))
         check(self._driver.cuDeviceGetUuid(identity, device))
         self.index = index
         self.uuid = f"GPU-{uuid.UUID(bytes=identity.raw)}"
@@ -97,7 +97,7 @@ class Gpu:
     def current(self) -> Iterator[None]:
         """Make the device current, in a mode whose queries do not break another thread's graph capture."""
         mode = c_int(_RELAXED_CAPTURE)
-        check(self._driver.cuCtxPushCurrent_v2(self._context))
+        check(self._driver.cuCtxPushCurrent_v2(self.context))
         self._driver.cuThreadExchangeStreamCaptureMode(byref(mode))
         try:
             yield

@@ -12,6 +12,7 @@ from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import groupby
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -199,14 +200,14 @@ class OptimizerSteps:
 
     def drop_done(self) -> int:
         dropped = 0
-        while self.queued and not self.frozen:
-            step = self.queued[0]
-            with step.gpu.current():
-                if not step.gpu.probe(step.done):
-                    break
-            if self.queued and self.queued[0] is step:
-                step.gpu.release(self.queued.popleft().done)
-                dropped += 1
+        for gpu, steps in groupby(() if self.frozen else self.queued.copy(), lambda step: step.gpu):
+            with gpu.current():
+                for step in steps:
+                    if self.frozen or not gpu.probe(step.done):
+                        return dropped
+                    if self.queued and self.queued[0] is step:
+                        gpu.release(self.queued.popleft().done)
+                        dropped += 1
         return dropped
 
     def undo_queued(self) -> int:

@@ -9,6 +9,7 @@
 #include <torch/library.h>
 
 #include <chrono>
+#include <cstring>
 #include <map>
 #include <ranges>
 #include <thread>
@@ -27,6 +28,7 @@ enum Word { ID, GROUP, SIGNATURE, STACK, SEQ, BATCH, ISSUED, CHECK, STARTED_AT, 
 enum State { SCHEDULED, STARTED, COMPLETED };
 enum Flag { TIMED = 1, DETACHED = 2, END_IS_BOUND = 4 };
 constexpr int64_t NONE = -1, FLAGS_SHIFT = 8, STATE_BITS = 16, SUM_MASK = (1LL << (63 - STATE_BITS)) - 1;
+constexpr int RELAXED_CAPTURE = 2;
 // No call has this key, so the Python tap's kernels can be registered under it.
 constexpr auto PYTHON_TAP = c10::DispatchKey::TESTING_ONLY_GenericMode;
 constexpr c10::DispatchKeySet BELOW_TAP(c10::DispatchKeySet::FULL_AFTER, c10::DispatchKey::BackendSelect);
@@ -111,6 +113,17 @@ struct Call {
   py::object operation;  // Set once it has been handed over.
 };
 using CallPtr = std::shared_ptr<Call>;
+
+// CUDA's functions, in the order of compiled._DRIVER.
+struct Driver {
+  int (*record)(void* event, void* stream);
+  int (*query)(void* event);
+  int (*elapsed)(float* milliseconds, void* start, void* end);
+  int (*is_capturing)(void* stream, int* status);
+  int (*push)(void* context);
+  int (*pop)(void** context);
+  int (*swap_capture_mode)(int* mode);
+};
 
 // Where an operator has its arguments.
 struct Places {
@@ -199,11 +212,8 @@ class Tap {
       if (it->thread_id == main) main_thread_ = it;
   }
 
-  void use_driver(py::object record, py::object query, py::object elapsed, py::object is_capturing) {
-    record_ = address<int(void*, void*)>(record);
-    query_ = address<int(void*)>(query);
-    elapsed_ = address<int(float*, void*, void*)>(elapsed);
-    is_capturing_ = address<int(void*, int*)>(is_capturing);
+  void use_driver(const std::array<intptr_t, sizeof(Driver) / sizeof(intptr_t)>& functions) {
+    std::memcpy(&driver_, functions.data(), sizeof(driver_));
   }
 
   // Returns false, with nothing issued, if the call is for the Python tap.
@@ -220,7 +230,7 @@ class Tap {
       py::gil_scoped_release released;
       Claim claim(claim_);
       op.redispatchBoxed(keys & BELOW_TAP, &stack);
-      has_end = end.raw && !record_(end.raw, call->stream);
+      has_end = end.raw && !driver_.record(end.raw, call->stream);
     } catch (const std::exception& error) {
       give_back(*call->site, end);
       auto* of_torch = dynamic_cast<const c10::Error*>(&error);
@@ -281,16 +291,23 @@ class Tap {
     for (auto& call : held_ | std::views::values)
       if (call->is_accepted && call->site->gpu.is(gpu) && !std::exchange(leaves_oldest, false))
         questions.push_back({call, call->start.raw, call->end.raw, call->end_queue, call->work, call->gpu_ns});
-    void* from = Event(anchor).raw;
+    if (questions.empty()) return anchor_ns;
+    void *from = Event(anchor).raw, *context = address<void>(GET(GET(gpu, context), value));
     {
+      // As Gpu.current, but the GIL changes hands only once. Each time can cost the program 0.1 ms.
       py::gil_scoped_release released;
+      if (driver_.push(context)) return anchor_ns;
+      int mode = RELAXED_CAPTURE;
+      driver_.swap_capture_mode(&mode);
       std::optional<Queue> fired;  // What one thread puts on one stream ends in order.
       for (auto& it : questions | std::views::reverse) {
         if (it.work) it.gpu_ns = time_of(*it.work, it.start);
         else if (it.end && it.start) it.gpu_ns = elapsed(it.start, it.end);
-        else if (it.end && ((it.queue && it.queue == fired) || !query_(it.end))) fired = it.queue, it.gpu_ns = 0;
+        else if (it.end && ((it.queue && it.queue == fired) || !driver_.query(it.end))) fired = it.queue, it.gpu_ns = 0;
         if (it.gpu_ns != NONE && it.start) it.since_ns = elapsed(from, it.start);
       }
+      driver_.swap_capture_mode(&mode);
+      driver_.pop(&context);
     }
     for (auto& it : questions)
       if (it.since_ns != NONE) anchor_ns = std::max(anchor_ns, it.call->issued_ns - it.since_ns);
@@ -307,8 +324,10 @@ class Tap {
       ++count;
     }
     count_finished(count);
-    py::gil_scoped_release released;  // These are the last references to the Works.
-    for (auto& it : questions) it.work.reset();
+    if (std::ranges::any_of(questions, [](auto& it) { return bool(it.work); })) {
+      py::gil_scoped_release released;  // These are the last references to the Works.
+      for (auto& it : questions) it.work.reset();
+    }
     return anchor_ns;
   }
 
@@ -555,7 +574,7 @@ class Tap {
     int status = 0;
     if (stream) {
       py::gil_scoped_release released;
-      is_capturing_(stream, &status);
+      driver_.is_capturing(stream, &status);
     }
     return status;
   }
@@ -578,7 +597,7 @@ class Tap {
     int error;
     {
       py::gil_scoped_release released;
-      error = record_(event.raw, stream);
+      error = driver_.record(event.raw, stream);
     }
     if (!error) return event;
     give_back(site, event);
@@ -587,7 +606,7 @@ class Tap {
 
   int64_t elapsed(void* start, void* end) const {
     float milliseconds;
-    return elapsed_(&milliseconds, start, end) ? NONE : std::max<int64_t>(milliseconds * 1e6, 0);
+    return driver_.elapsed(&milliseconds, start, end) ? NONE : std::max<int64_t>(milliseconds * 1e6, 0);
   }
 
   py::object python_, world_, aborter_, recorder_, ring_, sites_, acquire_, release_, by_address_, channel_;
@@ -596,10 +615,7 @@ class Tap {
   volatile int64_t* raw_calls_;  // How many NCCL's plugin has seen, and how many of them are recorded.
   void (*claim_)(void*, int);
   PyThreadState* main_thread_ = nullptr;
-  int (*record_)(void*, void*) = nullptr;
-  int (*query_)(void*) = nullptr;
-  int (*elapsed_)(float*, void*, void*) = nullptr;
-  int (*is_capturing_)(void*, int*) = nullptr;
+  Driver driver_{};
   std::map<int64_t, CallPtr> held_;              // By id.
   std::unordered_map<void*, CallPtr> awaitable_;  // By Work, and by each address that it writes to.
 };

@@ -8,7 +8,6 @@ import sys
 import sysconfig
 import threading
 import time
-from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from types import ModuleType
@@ -34,7 +33,10 @@ if TYPE_CHECKING:
     from nbflight.rank.pytorch.world import World
 
 _NAME = "nbflight_tap"
-_DRIVER = "cuEventRecord", "cuEventQuery", "cuEventElapsedTime", "cuStreamIsCapturing"
+_DRIVER = (
+    *("cuEventRecord", "cuEventQuery", "cuEventElapsedTime", "cuStreamIsCapturing"),
+    *("cuCtxPushCurrent_v2", "cuCtxPopCurrent_v2", "cuThreadExchangeStreamCaptureMode"),
+)
 
 
 @cache
@@ -142,7 +144,7 @@ class CompiledTap:
             return
         gpu = None if calls.on_host else operation.gpu
         if gpu is not None and gpu not in self._gpus:
-            self._native.use_driver(*driver.addresses(*_DRIVER))
+            self._native.use_driver(driver.addresses(*_DRIVER))
             self._gpus = {*self._gpus, gpu}
         size, keys = calls.even_sizes(call.signature)
         flags = operation.flags & TIMED
@@ -182,8 +184,7 @@ class CompiledTap:
             age_ns = time.time_ns() - gpu.anchor_ns if self.world.session.tracker.timed else 0
             if age_ns < 2 * driver.ANCHOR_LIFE_NS:
                 is_due = age_ns >= driver.ANCHOR_LIFE_NS
-                with suppress(driver.CudaError), gpu.current():  # The GpuTracker reports an error.
-                    gpu.anchor_ns = native.complete_on(gpu, is_due, gpu.anchor, gpu.anchor_ns)
+                gpu.anchor_ns = native.complete_on(gpu, is_due, gpu.anchor, gpu.anchor_ns)
 
     @c10d.untraced
     def note_collective(self, site: Site, tensor: torch.Tensor | None) -> None:
