@@ -86,12 +86,14 @@ REPLACED_IN_A_RANK = """
 import gc, json, torch.distributed.fsdp
 from nbflight.rank import patches
 from nbflight.rank.patch_registry import Patch
-from nbflight.rank.pytorch.tap import kernels
+from nbflight.rank.pytorch.tap import fast_path, kernels
 kernels.forward_undispatched()
 installed = {(id(each.owner), each.name) for each in gc.get_objects() if type(each) is patches._Replacement}
 installed.remove((id(None), ""))
 listed = [each for each in Patch if "CUPY" not in each.name]
 probed = {each.name: {(id(owner), name) for owner, name in each.value.probe()} for each in listed}
+if kernels.native:  # It takes the fast path's place.
+    probed = {name: places for name, places in probed.items() if Patch[name] not in fast_path.WRAPPERS}
 unlisted = [name for _, name in installed.difference(*probed.values())]
 unused = [name for name, places in probed.items() if places - installed]
 absent = [name for name, places in probed.items() if not places]

@@ -117,6 +117,7 @@ class Notebook:
     def __init__(self, folder, load=True, **variables):
         self.folder = Path(folder)
         self.cells = {}
+        self.updates = {}  # Those that each widget was sent, by its model's id.
         environment = os.environ | {"IPYTHONDIR": str(self.folder / ".ipython")} | variables
         environment.pop("PYTEST_CURRENT_TEST", None)  # With it, ipykernel captures no descriptors.
         pinned = os.environ.get("NBFLIGHT_TEST_KERNEL_PACKAGES")  # Other versions than the tests have.
@@ -202,6 +203,10 @@ class Notebook:
                     break
 
     def _route(self, message):
+        if message["msg_type"] == "comm_msg":
+            content = message["content"]
+            if update := content["data"].get("content", {}).get("update"):
+                self.updates.setdefault(content["comm_id"], []).append(update)
         if message["msg_type"] == "update_display_data":
             for output in (output for cell in self.cells.values() for output in cell.outputs):
                 if output.get("transient") == message["content"]["transient"]:
