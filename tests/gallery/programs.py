@@ -56,6 +56,9 @@ SECTIONS = {
         Program("state_dict_on_one_rank", "missing", (1, 2, 3), True, "weights = get_model_state_dict("),
         Program("unused_parameter", "missing", (1,), True, "loss.backward()", ("gradient",)),
         Program("skipped_new_group", "missing", (3,), True, "dist.new_group(", ("new_group",)),
+        Program(
+            "skipped_replay", "missing", (1,), True, "dist.all_reduce(", ("if requests",), needs_gpu=True
+        ),
         SCRIPT,
     ],
     "Ranks disagree": [
@@ -96,7 +99,6 @@ SECTIONS = {
     "Healthy, and worth a look": [
         healthy("straggler", kind="straggler", culprits=(2,), line="dist.all_reduce("),
         healthy("different_lines", says=("different lines: ranks 0, 2, 3",)),
-        healthy("cuda_graph", says=("CUDA graph",), needs_gpu=True),
     ],
     "Nothing hangs, and the training is wrong": [
         warned("first_nan", "nonfinite", (1,), ".backward()", ("step 6", "items [41, 45]")),

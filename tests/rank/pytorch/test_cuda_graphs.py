@@ -20,9 +20,10 @@ with torch.cuda.graph(large):
 
 
 @pytest.fixture(autouse=True)
-def _needs_cuda(backend):
+def _on_cuda(backend, request):
     if backend != "nccl":
         pytest.skip("only CUDA has graphs")
+    request.getfixturevalue("ranks").monitor().dismiss()  # That an earlier abort has reset graphs.
 
 
 def test_each_replay_is_recorded_once_with_the_line_that_captured_it(ranks):

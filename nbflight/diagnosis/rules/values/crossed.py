@@ -24,10 +24,12 @@ def find_crossed(context: Context) -> list[Candidate]:
     recording = context.graph.recording
     dismissed = dismissed_ns(recording)
     alike: dict[str, Loops] = defaultdict(dict)
+    mismatched = {each.match.members for each in context.disagreements if not each.is_past}
     for rank, values in checked_by(recording, "crossed").items():
         loops = [loop for loop in values.loops if loop.keys and loop.keys[-1].time_ns > dismissed]
         for loop in loops:
-            if loop.cell == loops[-1].cell:  # The user has since run another such loop, perhaps with the fix.
+            # In a later cell, the user has run another such loop, perhaps with the fix.
+            if loop.cell == loops[-1].cell and loop.ranks not in mismatched:
                 alike[loop.key][rank] = loop
     complete = (each for each in alike.values() if set(each) == set(each[min(each)].ranks))
     found: dict[int, Candidate] = {}
