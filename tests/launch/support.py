@@ -64,11 +64,12 @@ def job_in(root):
     return Job(JobFolder(description.parent), [])
 
 
-def hang_in(job, op="all_reduce"):
-    """The finding about that operation. A slow start can give one about init_process_group before it."""
+def hang_in(job, op="all_reduce", seq=None):
+    """The finding about that operation. A slow start can give one about an earlier operation before it."""
 
     def found():
-        return [each for each in job.client.status()["diagnosis"]["findings"] if each["op"] == op]
+        findings = job.client.status()["diagnosis"]["findings"]
+        return [each for each in findings if each["op"] == op and seq in (None, each["seq"])]
 
     return wait_for(found, f"a finding about {op}", 180)[0]
 

@@ -50,7 +50,7 @@ def command_of(launcher):
 
 def abort_the_hang(root, *runs):
     job = job_in(root)
-    assert hang_in(job)["culprits"] == [1]
+    assert hang_in(job, seq=3)["culprits"] == [1]
     job.client.abort()
     assert all(run.wait() != 0 for run in runs)
     wait_for(lambda: not monitors(root) and not list(root.iterdir()), "the job to leave nothing")
