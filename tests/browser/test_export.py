@@ -13,6 +13,7 @@ from nbflight.recording.rewind import time_span
 from nbflight.view import html
 from tests.browser.hostile import MARKUP, check_every_pane, hostile_recording
 from tests.support.synthetic import synthetic_recording
+from tests.support.waiting import wait_for
 
 expect = pytest.importorskip("playwright.sync_api").expect
 pytestmark = pytest.mark.browser
@@ -245,6 +246,21 @@ def test_it_follows_the_theme_and_fits_a_narrow_window(page, show):
         view.get_by_role("tab", name=tab).click()
         settled(page)
         assert page.evaluate("document.documentElement.scrollWidth") <= 360, tab
+
+
+def test_the_timeline_follows_a_theme_that_changes_while_the_page_is_hidden(page, show):
+    """JupyterLab hides the page for that, and shows it again within the next frame."""
+    show(synthetic_recording(4, 48, "deadlock"))
+    light = settled(page)
+    page.evaluate(
+        """async () => {
+            document.body.style.display = "none";
+            document.body.dataset.jpThemeLight = "false";
+            await null;
+            requestAnimationFrame(() => { document.body.style.display = ""; });
+        }"""
+    )
+    wait_for(lambda: settled(page) != light, "a dark timeline", 20)
 
 
 def test_markup_in_a_recording_stays_text(page, show):

@@ -9,7 +9,7 @@ import { placeOf, stackOf } from "./frames";
 const UNFOLDED_UP_TO = 8;
 const MAX_ROWS = 24;
 const REPLAY_NOTE =
-  "It ran in a CUDA graph. The times are those of the whole replay, and the stack goes from its capture to its replay.";
+  "It is in a CUDA graph. The times are those of the whole replay, and the stack goes from its capture to its replay.";
 const STATE_NAMES = ["scheduled", "started", "completed", "failed", "aborted", "end unknown"];
 const HEADINGS = ["Rank", "State", "Call", "Line", "Issued", "Waited", "Transfer", "GPU"];
 

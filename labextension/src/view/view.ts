@@ -41,6 +41,10 @@ export class View implements DataListener {
   };
 
   private readonly root = h("div.view.themed");
+  private drawnWidth = 0;
+  private readonly size = new ResizeObserver(() => {
+    if (this.root.clientWidth !== this.drawnWidth) this.redraw();
+  });
   private readonly head = h("div.head");
   private readonly notices = h("div.notices", { role: "status" });
   private readonly cards = h("div.ranks", { role: "list", "aria-label": "Ranks" });
@@ -98,16 +102,11 @@ export class View implements DataListener {
   }
 
   private observe(): void {
-    let width = 0;
-    const size = new ResizeObserver(([{ contentRect }]) => {
-      if (contentRect.width !== width) this.redraw();
-      width = contentRect.width;
-    });
     const sight = new IntersectionObserver((entries) => {
       this.onScreen = entries.at(-1)?.isIntersecting ?? true;
       this.connection.check();
     });
-    for (const observer of [size, sight]) {
+    for (const observer of [this.size, sight]) {
       observer.observe(this.root);
       this.signal.addEventListener("abort", () => observer.disconnect());
     }
@@ -133,6 +132,12 @@ export class View implements DataListener {
     this.frame ||= requestAnimationFrame(() => {
       this.frame = 0;
       const width = this.root.clientWidth;
+      this.drawnWidth = width;
+      if (!width && !this.signal.aborted) {
+        // It may be shown again before the observer has seen it hidden, as when JupyterLab changes its theme.
+        this.size.unobserve(this.root);
+        this.size.observe(this.root);
+      }
       this.root.dataset.theme = currentTheme().name;
       this.root.dataset.connection = this.connection.state;
       this.root.toggleAttribute("data-empty", !this.store);
