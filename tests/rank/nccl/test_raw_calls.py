@@ -173,3 +173,11 @@ def test_claimed_calls_odd_events_and_a_flood_do_no_harm(start, backend):
     with start(code) as job:
         job.wait_for_output("done")
         assert "Healthy" not in job.wait_for_verdict("calls too often")
+
+
+def test_a_capture_whose_replays_cannot_be_seen_is_never_healthy(start, backend):
+    if backend != "gloo":
+        pytest.skip("it calls the interface itself")
+    with start("nccl.is_capturing = True; nccl.all_reduce(7)") as job:
+        job.wait_for_verdict("on ranks 0-2 has replays that cannot be seen")
+        assert job.monitor().status()["diagnosis"]["status"] == "inconclusive"
