@@ -10,10 +10,12 @@ PROGRAMS = sorted(Path(__file__).with_name("programs").glob("*.py"))
 QUICK = ("two_threads",)
 
 
-@pytest.mark.parametrize(
-    "program",
-    [pytest.param(it, id=it.stem, marks=[] if it.stem in QUICK else pytest.mark.full) for it in PROGRAMS],
-)
+def marks_of(program):
+    is_for_gpu = ", nccl." in program.read_text().partition("\n")[0]
+    return [pytest.mark.full] * (program.stem not in QUICK) + [pytest.mark.nccl] * is_for_gpu
+
+
+@pytest.mark.parametrize("program", [pytest.param(it, id=it.stem, marks=marks_of(it)) for it in PROGRAMS])
 def test_the_cause_is_a_marked_line(program):
     outcome, verdict = score(program)
     if outcome == "skipped":
