@@ -215,3 +215,24 @@ def test_an_asynchronous_end_is_its_own_whatever_else_the_rank_does(tmp_path, fa
     ) as job:
         job.wait_for_output("open: ")
         assert "open: [(0, 1)]" in job.output()
+
+
+def test_a_long_wait_on_gloo_is_made_once(tmp_path):
+    """Each wait for a reduce_scatter copies its result, which counts as a change of the tensor."""
+    code = """
+        from nbflight.rank import session
+        recorder, versions = session.active[0].recorder, set()
+        for step in range(3):
+            while rank == 1 and step == 2 and not os.path.exists("handed over"): time.sleep(0.01)
+            if rank == 0 and step == 2:
+                import threading
+                def announce():
+                    while not recorder.open: time.sleep(0.01)
+                    open("handed over", "w").close()
+                threading.Thread(target=announce).start()
+            dist.reduce_scatter_tensor(output := torch.empty(1), torch.ones(2))
+            versions.add(output._version)
+        assert len(versions) == 1 and not recorder.all_open(), versions
+    """
+    with Scripts(tmp_path, START + textwrap.dedent(code), 2, NBFLIGHT_COMPILED="1") as job:
+        assert job.wait() == [0, 0]

@@ -267,9 +267,12 @@ class Tap {
     }
     guarded([&] {
       if (call->is_held) call->site->on_gpu ? end_wait_on_gpu(call) : end_wait_on_host(*call);
-      if (call->operation) hand_over(call);
+      if (!call->operation) return;
+      auto operation = hand_over(call);
+      // A second wait only queues on a GPU. On Gloo it may copy the result again, so Python must not make one.
+      if (!call->site->on_gpu) GET(recorder_, finish)(operation);
     });
-    return !call->operation;
+    return !call->operation || !call->site->on_gpu;
   }
 
   bool python_awaits_tensors() const { return PyDict_Size(by_address_.ptr()) > 0; }
