@@ -111,13 +111,15 @@ class WaitGraph:
         if match.group.backend == SETUP:
             asked = set(self.matching.signature(block.calls[0]).members)
             return [rank for rank in match.absent if rank in asked] or match.absent
-        # A rank that is followed has a counter for each of its groups, also for one that it has not used.
-        knows_members = match.group.ranks or self.evidence.follows_ranks
-        if match.absent or knows_members or match.is_p2p or len(block.calls) < len(match.calls):
+        if match.absent or self.knows_members(match) or match.is_p2p or len(block.calls) < len(match.calls):
             return match.absent
         outsiders = self._possible_members(match)
         block.is_guess = len(outsiders) > 1
         return outsiders
+
+    def knows_members(self, match: MatchedOperation) -> bool:
+        """A rank that is followed has a counter for each of its groups, also for one that it has not used."""
+        return bool(match.group.ranks) or self.evidence.follows_ranks
 
     def _possible_members(self, match: MatchedOperation) -> list[int]:
         """The ranks that may belong to the group but have not used it yet. Gloo's dumps name no members."""

@@ -152,7 +152,7 @@ def _summary_and_advice(graph: WaitGraph, block: Block, culprits: list[int]) -> 
         callers = "all ranks" if is_all else rank_list(match.calls)
         agreed = f"{what} has its match" if match.is_p2p else f"{callers} called {what} alike"
         summary = f"{agreed}, but {outcome}; nothing singles out a rank"
-        advice = _ALIKE if match.group.ranks or graph.evidence.follows_ranks else f"{_UNLISTED} {_ALIKE}"
+        advice = _ALIKE if graph.knows_members(match) else f"{_UNLISTED} {_ALIKE}"
     elif _not_begun(block):
         outcome = "never started it" if is_final else f"has not started it for {ago}"
         summary = f"{who} issued {what}, but its GPU {outcome}"
