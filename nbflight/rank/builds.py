@@ -38,7 +38,7 @@ def compiler() -> list[str] | None:
 
 
 class Build:
-    """``identity`` names whatever else than the source and the flags the result depends on."""
+    """``identity`` names what the result depends on, besides the flags, the source and its headers."""
 
     def __init__(self, name: str, source: Path, flags: list[str], identity: str = "") -> None:
         self._arguments = name, str(source), flags, identity
@@ -50,7 +50,8 @@ class Build:
     @cached_property
     def path(self) -> Path:
         system = platform.machine(), os.confstr("CS_GNU_LIBC_VERSION")
-        inputs = self._source.read_bytes() + repr((self._arguments[2:], system)).encode()
+        files = self._source, *sorted(self._source.parent.glob("*.h"))
+        inputs = b"".join(file.read_bytes() for file in files) + repr((self._arguments[2:], system)).encode()
         cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         return cache / "nbflight" / hashlib.sha256(inputs).hexdigest()[:16] / f"{self._name}.so"
 

@@ -8,38 +8,20 @@ from collections.abc import Callable, Hashable, Sequence
 from functools import cache
 from threading import get_ident
 from time import time_ns
-from types import CodeType, FrameType
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
-from nbflight.protocol.messages import Definition, FrameRow, SignatureEntry, StackRows
 from nbflight.protocol.states import OpFlag, OpState
 from nbflight.rank import stacks
-from nbflight.rank.insight import threads
-from nbflight.recording.model import NONE, Group, Signature
+from nbflight.rank.definitions import COLLECTIVES, Channel, Counted, Definitions, PastCall, Positions
+from nbflight.recording.model import NONE
 from nbflight.recording.ring.writer import RingWriter
 
 if TYPE_CHECKING:
     from nbflight.rank.cuda.driver import Event, Gpu
 
-Channel = tuple[int, int, int]  # Sender, receiver and tag.
-COLLECTIVES: Channel = (NONE, NONE, 0)
-MAX_SITES = 20_000
-_Site = tuple[int, int, int]  # Where the log defines a group, a signature and a stack.
-
 # Plain integers: arithmetic on enum members costs more than the rest of a ring write.
 SCHEDULED, STARTED, COMPLETED, FAILED, ABORTED, LOST = map(int, OpState)
 TIMED, DETACHED, END_IS_BOUND, REFUSED, REJECTED, REPLAYED = map(int, OpFlag)
-
-
-class Counted:
-    """A group, and how many operations this rank has issued on each of its channels."""
-
-    __slots__ = ("ended_ns", "group", "seqs")
-
-    def __init__(self, group: Group) -> None:
-        self.group = group
-        self.seqs: dict[Channel, int] = {COLLECTIVES: 0}
-        self.ended_ns = 0  # Of its latest operation on the library's own stream.
 
 
 class Operation:
@@ -70,17 +52,6 @@ class Operation:
     duration: Callable[[], int | None] | None
 
 
-class PastCall(NamedTuple):
-    """A call that is recorded after it was made: when its CUDA graph is replayed, or once it is known of."""
-
-    counted: Counted
-    signature: tuple[Any, ...]
-    channel: Channel = COLLECTIVES
-    written: tuple[int, ...] = ()
-    stack: tuple[FrameRow, ...] = ()
-    is_in_batch: bool = False  # It is launched together with the call before it.
-
-
 class Holder(Protocol):
     """Compiled code that writes to the ring too, and keeps its open operations to itself for a while."""
 
@@ -93,13 +64,9 @@ class Holder(Protocol):
         """Make older ones than this operations of the Recorder's."""
 
 
-class _KeyWithCode(tuple[object, ...]):
-    """Keeps its code objects alive, so that no others can come to have their addresses."""
-
-    codes: list[CodeType]
-
-
 class Recorder:
+    __slots__ = ("__dict__", "finished", "on")  # For the compiled tap.
+
     def __init__(self, ring: RingWriter, rank: int) -> None:
         self.ring = ring
         self.rank = rank
@@ -107,7 +74,7 @@ class Recorder:
         self.open: dict[int, Operation] = {}  # Without the holder's: see `all_open`.
         self.holder: Holder | None = None
         self.finished = 0
-        self.unoutlined: set[tuple[str, int]] = set()  # Files and lines of new stacks, for ``Outlines``.
+        self.definitions = Definitions(ring)
         self._main_thread = threading.main_thread().ident
         self._kernel_code = stacks.kernel_code()
 
@@ -124,8 +91,8 @@ class Recorder:
         """The hot path. ``signature`` holds the first fields of a Signature, with dtypes as they come."""
         key = self._with_stack([counted, signature], own_frames)
         with self.ring.lock:
-            site = self.ring.defined.get(key) or self._define_site(key)
-            operation = self._append(site, counted, channel, flags, batch, written, time_ns())
+            positions = self.ring.defined.get(key) or self.definitions.of_call(key)
+            operation = self._append(positions, counted, channel, flags, batch, written, time_ns())
         operation.site = key
         return operation
 
@@ -147,7 +114,7 @@ class Recorder:
 
     def _append(
         self,
-        site: _Site,
+        positions: Positions,
         counted: Counted,
         channel: Channel,
         flags: int,
@@ -156,7 +123,7 @@ class Recorder:
         issued_ns: int,
     ) -> Operation:
         seq = counted.seqs[channel] = counted.seqs.get(channel, 0) + 1
-        id_ = self.ring.append(*site, seq, batch, issued_ns, flags)
+        id_ = self.ring.append(*positions, seq, batch, issued_ns, flags)
         return self.adopt(id_, counted, channel, seq, flags, written, issued_ns)
 
     def adopt(
@@ -178,92 +145,24 @@ class Recorder:
 
     def issue_past(self, call: PastCall, batch: int, issued_ns: int) -> Operation:
         with self.ring.lock:
-            site = self._site_of(call, ())
-            return self._append(site, call.counted, call.channel, 0, batch, call.written, issued_ns)
+            positions = self.definitions.of_past_call(call)
+            return self._append(positions, call.counted, call.channel, 0, batch, call.written, issued_ns)
 
     def issue_replay(self, calls: list[PastCall], flags: int) -> list[Operation]:
         """The stack of each is the one that captured it, and then the one that replays it."""
         key = self._with_stack([id(calls)], 1)
         operations: list[Operation] = []
         with self.ring.lock:
-            _, sites = self.ring.defined.get(key) or self._define_replay(key, calls)
+            _, defined = self.ring.defined.get(key) or self.definitions.of_replay(key, calls)
             now = time_ns()
-            for at, (call, site) in enumerate(zip(calls, sites, strict=True)):
-                if not call.is_in_batch:
-                    begins_batch = at + 1 < len(calls) and calls[at + 1].is_in_batch
+            for at, (call, positions) in enumerate(zip(calls, defined, strict=True)):
+                if not (at and call.is_launched_with(calls[at - 1])):
+                    begins_batch = at + 1 < len(calls) and call.is_launched_with(calls[at + 1])
                     batch = self.ring.head if begins_batch else NONE
                 operations.append(
-                    self._append(site, call.counted, call.channel, flags, batch, call.written, now)
+                    self._append(positions, call.counted, call.channel, flags, batch, call.written, now)
                 )
         return operations
-
-    def _define_replay(self, key: tuple[Any, ...], calls: list[PastCall]) -> tuple[object, list[_Site]]:
-        """Keeps ``calls`` alive too, since their address is in the key."""
-        self.limit_sites()
-        outer = self.current_stack()
-        with_code = _KeyWithCode(key)
-        with_code.codes = [frame.f_code for frame in self._frames()[0]]
-        defined = self.ring.defined[with_code] = calls, [self._site_of(call, outer) for call in calls]
-        return defined
-
-    def _site_of(self, call: PastCall, outer: tuple[FrameRow, ...]) -> _Site:
-        stack = call.stack + outer
-        return (
-            self.position(call.counted),
-            self._define(call.signature, lambda: _describe_signature(call.signature)),
-            self._define(("stack", stack), lambda: {"type": "stack", "frames": list(stack)}),
-        )
-
-    def current_stack(self) -> tuple[FrameRow, ...]:
-        frames, ending = self._frames()
-        return *stacks.describe_frames(frames), *ending
-
-    def _frames(self) -> tuple[list[FrameType], StackRows]:
-        """The frames of the current stack, and the rows that follow them in a thread of the user's."""
-        frames = list(stacks.outwards(sys._getframe()))
-        ending: StackRows = []
-        if get_ident() != self._main_thread:
-            main = stacks.continuation(frames[-1])
-            frames += stacks.outwards(main)
-            ending = [] if main else threads.describe_current()
-        self.unoutlined.update((frame.f_code.co_filename, frame.f_lineno or 0) for frame in frames)
-        return frames, ending
-
-    def _define_site(self, key: tuple[Any, ...]) -> _Site:
-        """Each of the three is defined only if it is new."""
-        ring, (counted, signature, *stack) = self.ring, key
-        frames, ending = self._frames()
-        site_key, stack_key = _KeyWithCode(key), _KeyWithCode(stack)
-        site_key.codes = stack_key.codes = [frame.f_code for frame in frames]
-        self.limit_sites()
-        site = ring.defined[site_key] = (
-            self.position(counted),
-            self._define(signature, lambda: _describe_signature(signature)),
-            self._define(
-                stack_key, lambda: {"type": "stack", "frames": stacks.describe_frames(frames) + ending}
-            ),
-        )
-        return site
-
-    def limit_sites(self) -> None:
-        if len(self.ring.defined) > MAX_SITES:
-            self.ring.defined.clear()
-
-    def _define(self, key: Hashable, describe: Callable[[], Definition]) -> int:
-        known: int | None = self.ring.defined.get(key)
-        return self.ring.define(key, describe()) if known is None else known
-
-    def position(self, counted: Counted) -> int:
-        """Where the group is defined in the log."""
-        return self._define(counted, lambda: {"type": "group", "fields": counted.group._asdict()})
-
-    def set_timeout(self, counted: Counted, timeout_s: float) -> None:
-        """For the group's operations from now on."""
-        if timeout_s == counted.group.timeout_s:
-            return
-        with self.ring.lock:
-            counted.group = counted.group._replace(timeout_s=timeout_s)
-            self.ring.defined.clear()
 
     def take_over(self, before: int = sys.maxsize) -> None:
         """Move the holder's operations to ``open``."""
@@ -347,12 +246,3 @@ def warn_once(message: str) -> None:
 def warn(message: str) -> None:
     # Not the warnings module, whose filters can turn a warning into an exception in the job.
     print(f"nbflight: {message}", file=sys.stderr, flush=True)
-
-
-def _describe_signature(signature: tuple[Any, ...]) -> SignatureEntry:
-    fields = dict(zip(Signature._fields, signature, strict=False))
-    for side in ("input_dtypes", "output_dtypes"):
-        fields[side] = tuple(str(dtype).removeprefix("torch.") for dtype in fields.get(side, ()))
-    defaults = Signature._field_defaults
-    changed = {name: value for name, value in fields.items() if value != defaults.get(name)}
-    return SignatureEntry(type="signature", fields=changed)

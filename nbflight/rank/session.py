@@ -26,6 +26,7 @@ from nbflight.rank.abort.aborter import Aborter
 from nbflight.rank.cuda.driver import Gpu
 from nbflight.rank.cuda.graphs import Graphs
 from nbflight.rank.cuda.tracker import GpuTracker
+from nbflight.rank.definitions import Counted
 from nbflight.rank.insight import threads as thread_origins
 from nbflight.rank.insight.inspector import Inspector
 from nbflight.rank.insight.snapshots import Snapshots
@@ -33,7 +34,7 @@ from nbflight.rank.library import Library
 from nbflight.rank.limits import Limits
 from nbflight.rank.nccl.raw_calls import RawCalls
 from nbflight.rank.patches import Patches
-from nbflight.rank.recorder import Counted, Recorder
+from nbflight.rank.recorder import Recorder
 from nbflight.rank.status import Status
 from nbflight.rank.stop.stopper import Stopper
 from nbflight.rank.watchdog.gc_pause import GcPause

@@ -12,8 +12,9 @@ from nbflight.protocol.abort import AbortProgress
 from nbflight.protocol.messages import ChangeEntry, ProgressRow, RankStatus, StackRows, blank_status
 from nbflight.protocol.states import RankState
 from nbflight.rank import stacks
+from nbflight.rank.definitions import Counted
 from nbflight.rank.insight import exceptions
-from nbflight.rank.recorder import FAILED, Counted, Recorder
+from nbflight.rank.recorder import FAILED, Recorder
 from nbflight.rank.watchdog.motion import Motion
 from nbflight.recording.ring import layout
 
@@ -140,7 +141,8 @@ class Status:
         # A job can have any number of tags, and its operations wait for the lock that is held here.
         channels = [(each, *item) for each in self.groups for item in islice(each.seqs.items(), MAX_CHANNELS)]
         kept = sorted(channels, key=lambda row: row[1][1] >= 0)[:MAX_CHANNELS]  # Collectives first.
-        return [(self._recorder.position(counted), *channel, seq) for counted, channel, seq in kept]
+        position = self._recorder.definitions.of_group
+        return [(position(counted), *channel, seq) for counted, channel, seq in kept]
 
 
 def _threads() -> dict[str, int | None]:

@@ -44,10 +44,12 @@ def test_the_first_use_builds_in_the_background_for_the_next(source):
     assert build.path.parent.stat().st_mode & 0o077 == 0
 
 
-def test_another_source_flag_or_identity_is_another_build(source):
+def test_another_source_header_flag_or_identity_is_another_build(source):
     paths = {builds.Build("part", source, *rest).path for rest in ([[]], [["-g"]], [[], "torch 3"])}
     source.write_text("int answer = 43;")
-    assert len({*paths, builds.Build("part", source, []).path}) == 4
+    paths.add(builds.Build("part", source, []).path)
+    source.with_suffix(".h").write_text("int other;")
+    assert len({*paths, builds.Build("part", source, []).path}) == 5
 
 
 def test_a_failed_build_is_tried_again_only_on_request(source, monkeypatch):

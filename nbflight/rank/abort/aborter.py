@@ -31,6 +31,8 @@ if TYPE_CHECKING:
 SIGNAL = signal.SIGRTMIN + 7  # Launchers and schedulers have claimed the usual ones.
 QUIET_S = 0.2
 _QUIET_BYTES = 1 << 20
+_ORDER_POLL_S = 0.005
+_HEAD_START_S = 1.5
 _WAKING_S = 2.0  # After a freeze, the watchdog can see an operation's end this long before the order is read.
 
 
@@ -51,12 +53,15 @@ class Abort:
 
 
 class Aborter:
+    __slots__ = ("__dict__", "refusing")  # For the compiled tap.
+
     def __init__(self, session: Session, sessions: list[Session]) -> None:
         self._session = session
         self._sessions = sessions  # All of this process, which has one main thread for them.
         self._latest: Abort | None = None
         self._thread: threading.Thread | None = None
         self._orders_version = 0
+        self._taking_orders = threading.Lock()
         self.refusing: Abort | None = None  # While set, new operations raise.
         self._can_signal = threading.current_thread() is threading.main_thread()
         if self._can_signal:
@@ -64,13 +69,14 @@ class Aborter:
             session.describe(abort_signal=int(SIGNAL))
 
     def take_orders(self) -> None:
-        """In the heartbeat's thread."""
+        """In the heartbeat's thread, and in an abort's."""
         file = self._session.recorder.ring
-        version = file.slot_version(layout.ORDERS)
-        if version != self._orders_version and (orders := file.read_orders()) is not None:
-            if order := orders.get("abort"):
-                self._obey(order)
-            self._orders_version = version
+        with self._taking_orders:
+            version = file.slot_version(layout.ORDERS)
+            if version != self._orders_version and (orders := file.read_orders()) is not None:
+                if order := orders.get("abort"):
+                    self._obey(order)
+                self._orders_version = version
 
     def _let_orders_be_taken(self) -> None:
         """The monitor signals a rank that holds the GIL. Sleeping in the handler lets the heartbeat run."""
@@ -114,7 +120,6 @@ class Aborter:
     def _carry_out(self, abort: Abort, earlier: threading.Thread | None) -> None:
         if earlier is not None:
             earlier.join()
-        settings = self._session.settings
         try:
             self._report(abort, RankPhase.HOLDING)
             self._let_traffic_stop()
@@ -124,7 +129,7 @@ class Aborter:
                 self._step(library.rescue)
             held = self._session.recorder.all_open()  # A peer that cuts first makes them fail.
             self._report(abort, RankPhase.HELD)
-            abort.cut_ordered.wait(settings.rescue_wait + 2 * settings.abort_wait)
+            self._wait_to_cut(abort)
             self._cut(abort, held)
         finally:
             self._session.tracker.is_cautious = False
@@ -158,6 +163,18 @@ class Aborter:
                 finished == recorder.finished and _bytes_written() - written < _QUIET_BYTES
             ):
                 return
+
+    def _wait_to_cut(self, abort: Abort) -> None:
+        """PyTorch's watchdog ends the process if a peer's cut makes an open operation fail before this cut.
+
+        So ranks with open operations cut at the same moment, and the others after them.
+        """
+        session = self._session
+        deadline = time.monotonic() + session.settings.rescue_wait + 2 * session.settings.abort_wait
+        while not abort.cut_ordered.wait(_ORDER_POLL_S) and time.monotonic() < deadline:
+            session.guarded(self.take_orders)
+        if session.gpu is not None and not (session.role.handles_errors or session.tracker.busy):
+            session.closed.wait(min(_HEAD_START_S, session.settings.abort_wait / 4))
 
     def _cut(self, abort: Abort, held: list[Operation]) -> None:
         session = self._session

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from weakref import WeakKeyDictionary
 
 from nbflight.rank.cuda.driver import Gpu
-from nbflight.rank.recorder import END_IS_BOUND, REPLAYED, TIMED, Operation, PastCall
+from nbflight.rank.definitions import PastCall
+from nbflight.rank.recorder import END_IS_BOUND, REPLAYED, TIMED, Operation
 from nbflight.recording.model import RAW_NCCL
 
 if TYPE_CHECKING:
@@ -34,13 +35,10 @@ class Graphs:
         self._session.raw_calls.record()
         self._capture = None
 
-    def forget(self, graph: object) -> None:
-        self._calls.pop(graph, None)
-
     def note(self, call: PastCall) -> None:
         """The call is being captured, and not run."""
         if self._capture is not None:
-            self._capture.append(call if self._capture else call._replace(is_in_batch=False))
+            self._capture.append(call)
         elif time.monotonic() - self._marked_at > 1:
             self._marked_at = time.monotonic()
             self._session.recorder.mark("graph")
@@ -85,5 +83,5 @@ class Graphs:
             if any(call.counted.group.backend != RAW_NCCL for call in calls)
         ]
         for graph in aborted:
-            self.forget(graph)
+            del self._calls[graph]
         return aborted

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from nbflight.rank.recorder import COLLECTIVES, Channel
+from nbflight.rank.definitions import COLLECTIVES, Channel
 from nbflight.recording.model import NONE
 
 # Each method's name in a recording, and its parameters.

@@ -10,8 +10,8 @@ from typing import Any
 from nbflight.errors import Aborted, FlightError
 from nbflight.rank.abort.aborter import together
 from nbflight.rank.cuda import driver
+from nbflight.rank.definitions import Counted
 from nbflight.rank.library import Library
-from nbflight.rank.recorder import Counted
 from nbflight.rank.session import Session
 from nbflight.recording.model import Group
 

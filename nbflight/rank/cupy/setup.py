@@ -14,10 +14,11 @@ from nbflight.rank.cuda import driver
 from nbflight.rank.cupy import calls
 from nbflight.rank.cupy.communicator import Communicator
 from nbflight.rank.cupy.library import CupyLibrary, Endpoint
+from nbflight.rank.definitions import PastCall
 from nbflight.rank.nccl import plugin
 from nbflight.rank.patch_registry import Patch
 from nbflight.rank.patches import Patches
-from nbflight.rank.recorder import FAILED, TIMED, Operation, PastCall, warn_once
+from nbflight.rank.recorder import FAILED, TIMED, Operation, warn_once
 from nbflight.rank.session import Opener, Session
 from nbflight.recording.model import NONE, SETUP, Group
 
@@ -27,7 +28,6 @@ class _Batch(threading.local):
 
     def __init__(self) -> None:
         self.depth = 0
-        self.has_captured = False  # A CUDA graph has captured some of it.
         self.operations: dict[tuple[Session, int, int], list[Operation]] = defaultdict(list)
         self.joins: list[tuple[Session, Operation]] = []
 
@@ -135,9 +135,8 @@ class Setup:
             signature, channel, written = calls.read(op, named, counted.group.ranks, session.rank)
             session.raw_calls.record()
             if driver.gpu(endpoint.device).is_capturing(named["stream"]):
-                stack = session.recorder.current_stack()
-                session.graphs.note(PastCall(counted, signature, channel, written, stack, batch.has_captured))
-                batch.has_captured = True
+                stack = session.recorder.definitions.current_stack()
+                session.graphs.note(PastCall(counted, signature, channel, written, stack, batch.operations))
                 return None
             earlier = (
                 each.id for (owner, *_), some in batch.operations.items() if owner is session for each in some
@@ -165,10 +164,9 @@ class Setup:
         if batch.depth:
             self._end()
             return
-        batch.has_captured = False
         issued = [item for item in batch.operations.items() if item[1]]
         joins = batch.joins
-        batch.operations.clear()
+        batch.operations = defaultdict(list)
         batch.joins = []
         launches = [
             (session, session.guarded(session.tracker.begin, first, driver.gpu(device), stream, rest))

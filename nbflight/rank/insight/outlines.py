@@ -18,11 +18,11 @@ class Outlines:
         self._written: dict[tuple[str, str], set[int]] = {}  # The functions of each file and its name.
 
     def note_file(self, file: str) -> None:
-        self._recorder.unoutlined.add((file, 0))
+        self._recorder.definitions.unoutlined.add((file, 0))
 
     def write_new(self) -> None:
         """All of a file of the user's, but of a library such as Trainer only the functions on a stack."""
-        pending = self._recorder.unoutlined
+        pending = self._recorder.definitions.unoutlined
         while pending:
             file, line = pending.pop()
             if not is_outside_torch(file) or stacks.is_own_file(file):

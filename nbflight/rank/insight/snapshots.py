@@ -98,7 +98,7 @@ class Snapshots:
         scopes: list[tuple[FrameRow, dict[str, str]]] = []
         for depth, (frame, line) in enumerate(places):
             code = frame.f_code
-            self._session.recorder.unoutlined.add((code.co_filename, line))
+            self._session.recorder.definitions.unoutlined.add((code.co_filename, line))
             if stacks.is_users(code) and len(scopes) < _MAX_SCOPES:
                 values = {}
                 with suppress(Exception):  # They can change while they are read. Recording must go on.

@@ -8,11 +8,12 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from nbflight.rank.cuda import driver
+from nbflight.rank.definitions import Counted, PastCall
 from nbflight.rank.nccl import plugin
-from nbflight.rank.recorder import COLLECTIVES, LOST, Counted, PastCall
+from nbflight.rank.recorder import LOST
 from nbflight.recording.model import NONE, RAW_NCCL, UNABORTABLE, UNRECORDED, Group
 
 if TYPE_CHECKING:
@@ -21,6 +22,10 @@ if TYPE_CHECKING:
 _TOO_LATE = "off, because NCCL had started before nbflight, or is older than 2.28"
 _OPS = {"AllGather": "all_gather_into_tensor", "ReduceScatter": "reduce_scatter_tensor"}
 _MAX_GROUPS = 256
+
+
+class _Batch(NamedTuple):
+    id: int  # That of its first operation, or NONE if it has only one.
 
 
 class RawCalls:
@@ -32,7 +37,7 @@ class RawCalls:
         self._communicators_read = 0
         self._groups: dict[str, Counted] = {}  # By name.
         self._numbers: dict[int, int] = {}  # The communicator that stands for each id.
-        self._batch = NONE  # That of the latest group call.
+        self._batch = _Batch(NONE)  # The latest group call.
 
     def start(self) -> None:
         """Call it before NCCL makes its first communicator."""
@@ -58,10 +63,9 @@ class RawCalls:
     def begin_epoch(self) -> None:
         """An abort leaves these communicators as they are, so their counts go on."""
         for counted in self._groups.values():
-            counted.group = counted.group._replace(epoch=self._session.epoch)
+            group = counted.group._replace(epoch=self._session.epoch)
+            self._session.recorder.definitions.change_group(counted, group)
         self._session.status.groups = [*self._session.status.groups, *self._groups.values()]
-        with self._session.recorder.ring.lock:
-            self._session.recorder.ring.defined.clear()
 
     def poll(self) -> None:
         if (state := self._state) is None:
@@ -95,7 +99,8 @@ class RawCalls:
             for call in calls:
                 state.calls_read = call.number
                 if not call.previous:
-                    self._batch = self._session.recorder.ring.head if call.number in followed else NONE
+                    head = self._session.recorder.ring.head
+                    self._batch = _Batch(head if call.number in followed else NONE)
                 # One process may drive several of a communicator's ranks. It is one rank here.
                 if self._numbers.setdefault(call.id, call.communicator) == call.communicator:
                     self._record(call)
@@ -115,12 +120,12 @@ class RawCalls:
             session.limits.add(subject, UNRECORDED, subject)
         if counted is None or not session.recorder.on:
             return
-        past = PastCall(counted, signature, COLLECTIVES, is_in_batch=bool(call.previous))
+        past = PastCall(counted, signature, batch=self._batch)
         session.limits.add(name, UNABORTABLE, f"group {name} (used without PyTorch or CuPy)")
         if call.is_captured:
             session.graphs.note(past)
             return
-        operation = session.recorder.issue_past(past, self._batch, call.time_ns)
+        operation = session.recorder.issue_past(past, self._batch.id, call.time_ns)
         if call.device < 0:
             session.recorder.finish(operation, LOST)
             return

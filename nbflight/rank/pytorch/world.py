@@ -21,6 +21,7 @@ from nbflight.protocol.inspection import RankValue
 from nbflight.protocol.messages import StackRows
 from nbflight.rank import patches, stacks
 from nbflight.rank.abort.aborter import Aborter, together
+from nbflight.rank.definitions import Channel, Counted
 from nbflight.rank.environment import ERROR_HANDLING_OFF, abortable_environment, environment
 from nbflight.rank.insight.trail import Trail
 from nbflight.rank.library import Library
@@ -38,7 +39,7 @@ from nbflight.rank.pytorch.tap.issuer import CudaIssuer
 from nbflight.rank.pytorch.tap.size_table import SizeTable
 from nbflight.rank.pytorch.tap.works import Works
 from nbflight.rank.pytorch.values.checks import Checks
-from nbflight.rank.recorder import FAILED, Channel, Counted, Operation
+from nbflight.rank.recorder import FAILED, Operation
 from nbflight.rank.session import Session
 from nbflight.recording.model import SETUP, UNABORTABLE, UNRECORDED, Group, Signature
 
@@ -52,6 +53,7 @@ c10d.untraced(patches.FORWARDER, callees_too=False)
 
 
 class World(Library):
+    __slots__ = ("batching", "checks")  # For the compiled tap.
     barriers: Barriers  # Set as soon as there is a store.
 
     def __init__(self, session: Session) -> None:

@@ -26,6 +26,8 @@ _SCHEDULED = [(flags << STATE_BITS | flags) << FLAGS_SHIFT for flags in range(25
 class RingWriter(layout.RingFile):
     """Callers hold ``lock`` around ``define``, ``append`` and ``update``; the others take it themselves."""
 
+    __slots__ = ("head",)  # For the compiled tap.
+
     def __init__(self, path: Path, capacity: int, about: About) -> None:
         unfinished = path.with_suffix(".new")
         descriptor = os.open(unfinished, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)

@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 
 
 class WatchedBackend:
+    __slots__ = ("__dict__", "counted")  # For the compiled tap.
+
     def __init__(self, group: WatchedGroup, native: Any, device_type: str) -> None:
         self._group = group
         self._session = group.world.session
@@ -56,7 +58,8 @@ class WatchedBackend:
         return backends.timeout_of(self.native) or self._group.creation.timeout
 
     def note_timeout(self) -> None:
-        self._session.recorder.set_timeout(self.counted, self.timeout().total_seconds())
+        group = self.counted.group._replace(timeout_s=self.timeout().total_seconds())
+        self._session.recorder.definitions.change_group(self.counted, group)
 
     def error(self) -> str:
         """The name of its asynchronous error, such as "TIMEOUT", or "" if it has none or cannot say."""

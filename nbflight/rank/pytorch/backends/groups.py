@@ -26,6 +26,8 @@ watched: dict[Any, WatchedGroup] = {}  # By the user's object.
 
 
 class WatchedGroup:
+    __slots__ = ("__dict__", "boxed_target", "broken", "target")  # For the compiled tap.
+
     def __init__(self, world: World, group: Any, ranks: tuple[int, ...]) -> None:
         self.world = world
         self.group = self.target = group

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from nbflight.rank.definitions import COLLECTIVES, Channel
 from nbflight.rank.pytorch.private import c10d
-from nbflight.rank.recorder import COLLECTIVES, Channel
 from nbflight.recording.model import NONE
 
 # Each operator's name in a recording, and which of its arguments it reads and writes.

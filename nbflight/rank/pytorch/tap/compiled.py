@@ -1,4 +1,4 @@
-"""The Python side of ``compiled.cpp``: it names the calls to repeat there, and takes over the rest."""
+"""The Python side of the code in ``native``: it names the calls to repeat there, and takes over the rest."""
 
 from __future__ import annotations
 
@@ -18,12 +18,13 @@ import torch
 from nbflight.rank import stacks
 from nbflight.rank.builds import Build
 from nbflight.rank.cuda import driver
+from nbflight.rank.definitions import COLLECTIVES, Counted
 from nbflight.rank.nccl import plugin
 from nbflight.rank.pytorch.private import c10d
 from nbflight.rank.pytorch.tap import size_table
 from nbflight.rank.pytorch.tap.calls import Call
 from nbflight.rank.pytorch.tap.issuer import Issuer
-from nbflight.rank.recorder import COLLECTIVES, TIMED, Counted, Operation
+from nbflight.rank.recorder import TIMED, Operation
 from nbflight.recording.model import NONE
 from nbflight.recording.ring import layout
 
@@ -50,7 +51,7 @@ def build() -> Build:
         *(f"-L{folder / 'lib'}", "-lc10", "-ltorch_cpu", "-ltorch_python"),
     ]
     identity = f"{torch.__version__} {torch.version.git_version} {sys.version}"
-    return Build(_NAME, Path(__file__).with_suffix(".cpp"), flags, identity)
+    return Build(_NAME, Path(__file__).with_name("native") / "module.cpp", flags, identity)
 
 
 @cache
@@ -85,7 +86,6 @@ class Site(NamedTuple):
     is_async: bool
     is_detached: bool
     gpu: driver.Gpu | None
-    spare: list[driver.Event] | None
     # What it must post in the SizeTable.
     size: int
     size_codes: list[int]
@@ -109,7 +109,6 @@ class CompiledTap:
         self.aborter = world.session.aborter
         self.recorder = world.session.recorder
         self.record_raw_calls = world.session.raw_calls.record
-        self.current_stream = c10d.current_stream
         self.kernel_code = stacks.kernel_code()
         self.main_thread = threading.main_thread().ident
         words = _address(self.recorder.ring.words)
@@ -118,38 +117,38 @@ class CompiledTap:
         self.raw_calls, self.claim = plugin.addresses()
         self.last_key = module.last_key
         self._module = module
-        self._gpus: set[driver.Gpu] = set()
-        self._native: Any = module.Tap(self)  # None once closed, which other threads may not know yet.
+        self._gpus: dict[driver.Gpu, object] = {}  # Each with its compiled counterpart.
+        native = module.Tap(self)
+        self._open: Any = native.open_calls  # None once closed, which other threads may not know yet.
         self.recorder.holder = self
-        module.use(self._native)
+        module.use(native)
 
     def close(self) -> None:
         self._module.use(None)
         self.recorder.take_over()
         self.recorder.holder = None
-        with self.recorder.ring.lock:
-            self.recorder.ring.defined.clear()
+        self.recorder.definitions.forget()
         # The garbage collector cannot see that it refers back to this object.
-        self._native = None
+        self._open = None
 
     def learn(self, key: bytes, issuer: Issuer, call: Call, is_detached: bool, operation: Operation) -> None:
         """The Python tap has issued this call. If it is a usual one, leave its repeats to compiled code."""
         calls = issuer.calls
         if (
-            self._native is None
+            self._open is None
             or call.channel != COLLECTIVES
             or self.world.batching
             or not calls.can_repeat(call)
         ):
             return
         gpu = None if calls.on_host else operation.gpu
-        if gpu is not None and gpu not in self._gpus:
-            self._native.use_driver(driver.addresses(*_DRIVER))
-            self._gpus = {*self._gpus, gpu}
         size, keys = calls.even_sizes(call.signature)
         flags = operation.flags & TIMED
         with self.recorder.ring.lock:
-            self.recorder.limit_sites()
+            if gpu is not None and gpu not in self._gpus:
+                made = self._module.Gpu(gpu, bool(flags), c10d.current_stream, driver.addresses(*_DRIVER))
+                self._gpus = {**self._gpus, gpu: made}
+            self.recorder.definitions.make_room()
             defined = self.recorder.ring.defined
             if positions := defined.get(operation.site):
                 site = Site(
@@ -163,28 +162,27 @@ class CompiledTap:
                     is_async=call.asynchronous,
                     is_detached=is_detached,
                     gpu=gpu,
-                    spare=None if gpu is None else gpu.spare[bool(flags)],
                     size=size,
                     size_codes=[hash(each) for each in keys],
                     size_table=_address(self.world.size_table.words) if keys else None,
                 )
-                defined[key] = self._module.site(site)
+                defined[key] = self._module.site(site, gpu and self._gpus[gpu])
 
     def has_gpu_work(self) -> bool:
-        return (native := self._native) is not None and bool(native.has_gpu_work())
+        return (calls := self._open) is not None and bool(calls.has_gpu_work())
 
     def hand_over_before(self, id_: int, /) -> None:
-        if (native := self._native) is not None:
-            native.hand_over_before(id_)
+        if (calls := self._open) is not None:
+            calls.hand_over_before(id_)
 
     def complete(self) -> None:
         """Only the GpuTracker renews an anchor. It gets one operation for that, or all if it is overdue."""
-        native = self._native
-        for gpu in () if native is None else self._gpus:
+        calls = self._open
+        for gpu, native in () if calls is None else self._gpus.items():
             age_ns = time.time_ns() - gpu.anchor_ns if self.world.session.tracker.timed else 0
             if age_ns < 2 * driver.ANCHOR_LIFE_NS:
                 is_due = age_ns >= driver.ANCHOR_LIFE_NS
-                gpu.anchor_ns = native.complete_on(gpu, is_due, gpu.anchor, gpu.anchor_ns)
+                gpu.anchor_ns = calls.complete_on(native, is_due, gpu.anchor, gpu.anchor_ns)
 
     @c10d.untraced
     def note_collective(self, site: Site, tensor: torch.Tensor | None) -> None:

@@ -12,13 +12,13 @@ from typing import Any
 import torch
 from torch.distributed import ProcessGroup
 
+from nbflight.rank.definitions import COLLECTIVES
 from nbflight.rank.patch_registry import Patch
 from nbflight.rank.patches import Wrapper
 from nbflight.rank.pytorch.backends.groups import watched
 from nbflight.rank.pytorch.private import c10d
 from nbflight.rank.pytorch.private.c10d import OPTIONS, REDUCE_OPS, is_plain, untraced
 from nbflight.rank.pytorch.tap.issuer import Issuer
-from nbflight.rank.recorder import COLLECTIVES
 
 _hooked: list[bool] = []  # Not empty once the program has hooks of its own, which the fast path would miss.
 

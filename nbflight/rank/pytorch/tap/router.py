@@ -7,8 +7,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+from nbflight.rank.definitions import COLLECTIVES, Channel
 from nbflight.rank.pytorch.private import backends
-from nbflight.rank.recorder import COLLECTIVES, Channel
 
 if TYPE_CHECKING:
     from nbflight.rank.pytorch.backends.backend import WatchedBackend

@@ -8,11 +8,11 @@ from types import FrameType
 
 from nbflight.masking.words import HIDDEN
 from nbflight.rank import stacks
+from nbflight.rank.definitions import COLLECTIVES, Counted
 from nbflight.rank.insight.loop_keys import keys_in
 from nbflight.rank.insight.summaries import given_to_process
 from nbflight.rank.pytorch.values.fingerprints import digest
 from nbflight.rank.pytorch.values.history import History
-from nbflight.rank.recorder import COLLECTIVES, Counted
 from nbflight.recording.user_code import is_outside_torch
 from nbflight.recording.values import Key, Line, Loop
 

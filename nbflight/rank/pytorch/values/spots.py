@@ -8,9 +8,9 @@ from functools import lru_cache
 from itertools import islice
 from typing import NamedTuple
 
+from nbflight.rank.definitions import COLLECTIVES, Channel, Counted
 from nbflight.rank.pytorch.values.fingerprints import digest
 from nbflight.rank.pytorch.values.history import History
-from nbflight.rank.recorder import COLLECTIVES, Channel, Counted
 from nbflight.rank.session import Session
 from nbflight.recording.values import Batch, Counts, Line, Spot, Stage
 

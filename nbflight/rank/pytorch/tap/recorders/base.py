@@ -5,7 +5,8 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING, Any
 
-from nbflight.rank.recorder import Channel, Operation
+from nbflight.rank.definitions import Channel
+from nbflight.rank.recorder import Operation
 
 if TYPE_CHECKING:
     from torch.distributed import Work

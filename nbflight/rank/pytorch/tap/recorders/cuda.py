@@ -10,14 +10,17 @@ import torch
 from torch.distributed import Work
 
 from nbflight.rank.cuda import driver
+from nbflight.rank.definitions import PastCall
 from nbflight.rank.pytorch.private import backends, c10d
 from nbflight.rank.pytorch.tap.recorders.base import OWN_FRAMES, Call, CallRecorder
-from nbflight.rank.recorder import DETACHED, FAILED, TIMED, Operation, PastCall
+from nbflight.rank.recorder import DETACHED, FAILED, TIMED, Operation
 from nbflight.recording.model import NONE
 
 if TYPE_CHECKING:
     from nbflight.rank.pytorch.backends.backend import WatchedBackend
     from nbflight.rank.pytorch.backends.groups import WatchedGroup
+
+_BLOCKING_WAIT = "TORCH_NCCL_BLOCKING_WAIT", "NCCL_BLOCKING_WAIT"
 
 
 class CudaRecorder(CallRecorder):
@@ -26,14 +29,14 @@ class CudaRecorder(CallRecorder):
         self._tracker = self.session.tracker
         self._timed = TIMED if self._tracker.timed else 0
         self._gpu: Any = None
-        self._captured_in: object = None  # The batch of the last call that a CUDA graph captured.
+        self._is_blocking = any(os.environ.get(name, "0") != "0" for name in _BLOCKING_WAIT)
 
     def begin_epoch(self) -> None:
         self._times_work: bool | None = None  # None until the backend has been asked to.
 
     def can_repeat(self, call: Call) -> bool:
         """The compiled tap expects that a wait only queues, and that the stream shows a synchronous end."""
-        waits_on_host = call[0][0] == "barrier" or self.backend.is_checked or _is_blocking()
+        waits_on_host = call[0][0] == "barrier" or self.backend.is_checked or self._is_blocking
         return self.backend.traits.takes_short_cuts and not waits_on_host
 
     def before(self, call: Call, device: int) -> Operation | None:
@@ -44,12 +47,10 @@ class CudaRecorder(CallRecorder):
         signature, channel, _, written = call
         batch = self.batch
         if stream and gpu.is_capturing(stream):
-            stack = self.recorder.current_stack()
-            follows = self._captured_in is batch is not None
+            stack = self.recorder.definitions.current_stack()
             self.session.graphs.note(
-                PastCall(self.backend.counted, signature, channel, written, stack, follows)
+                PastCall(self.backend.counted, signature, channel, written, stack, batch)
             )
-            self._captured_in = batch
             return None
         first = NONE if batch is None else batch[0].id if batch else self.recorder.ring.head
         operation = self.recorder.issue(
@@ -128,7 +129,3 @@ class CudaRecorder(CallRecorder):
         if work is not None:
             for operation in operations:
                 self.recorder.flag(operation, DETACHED)
-
-
-def _is_blocking() -> bool:
-    return any(os.environ.get(f"{prefix}NCCL_BLOCKING_WAIT", "0") != "0" for prefix in ("TORCH_", ""))

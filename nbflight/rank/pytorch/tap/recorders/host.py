@@ -7,10 +7,11 @@ from zlib import crc32
 
 from torch.distributed import Work
 
+from nbflight.rank.definitions import COLLECTIVES
 from nbflight.rank.pytorch.tap import size_table
 from nbflight.rank.pytorch.tap.calls import is_uneven_list
 from nbflight.rank.pytorch.tap.recorders.base import OWN_FRAMES, Call, CallRecorder
-from nbflight.rank.recorder import COLLECTIVES, FAILED, REFUSED, Operation
+from nbflight.rank.recorder import FAILED, REFUSED, Operation
 from nbflight.recording.model import NONE
 
 
