@@ -29,6 +29,7 @@ from nbflight.protocol.states import RankState
 from nbflight.rank import autostart
 from nbflight.rank import session as sessions
 from nbflight.rank.cuda import driver
+from nbflight.rank.definitions import COLLECTIVES
 from nbflight.rank.environment import environment
 from nbflight.rank.patch_registry import Patch
 from nbflight.rank.patches import Patches
@@ -39,7 +40,6 @@ from nbflight.rank.pytorch.recovery.repair import Repair, gather_states
 from nbflight.rank.pytorch.tap import kernels
 from nbflight.rank.pytorch.values import exact
 from nbflight.rank.pytorch.world import World
-from nbflight.rank.recorder import COLLECTIVES
 from nbflight.rank.session import Session
 from nbflight.rank.stacks import MAX_TEXT
 from nbflight.rank.stop.stopper import Stopper

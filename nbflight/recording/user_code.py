@@ -22,7 +22,8 @@ _LIBRARY = re.compile(
     r"|debugpy/|cupyx?/|IPython/|ipykernel(/|_launcher)|tornado/|traitlets/|zmq/|nest_asyncio"
     r"|lib/python3[.\dt]*/(?!site-packages|dist-packages))"
     r"|^<(frozen |eval_with_key|string>|unknown>|thread>)"
-    r"|/torchinductor_|\.(c|cc|cpp|cu|h|so[.\d]*)$|^(\?\?)?$"
+    # Inductor names its files by a hash, wherever TORCHINDUCTOR_CACHE_DIR puts them.
+    r"|/torchinductor_|/c[a-z2-7]{51}\.py$|\.(c|cc|cpp|cu|h|so[.\d]*)$|^(\?\?)?$"
 )
 _INSTALLED = re.compile(r"(^|/)(site|dist)-packages/(?!nbflight/gallery/)|/bin/[^/.]+$")
 

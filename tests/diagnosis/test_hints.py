@@ -130,3 +130,5 @@ def test_the_users_own_frame_comes_before_a_package_and_never_torch():
     frames = tuple(Frame(file, 1, "f") for file in files)
     assert [user_frame(frames[:depth]) for depth in (1, 2, 3)] == [None, frames[1], frames[2]]
     assert user_frame((Frame("/env/site-packages/tornado/platform/asyncio.py", 1, "start"),)) is None
+    generated = Frame("/scratch/cache/lg/clgao3oicjzqk74r6f3ggvt6oakowpysc7hlmef4fw7hrmicnci2.py", 1, "call")
+    assert user_frame((generated, frames[2])) == frames[2]

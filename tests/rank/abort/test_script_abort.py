@@ -66,6 +66,28 @@ main()
         assert "tensor(4.)" in line
 
 
+@pytest.mark.full
+def test_pytorchs_watchdog_spares_a_waiting_rank_that_is_slow_to_cut(tmp_path, backend):
+    code = """
+from nbflight.rank import session
+x, world = torch.ones(1, device=device), session.active[0].libraries[0]
+dist.all_reduce(x); x.item()
+if rank == 0:
+    world.cut = lambda cut=world.cut: (time.sleep(0.8), cut())
+try:
+    if rank: time.sleep(600)
+    dist.all_reduce(x); x.item()
+except nbflight.Aborted:
+    dist.all_reduce(x.fill_(1))
+    print("sum", x.item())
+"""
+    with Scripts(tmp_path, START + code, 2, BACKEND=backend, NBFLIGHT_STALL_AFTER="1") as job:
+        assert abort_the_sleeper(job) == []
+        assert job.wait() == [0, 0]
+        assert "sum 2.0" in job.output()
+        assert "failure detected by watchdog" not in job.output()
+
+
 def test_a_rebuilt_group_is_destroyed_while_gloos_thread_still_needs_the_gil(tmp_path):
     code = """
 import threading
@@ -78,10 +100,11 @@ def linger(_):
     if threading.current_thread() is not threading.main_thread():
         called.set()
         time.sleep(1)
-while not called.is_set():
-    future = dist.all_reduce(torch.ones(1 << 22), async_op=True).get_future()
+source, copy = torch.ones(2, 1 << 24)
+while not called.is_set():  # The callback runs in Gloo's thread only if it is added before the copy ends.
+    future = dist.all_gather([copy], source, async_op=True).get_future()
     future.add_done_callback(linger)
-    called.wait(1)
+    future.wait()
 dist.destroy_process_group()
 """
     with Scripts(tmp_path, START + code) as job:
