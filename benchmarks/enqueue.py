@@ -4,7 +4,8 @@
 
 One rank, since ranks that share a GPU measure its time slices. Each way has a process of its own, and
 they take turns. A turn spans several rounds of the watchdog, whose work competes for the same GIL.
-On Gloo each process is pinned to one core, so that the work of all its threads counts.
+The main threads all use one core, since cores differ in speed. On Gloo the other threads do too, so that
+their work counts.
 """
 
 import argparse
@@ -57,10 +58,10 @@ def serve(pipe, settings, backend):
     device = torch.device("cuda:0" if backend == "nccl" else "cpu")
     bound = device if backend == "nccl" else None
     dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1, device_id=bound)
-    if backend == "gloo":
-        for thread in os.scandir("/proc/self/task"):
-            os.sched_setaffinity(int(thread.name), {max(os.sched_getaffinity(0))})
     tensor = torch.ones(64, device=device)
+    dist.all_reduce(tensor)  # Threads that start later would inherit the core.
+    for thread in map(int, os.listdir("/proc/self/task")) if backend == "gloo" else [0]:
+        os.sched_setaffinity(thread, {max(os.sched_getaffinity(0))})
     # Asynchronous calls make PyTorch time all later ones on their group, so they come last.
     each = calls(torch, tensor)
     while (index := pipe.recv()) is not None:

@@ -7,7 +7,8 @@ import time
 import traceback
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from itertools import islice
+from functools import lru_cache
+from itertools import accumulate, islice, takewhile
 from types import FrameType
 from typing import TYPE_CHECKING
 
@@ -126,18 +127,27 @@ class Snapshots:
 
 def _fitted(snapshot: Snapshot) -> Snapshot:
     """Without what does not fit the slot. A branch that is left out is marked as not followed."""
-    branches = snapshot["branches"] or []
-    kept = len(branches)
-    while len(layout.encode(snapshot)) > layout.SLOT_BYTES - layout.PIECE.size:
-        if kept:
-            kept //= 2
-            bare = [(*each[:3], (), False) for each in branches[kept:]]
-            snapshot = snapshot | {"branches": [*branches[:kept], *bare]}
-        elif snapshot["branches"]:
-            snapshot = snapshot | {"branches": None}
-        else:
+    branches = snapshot["branches"]
+    bare = [(*each[:3], (), False) for each in branches or ()]
+    room = _room(snapshot | {"branches": branches and bare})
+    if room < 0:
+        snapshot = snapshot | {"branches": None}
+        while _room(snapshot) < 0:
             snapshot = snapshot | {"scopes": snapshot["scopes"][:-1]}
+    elif branches:
+        needed = accumulate(_encoded_size(each[3]) for each in branches)
+        kept = sum(1 for _ in takewhile(lambda size: size <= room, needed))
+        snapshot = snapshot | {"branches": [*branches[:kept], *bare[kept:]]}
     return snapshot
+
+
+def _room(snapshot: Snapshot) -> int:
+    return layout.SLOT_BYTES - layout.PIECE.size - len(layout.encode(snapshot))
+
+
+@lru_cache(maxsize=1024)
+def _encoded_size(turns: tuple[object, ...]) -> int:
+    return len(layout.encode(turns))
 
 
 def _values(file: str, line: int, own: Mapping[str, object], shared: Mapping[str, object]) -> dict[str, str]:

@@ -49,7 +49,9 @@ class _Site:
         "file",
         "first",
         "is_off",
+        "last",
         "latest",
+        "listed",
         "statement",
         "visits",
     )
@@ -67,6 +69,8 @@ class _Site:
         self.latest = deque[_Row](maxlen=LATEST_TURNS), deque[_Row](maxlen=LATEST_TURNS)
         self.burst_head = -1
         self.burst_at = 0.0
+        self.last: _Row | None = None
+        self.listed: tuple[object, Branch] | None = None  # With the state that it was made from.
 
 
 class Trail:
@@ -177,6 +181,7 @@ class Trail:
         else:
             row = visit, arm, head, next(self._order), "", ""
         latest.append(row)
+        site.last = row
         if not visit % _BURST:
             now = perf_counter()
             site.is_off = head == site.burst_head and now - site.burst_at < _BURST_S
@@ -187,7 +192,7 @@ class Trail:
         """Those that were visited last come first."""
         sites = [site for site in list(self._sites.values()) if site.visits or site.is_off]
         found = [_to_branch(site) for site in sites]
-        return sorted(found, key=lambda each: -max((turn.order for turn in each.turns), default=0))
+        return sorted(found, key=lambda each: -(each.turns[-1].order if each.turns else 0))
 
 
 def _has_handler(code: CodeType) -> bool:
@@ -197,12 +202,18 @@ def _has_handler(code: CodeType) -> bool:
 
 
 def _to_branch(site: _Site) -> Branch:
+    """Most branches of a large program have not run since they were last listed."""
+    state = site.last, site.is_off
+    if (listed := site.listed) and listed[0] == state:
+        return listed[1]
     rows = sorted({*site.first, *site.latest[0].copy(), *site.latest[1].copy()})
     if not all(site.counts) and site.statement.kind != "except":
         rows = rows[:1] + rows[1:][-2:]  # The counts say all about the visits between these.
     turns = () if site.is_off else tuple(Turn(*row) for row in rows)
     counts = site.counts[0], site.counts[1]
-    return Branch(stacks.file_name(site.file), site.statement.line, counts, turns, not site.is_off)
+    branch = Branch(stacks.file_name(site.file), site.statement.line, counts, turns, not site.is_off)
+    site.listed = state, branch
+    return branch
 
 
 def _describe(site: _Site, frame: FrameType) -> tuple[str, str]:

@@ -78,3 +78,19 @@ def test_a_branch_that_runs_fast_with_no_operation_is_switched_off(follow):
     (loop,) = follow("for i in range(100_000):\n    pass\n").values()
     assert not loop.is_complete
     assert sum(loop.counts) < 50_000
+
+
+def test_a_listing_is_current_however_often_the_branches_were_listed_before(tmp_path):
+    ring, listings = SimpleNamespace(head=0), []
+    trail = Trail(ring, lambda _: None)
+    (path := tmp_path / "program.py").write_text("def step(n):\n    if n:\n        pass\n")
+    step = runpy.run_path(str(path))["step"]
+    trail.start()
+    try:
+        for ring.head, act in enumerate([(step, 1), (int,), (step, 0), (trail.restart,), (step, 1)]):
+            act[0](*act[1:])
+            turns = [turn for it in trail.branches() if it.file == str(path) for turn in it.turns]
+            listings.append([turn.operation for turn in turns])
+    finally:
+        trail.stop()
+    assert listings == [[0], [0], [0, 2], [], [4]]

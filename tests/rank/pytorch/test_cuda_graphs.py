@@ -1,6 +1,7 @@
 import pytest
 
 from nbflight.protocol.states import OpFlag, OpState
+from nbflight.recording.model import NONE
 from nbflight.recording.user_code import user_frame
 from tests.support.hangs import hang_and_abort, wait_for_finding
 from tests.support.recorded import record, signatures
@@ -38,6 +39,34 @@ def test_each_replay_is_recorded_once_with_the_line_that_captured_it(ranks):
     assert (user_frame(stack).source, stack[-1].line) == ("dist.all_reduce(x)", 2)
     assert not [mark for mark in recording.marks if mark.kind in ("graph", "unabortable")]
     ranks.run("%%ranks\ndel small, large")
+
+
+def test_the_batches_of_pytorch_and_of_cupy_are_replayed_as_batches(ranks):
+    pytest.importorskip("cupy")
+    code = """
+        %%ranks
+        from cupy.cuda import nccl
+        dist.broadcast_object_list(ids := [nccl.get_unique_id()], device=device)
+        comm, graph = nccl.NcclCommunicator(3, ids[0], rank), torch.cuda.CUDAGraph()
+        x, y = torch.ones(2, 29, device=device)
+        def add(it):
+            stream = torch.cuda.current_stream().cuda_stream
+            comm.allReduce(it.data_ptr(), it.data_ptr(), 29, nccl.NCCL_FLOAT32, nccl.NCCL_SUM, stream)
+        def step():
+            add(x)
+            nccl.groupStart(); add(x); add(y); nccl.groupEnd()
+            ring = [dist.P2POp(dist.isend, x, (rank + 1) % 3), dist.P2POp(dist.irecv, y, (rank - 1) % 3)]
+            for work in dist.batch_isend_irecv(ring): work.wait()
+        step(); torch.cuda.synchronize()
+        with torch.cuda.graph(graph):
+            step()
+    """
+    ranks.run(code)
+    recording, rows = record(ranks, "%%ranks\ngraph.replay()\nassert y[0] == 81")
+    assert [call.op for call in signatures(recording, rows)] == ["all_reduce"] * 3 + ["send", "recv"]
+    ids = list(rows["id"])
+    assert list(rows["batch"]) == [NONE, ids[1], ids[1], ids[3], ids[3]]
+    ranks.run("%%ranks\ndel graph\ncomm.destroy()")
 
 
 def test_a_rank_that_skips_a_replay_is_named_and_abort_frees_the_others(ranks):
