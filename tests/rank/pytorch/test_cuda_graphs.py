@@ -1,3 +1,5 @@
+from importlib.util import find_spec
+
 import pytest
 
 from nbflight.protocol.states import OpFlag, OpState
@@ -41,8 +43,8 @@ def test_each_replay_is_recorded_once_with_the_line_that_captured_it(ranks):
     ranks.run("%%ranks\ndel small, large")
 
 
+@pytest.mark.skipif(not find_spec("cupy"), reason="needs CuPy")
 def test_the_batches_of_pytorch_and_of_cupy_are_replayed_as_batches(ranks):
-    pytest.importorskip("cupy")
     code = """
         %%ranks
         from cupy.cuda import nccl
