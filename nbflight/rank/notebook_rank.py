@@ -169,7 +169,7 @@ def finish_cell(meanwhile: Callable[[], None] = lambda: None) -> None:
         done = gpu.record(c10d.current_stream(gpu.index))
         pause = 0.0002
         try:
-            while not gpu.probe(done):
+            while not gpu.has_fired(done):
                 meanwhile()
                 time.sleep(pause)
                 pause = min(pause * 2, 0.01)

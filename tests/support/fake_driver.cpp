@@ -9,10 +9,15 @@ struct Event {
 constexpr int NOT_READY = 600;
 
 extern "C" {
-int is_stuck, is_capturing;
+int is_stuck, is_capturing, queries, queries_with_gil;
+int PyGILState_Check() __attribute__((weak));
 
 int cuEventCreate(Event** event, unsigned) { return *event = new Event, 0; }
-int cuEventQuery(Event* event) { return event->is_pending ? NOT_READY : 0; }
+int cuEventQuery(Event* event) {
+  ++queries;
+  queries_with_gil += PyGILState_Check && PyGILState_Check();
+  return event->is_pending ? NOT_READY : 0;
+}
 int cuEventRecord(Event* event, void*) {
   std::chrono::duration<double, std::milli> now = std::chrono::steady_clock::now().time_since_epoch();
   return *event = {now.count(), is_stuck != 0}, 0;

@@ -1,8 +1,6 @@
 """The few CUDA driver calls that nbflight makes, for PyTorch and CuPy alike.
 
-Any driver call can block while a stream is stuck, so they release the GIL. The exceptions are the
-watchdog's many small queries, which would otherwise each wait their turn to get the GIL back; it
-keeps the GIL only while operations are completing, and ``Gpu.wait_for_driver`` has just returned.
+Any driver call can block while a stream is stuck, even a query, so they all release the GIL.
 """
 
 from __future__ import annotations
@@ -34,27 +32,27 @@ class CudaError(RuntimeError):
 
 
 @cache
-def _libraries() -> tuple[ctypes.CDLL, ctypes.PyDLL]:
-    return ctypes.CDLL("libcuda.so.1"), ctypes.PyDLL("libcuda.so.1")
+def _library() -> ctypes.CDLL:
+    return ctypes.CDLL("libcuda.so.1")
 
 
 def check(code: int) -> None:
     if code:
         name = ctypes.c_char_p(b"an unknown CUDA error")
-        _libraries()[0].cuGetErrorName(code, byref(name))
+        _library().cuGetErrorName(code, byref(name))
         raise CudaError((name.value or b"").decode())
 
 
 def is_installed() -> bool:
     try:
-        return bool(_libraries())
+        return bool(_library())
     except OSError:
         return False
 
 
 def addresses(*functions: str) -> list[int]:
     """Of the driver's functions, for compiled code."""
-    return [ctypes.cast(getattr(_libraries()[0], name), c_void_p).value or 0 for name in functions]
+    return [ctypes.cast(getattr(_library(), name), c_void_p).value or 0 for name in functions]
 
 
 @cache
@@ -66,10 +64,9 @@ class Gpu:
     """A device that the job already uses."""
 
     def __init__(self, index: int) -> None:
-        self._driver, self._quick = _libraries()
+        self._driver = _library()
         self._record = self._driver.cuEventRecord
         self._is_capturing = self._driver.cuStreamIsCapturing
-        self.keep_gil(True)
         device = c_int()
         self.context = c_void_p()
         identity = ctypes.create_string_buffer(16)
@@ -84,14 +81,7 @@ class Gpu:
         # Streams of its own: those of PyTorch's pool are shared with the job, and may be stuck.
         self._streams: list[int] = []
         self.anchor: Event | None = None  # The event that times are measured from.
-        self._unused = self.new_event(False)
         self.anchor_ns = 0  # When it fired, on the host's clock.
-
-    def keep_gil(self, keep: bool) -> None:
-        """Choose whether ``has_fired`` and ``elapsed_ns`` hold the GIL while they call the driver."""
-        library = self._quick if keep else self._driver
-        self._query = library.cuEventQuery
-        self._elapsed = library.cuEventElapsedTime
 
     @contextmanager
     def current(self) -> Iterator[None]:
@@ -137,19 +127,15 @@ class Gpu:
     def release(self, event: Event, timed: bool = False) -> None:
         self.spare[timed].append(event)
 
-    def probe(self, event: Event) -> bool:
-        """As ``has_fired``, but without the GIL."""
-        return _ready(self._driver.cuEventQuery(event))
-
     def has_fired(self, event: Event) -> bool:
-        return _ready(self._query(event))
+        return _ready(self._driver.cuEventQuery(event))
 
     def elapsed_ns(self, starts: Iterable[Event | None], ends: Sequence[Event | None]) -> list[int | None]:
         """The time between each pair of events, or None if they have not both fired."""
         if len(ends) > len(self._milliseconds):
             self._milliseconds = (c_float * (2 * len(ends)))()
             self._places = [byref(self._milliseconds, 4 * index) for index in range(2 * len(ends))]
-        codes = list(map(self._elapsed, self._places, starts, ends))
+        codes = list(map(self._driver.cuEventElapsedTime, self._places, starts, ends))
         for code in set(codes):
             _ready(code)
         pairs = zip(codes, self._milliseconds[: len(codes)], strict=True)
@@ -183,12 +169,6 @@ class Gpu:
         self.anchor_ns = fired_ns
         return older
 
-    def wait_for_driver(self) -> None:
-        """Wait without the GIL until the driver answers, so that later queries do not block with it."""
-        self.probe(self._unused)
-        if self.anchor is not None:
-            self._driver.cuEventElapsedTime(byref(c_float()), self.anchor, self.anchor)
-
     def free_stream(self) -> int:
         """A stream that is not stuck. Streams share a few hardware queues, so one can block another."""
         for attempt in range(32):
@@ -196,7 +176,7 @@ class Gpu:
                 self._streams.append(self._new_stream())
             event = self.record(self._streams[attempt])
             for _ in range(20):
-                if self.probe(event):
+                if self.has_fired(event):
                     self.release(event)
                     return self._streams[attempt]
                 time.sleep(0.005)
@@ -244,7 +224,7 @@ def drop_fired(events: list[tuple[Gpu, Event]]) -> bool:
         while events:
             device, event = events[0]
             with device.current():
-                if not device.probe(event):
+                if not device.has_fired(event):
                     break
             del events[0]
     return len(events) < before

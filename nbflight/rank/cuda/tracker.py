@@ -101,8 +101,6 @@ class GpuTracker:
     def _poll_gpu(self, gpu: Gpu, launches: list[Operation]) -> None:
         try:
             with gpu.current():
-                gpu.keep_gil(not (self.is_cautious or self.is_stalled))
-                gpu.wait_for_driver()
                 for launch in self._complete_timed(gpu, launches) if self.timed else launches:
                     self._advance(launch)
                 self._release(gpu)

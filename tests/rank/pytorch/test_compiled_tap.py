@@ -182,6 +182,23 @@ def test_ends_are_read_from_events_and_a_stuck_operation_stays_open(tmp_path, fa
         assert (over["started_ns"] + over["gpu_ns"] == over["ended_ns"]).all()
 
 
+@pytest.mark.parametrize("compiled", ["1", "0"])
+@pytest.mark.parametrize("timing", ["1", "0"])
+def test_no_event_is_queried_with_the_gil(tmp_path, fake_driver, timing, compiled):
+    """The main thread can block the driver at any moment, and no abort could then begin."""
+    code = """
+        count = lambda name: ctypes.c_int.in_dll(ctypes.CDLL("libcuda.so.1"), name).value
+        for size in range(1, 100_000):
+            for _ in range(3): dist.all_reduce(torch.ones(size))
+            if count("queries") > 200: break
+        print("with the GIL:", count("queries_with_gil"))
+    """
+    variables = fake_driver | {"NBFLIGHT_TIMING": timing, "NBFLIGHT_COMPILED": compiled}
+    with Scripts(tmp_path, AS_GPU + START + textwrap.dedent(code), **variables) as job:
+        assert job.wait() == [0]
+        assert "with the GIL: 0" in job.output()
+
+
 def test_an_asynchronous_end_is_its_own_whatever_else_the_rank_does(tmp_path, fake_driver):
     """The watchdog is too slow to take part, so that the program decides when it polls."""
     code = """

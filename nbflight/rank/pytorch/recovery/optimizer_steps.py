@@ -203,7 +203,7 @@ class OptimizerSteps:
         for gpu, steps in groupby(() if self.frozen else self.queued.copy(), lambda step: step.gpu):
             with gpu.current():
                 for step in steps:
-                    if self.frozen or not gpu.probe(step.done):
+                    if self.frozen or not gpu.has_fired(step.done):
                         return dropped
                     if self.queued and self.queued[0] is step:
                         gpu.release(self.queued.popleft().done)

@@ -39,4 +39,4 @@ class StreamMarks:
             if mark.event is not None:
                 gpu, event = mark.event
                 with gpu.current():
-                    mark.is_behind_hang = not gpu.probe(event)
+                    mark.is_behind_hang = not gpu.has_fired(event)

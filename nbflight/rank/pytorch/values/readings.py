@@ -111,6 +111,6 @@ class Readings:
     def _has_arrived(self, parcel: _Parcel) -> bool:
         for gpu, event in parcel.events:
             with gpu.current():
-                if not gpu.probe(event):
+                if not gpu.has_fired(event):
                     return False
         return True
