@@ -60,7 +60,7 @@ def serve(pipe, settings, backend):
     dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1, device_id=bound)
     tensor = torch.ones(64, device=device)
     dist.all_reduce(tensor)  # Threads that start later would inherit the core.
-    for thread in map(int, os.listdir("/proc/self/task")) if backend == "gloo" else [0]:
+    for thread in [int(each.name) for each in os.scandir("/proc/self/task")] if backend == "gloo" else [0]:
         os.sched_setaffinity(thread, {max(os.sched_getaffinity(0))})
     # Asynchronous calls make PyTorch time all later ones on their group, so they come last.
     each = calls(torch, tensor)

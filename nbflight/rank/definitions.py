@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 import threading
 from collections.abc import Callable, Hashable
-from types import CodeType, FrameType
+from types import CodeType
 from typing import Any, NamedTuple
 
 from nbflight.protocol.messages import Definition, FrameRow, SignatureEntry, StackRows
@@ -45,15 +45,23 @@ class PastCall(NamedTuple):
         return self.batch is not None and self.batch is other.batch
 
 
+class _Stack(NamedTuple):
+    lines: list[tuple[CodeType, int]]
+    ending: StackRows  # What follows them in a thread of the user's.
+
+    def describe(self) -> StackRows:
+        return stacks.describe_lines(self.lines) + self.ending
+
+
 class _KeyWithCode(tuple[object, ...]):
     """Keeps its code objects alive, so that no others can come to have their addresses."""
 
-    codes: list[CodeType]
+    stack: _Stack
 
     @classmethod
-    def of(cls, key: tuple[object, ...], frames: list[FrameType]) -> _KeyWithCode:
+    def of(cls, key: tuple[object, ...], stack: _Stack) -> _KeyWithCode:
         made = cls(key)
-        made.codes = [frame.f_code for frame in frames]
+        made.stack = stack
         return made
 
 
@@ -66,26 +74,25 @@ class Definitions:
 
     def of_call(self, key: tuple[Any, ...]) -> Positions:
         """For the call that is being made. ``key`` is its group and signature, then what names its stack."""
-        counted, signature, *stack = key
-        frames, ending = self._frames()
+        counted, signature, *_ = key
+        stack = self._stack()
         self.make_room()
-        positions = self._ring.defined[_KeyWithCode.of(key, frames)] = (
+        positions = self._ring.defined[_KeyWithCode.of(key, stack)] = (
             self.of_group(counted),
             self._of_signature(signature),
             self._once(
-                _KeyWithCode.of(tuple(stack), frames),
-                lambda: {"type": "stack", "frames": stacks.describe_frames(frames) + ending},
+                _KeyWithCode.of(key[2:], stack), lambda: {"type": "stack", "frames": stack.describe()}
             ),
         )
         return positions
 
     def of_replay(self, key: tuple[Any, ...], calls: list[PastCall]) -> tuple[object, list[Positions]]:
         """The result keeps ``calls`` alive, since their address is in the key."""
-        frames, ending = self._frames()
-        outer = *stacks.describe_frames(frames), *ending
+        stack = self._stack()
+        outer = tuple(stack.describe())
         self.make_room()
         defined = calls, [self.of_past_call(call, outer) for call in calls]
-        self._ring.defined[_KeyWithCode.of(key, frames)] = defined
+        self._ring.defined[_KeyWithCode.of(key, stack)] = defined
         return defined
 
     def of_past_call(self, call: PastCall, outer: tuple[FrameRow, ...] = ()) -> Positions:
@@ -116,19 +123,15 @@ class Definitions:
             self._ring.defined.clear()
 
     def current_stack(self) -> tuple[FrameRow, ...]:
-        frames, ending = self._frames()
-        return *stacks.describe_frames(frames), *ending
+        return tuple(self._stack().describe())
 
-    def _frames(self) -> tuple[list[FrameType], StackRows]:
-        """The frames of the current stack, and the rows that follow them in a thread of the user's."""
-        frames = list(stacks.outwards(sys._getframe()))
-        ending: StackRows = []
+    def _stack(self) -> _Stack:
+        stack = _Stack(stacks.lines(sys._getframe()), [])
         if threading.get_ident() != threading.main_thread().ident:
-            main = stacks.continuation(frames[-1])
-            frames += stacks.outwards(main)
-            ending = [] if main else threads.describe_current()
-        self.unoutlined.update((frame.f_code.co_filename, frame.f_lineno or 0) for frame in frames)
-        return frames, ending
+            main = stacks.continuation(stack.lines[-1][0])
+            stack = _Stack(stack.lines + stacks.lines(main), [] if main else threads.describe_current())
+        self.unoutlined.update((code.co_filename, line) for code, line in stack.lines)
+        return stack
 
     def _of_signature(self, signature: tuple[Any, ...]) -> int:
         return self._once(signature, lambda: _describe_signature(signature))

@@ -103,7 +103,7 @@ class Recorder:
         while True:
             outer = frame.f_back
             if outer is None and may_be_autograd:
-                outer, may_be_autograd = stacks.continuation(frame), False
+                outer, may_be_autograd = stacks.continuation(frame.f_code), False
                 if outer is None:
                     key.append(threading.current_thread().name)
             if outer is None or (code := outer.f_code) is kernel_code:

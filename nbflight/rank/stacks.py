@@ -47,9 +47,18 @@ def kernel_code() -> CodeType | None:
 
 
 def outwards(frame: FrameType | None) -> Iterator[FrameType]:
+    """A function must not end with its own frame in a variable.
+
+    That is a reference cycle, which keeps the variables of all its callers until the next garbage collection.
+    """
     while frame is not None:
         yield frame
         frame = frame.f_back
+
+
+def lines(frame: FrameType | None) -> list[tuple[CodeType, int]]:
+    """From this frame outwards."""
+    return [(each.f_code, each.f_lineno or 0) for each in outwards(frame)]
 
 
 def within_cell(frame: FrameType | None) -> list[FrameType]:
@@ -72,13 +81,13 @@ def main_frame() -> FrameType | None:
     return sys._current_frames().get(threading.main_thread().ident or 0)
 
 
-def continuation(outermost: FrameType) -> FrameType | None:
+def continuation(outermost: CodeType) -> FrameType | None:
     """Where the stack of a thread other than the main one goes on.
 
     A thread that Python did not start is autograd's. It has no line of the user's, so its stack
     goes on with the main thread's, which is waiting in ``backward()``.
     """
-    return None if outermost.f_code is THREAD_ENTRY else main_frame()
+    return None if outermost is THREAD_ENTRY else main_frame()
 
 
 def describe(places: Iterable[tuple[FrameType, int | None]]) -> StackRows:

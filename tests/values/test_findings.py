@@ -41,6 +41,7 @@ def test_a_nan_in_the_labels_leads_to_its_batch_though_the_loop_fetches_ahead(ch
         data = TensorDataset(inputs, labels)
         model = DDP(nn.Linear(8, 8, device=device))
         optimizer = sgd(model)
+        __import__("gc").collect()  # A forked worker dies if it frees an earlier test's CUDA objects.
         batches = iter(DataLoader(data, 4, sampler=DistributedSampler(data, shuffle=False), num_workers=1))
         x, y = next(batches)
         for following in batches:
@@ -196,7 +197,8 @@ def test_check_finds_one_bit_and_repair_ends_the_warning(checked):
     assert checked.run("model = DDP(Net().to(device))\noptimizer = sgd(model)\ntrain(model, optimizer)") == []
     told = notebook.run("%flight check").text
     assert "`model` are equal, bit for bit, on ranks 0-3" in told
-    assert checked.monitor.status()["headline"]["level"] == "healthy", told
+    diagnosis = checked.monitor.status()["diagnosis"]  # On a busy host it may name a straggler.
+    assert (diagnosis["notices"], checked.warnings()) == ([], []), told
     checked.run("if rank == 2: model.module.down.bias.data.view(torch.int32)[0] += 1")
     told = notebook.run("%flight check").text
     assert "differ in `down.bias`: ranks 0, 1, 3 versus rank 2. `%flight repair --from 0`" in told

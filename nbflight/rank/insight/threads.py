@@ -25,8 +25,7 @@ def follow_starts(patches: Patches) -> None:
 def _noting_origin(original: Callable[[threading.Thread], None]) -> Callable[[threading.Thread], None]:
     def start(thread: threading.Thread) -> None:
         with suppress(Exception):
-            places = [(frame.f_code, frame.f_lineno or 0) for frame in stacks.outwards(sys._getframe())]
-            vars(thread)[_ORIGIN] = places
+            vars(thread)[_ORIGIN] = stacks.lines(sys._getframe())
         original(thread)
 
     return start

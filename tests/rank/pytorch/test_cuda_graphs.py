@@ -68,7 +68,7 @@ def test_the_batches_of_pytorch_and_of_cupy_are_replayed_as_batches(ranks):
     assert [call.op for call in signatures(recording, rows)] == ["all_reduce"] * 3 + ["send", "recv"]
     ids = list(rows["id"])
     assert list(rows["batch"]) == [NONE, ids[1], ids[1], ids[3], ids[3]]
-    ranks.run("%%ranks\ndel graph\ncomm.destroy()")
+    ranks.run("%%ranks\nimport weakref\ngraph = weakref.ref(graph)\nassert not graph()\ncomm.destroy()")
 
 
 def test_a_rank_that_skips_a_replay_is_named_and_abort_frees_the_others(ranks):

@@ -38,7 +38,7 @@ def is_capturing() -> bool:
 
 def is_warming_up_graph() -> bool:
     """Before torch.compile captures a CUDA graph it runs it once, and raises for any tensor left over."""
-    frames = stacks.outwards(sys._getframe()) if _GRAPH_TREES in sys.modules else ()
+    frames = stacks.outwards(sys._getframe(1)) if _GRAPH_TREES in sys.modules else ()
     return any(frame.f_globals.get("__name__") == _GRAPH_TREES for frame in frames)
 
 

@@ -9,13 +9,14 @@ import gc
 from collections import deque
 from collections.abc import Iterable
 from contextlib import suppress
-from itertools import takewhile
+from itertools import pairwise, takewhile
 from types import CodeType, FrameType, FunctionType, GeneratorType, ModuleType, TracebackType
 from typing import Any, NamedTuple
 
 import torch
 
 from nbflight.rank import stacks
+from nbflight.rank.insight import frame_variables
 from nbflight.rank.pytorch.private import models
 from nbflight.rank.session import Session
 
@@ -55,9 +56,9 @@ class Path(NamedTuple):
 def variables_of(session: Session) -> dict[str, Any]:
     """A script may catch an abort in a function, so the variables of its running functions count too."""
     variables = dict(session.namespace)
-    for frame in () if session.role.runs_cells else stacks.outwards(stacks.main_frame()):
+    for callee, frame in pairwise(stacks.outwards(None if session.role.runs_cells else stacks.main_frame())):
         if frame.f_globals is session.namespace and frame.f_code.co_name != "<module>":
-            variables |= dict(frame.f_locals)
+            variables |= frame_variables.variables(frame, callee) or frame.f_locals
     return {name: value for name, value in variables.items() if name not in _SHELL_NAMES and name[:2] != "__"}
 
 

@@ -30,7 +30,7 @@ class BypassSearch:
         def note(module: Any, _: Any) -> None:
             if torch.compiler.is_compiling() or id(module) not in inner or not torch.is_grad_enabled():
                 return
-            for frame in stacks.outwards(sys._getframe()):
+            for frame in stacks.outwards(sys._getframe(1)):
                 owner = id(variables(frame).get("self")) if "self" in frame.f_code.co_varnames else None
                 if owner == wrapper_id or parameters.bypass[0]:
                     return

@@ -172,7 +172,7 @@ class Parameters:
         if not (unnamed := [each for each in bound if not each[0].names]):
             return
         found = dict(self._session.namespace)
-        for frame in reversed(list(stacks.outwards(sys._getframe()))):
+        for frame in reversed(list(stacks.outwards(sys._getframe(1)))):
             if stacks.is_users(frame.f_code) and frame.f_code.co_name != "<module>":
                 found |= variables(frame)
         reach = Reach({name: value for name, value in found.items() if name[:1] != "_"}, quick=True)
