@@ -47,6 +47,7 @@ from nbflight.recording.ring.writer import RingWriter
 _T = TypeVar("_T")
 MAX_CELL_LINES = 2000
 _MAX_NOTICE = 2000
+_SEEN_BY = "nbflight_sessions"  # On an exception.
 _TORCH_PIPE = "TORCH_NCCL_DEBUG_INFO_PIPE_FILE"
 
 active: list[Session] = []  # More than one only where CuPy drives several GPUs from this process.
@@ -103,7 +104,7 @@ class Session:
             thread_origins.follow_starts(self._patches)
         if self.settings.trail and not active:
             self.snapshots.trail.start()
-        self._known_error = getattr(sys, "last_value", None)
+        self._take_last_error()
         self._threads = self._start_threads()
         atexit.register(self._at_exit)
         # multiprocessing's children leave through os._exit, which runs only these.
@@ -217,12 +218,18 @@ class Session:
             self.status.raised(error)
 
     def notice_ending(self) -> None:
-        """Python keeps the exception that ended the main thread here, whatever hook printed it."""
-        error = getattr(sys, "last_value", None)
-        if error is not self._known_error and error is not None and not threading.main_thread().is_alive():
-            self._known_error = error
+        has_ended = hasattr(sys, "last_value") and not threading.main_thread().is_alive()
+        if has_ended and (error := self._take_last_error()) is not None:
             self.guarded(self.snapshots.take_at_end, error)
             self.status.raised(error)
+
+    def _take_last_error(self) -> BaseException | None:
+        """The last uncaught one, if it is new. It is marked, since keeping it would keep its tensors."""
+        error = getattr(sys, "last_value", None)
+        if not isinstance(error, BaseException) or id(self) in vars(error).setdefault(_SEEN_BY, []):
+            return None
+        vars(error)[_SEEN_BY].append(id(self))
+        return error
 
     def _at_exit(self) -> None:
         error = sys.exc_info()[1]

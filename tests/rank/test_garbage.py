@@ -1,5 +1,9 @@
 """A frame in a reference cycle keeps its callers' tensors alive. A forked worker dies if it frees them."""
 
+import textwrap
+
+from tests.support.scripts import START, Scripts
+
 TRAIN = """
 %%ranks
 import gc, types
@@ -30,3 +34,52 @@ def test_recording_leaves_no_frame_to_the_garbage_collector(ranks):
     ranks.run(TRAIN)
     ranks.run("%%ranks\ntrain()")
     assert ranks.rank_values("own_frames()") == [[]] * 3
+    ranks.run("%%ranks\ngc.enable()")
+
+
+def test_a_deleted_model_is_freed_at_once(ranks):
+    code = """
+        %%ranks
+        import gc, weakref
+        model = torch.nn.Linear(4, 4).to(device)
+        optimizer = torch.optim.Adam(model.parameters())
+        scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)
+        for _ in range(3):
+            model(torch.ones(4, device=device)).sum().backward()
+            dist.all_reduce(model.bias.grad)
+            optimizer.step(), scheduler.step()
+        alive = weakref.ref(model.weight), weakref.ref(optimizer)
+        del model, optimizer, scheduler
+        gc.collect()
+        assert [each() for each in alive] == [None, None]
+    """
+    ranks.run(code)
+
+
+def test_a_side_thread_reaches_a_blocked_functions_variables_and_keeps_none_alive(tmp_path):
+    code = """
+        import threading, weakref
+        from nbflight.rank import session
+        from nbflight.rank.pytorch.recovery.reach import Reach, variables_of
+        def batches():
+            while True:
+                batch = torch.ones(1)
+                yield weakref.ref(batch)
+        def search():
+            while sys._current_frames()[threading.main_thread().ident].f_code is not main.__code__: pass
+            print(sorted({path.holder() for _, path in Reach(variables_of(session.active[0])).tensors()}))
+            searched.release()
+        def main():
+            average, feed = torch.ones(1), batches()
+            alive = weakref.ref(average), next(feed)
+            threading.Thread(target=search).start()
+            searched.acquire()
+            del average
+            next(feed)
+            print([each() for each in alive])
+        (searched := threading.Lock()).acquire()
+        main()
+    """
+    with Scripts(tmp_path, START + textwrap.dedent(code), NBFLIGHT_WATCHDOG_INTERVAL="1000") as job:
+        assert job.wait() == [0]
+        assert job.output().splitlines()[-2:] == ["['average', 'feed']", "[None, None]"]

@@ -18,6 +18,7 @@ from nbflight.job import user_key
 from nbflight.masking.message import mask_message, prose_words
 from nbflight.masking.source import masked_file
 from nbflight.masking.words import WORD
+from nbflight.rank.insight.frame_variables import all_variables
 from nbflight.rank.insight.summaries import given_to_process, summarise
 from nbflight.rank.stacks import MAX_FRAMES, MAX_TEXT, is_own
 
@@ -50,13 +51,13 @@ def summarise_locals(places: Places) -> tuple[dict[str, str], dict[str, str]]:
     frame, line = next(((frame, line) for frame, line in places if _is_users(frame)), (None, 0))
     if frame is None:
         return {}, {}
-    values = frame.f_locals
+    values = all_variables(frame)
     # At the top level the locals are all the globals, and most have nothing to do with this line.
     others = () if values is frame.f_globals else values
     names = dict.fromkeys([*_names_around(frame.f_code.co_filename, line), *others])
     summaries = ((name, summarise(values[name])) for name in names if name in values)
     shown = [(name, text) for name, text in summaries if text][:MAX_LOCALS]
-    hidden = {name: values[name] for name, text in shown if text.startswith("str of ")}
+    hidden = {name: str(values[name]) for name, text in shown if text.startswith("str of ")}
     return (
         {name[:MAX_TEXT]: text[:MAX_TEXT] for name, text in shown},
         {name[:MAX_TEXT]: digest for name, digest in user_key.digests(hidden).items()},
@@ -110,7 +111,7 @@ def _written_message(frame: FrameType, line: int) -> list[str]:
 
 
 def _variables(frame: FrameType) -> list[Any]:
-    scopes = (frame.f_locals, frame.f_globals)
+    scopes = (all_variables(frame), frame.f_globals)
     return [
         value for scope in scopes for name, value in list(scope.items()) if not str(name).startswith("__")
     ]

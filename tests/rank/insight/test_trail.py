@@ -94,3 +94,22 @@ def test_a_listing_is_current_however_often_the_branches_were_listed_before(tmp_
     finally:
         trail.stop()
     assert listings == [[0], [0], [0, 2], [], [4]]
+
+
+def test_a_caught_exception_keeps_nothing_alive(follow):
+    program = """
+import weakref
+def step():
+    activation = set()
+    alive.append(weakref.ref(activation))
+    raise MemoryError
+def main():
+    try:
+        step()
+    except MemoryError as error:
+        size = 1
+    assert alive[0]() is None
+alive = []
+main()
+"""
+    assert "MemoryError" in follow(program)[10].turns[0].caught

@@ -15,7 +15,7 @@ from functools import partial
 from itertools import groupby
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, ref
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
@@ -33,12 +33,14 @@ _LBFGS = inspect.getfile(torch.optim.LBFGS)
 
 
 class Step(NamedTuple):
-    optimizer: Any
-    parameters: list[torch.Tensor]  # Those that had a gradient.
+    """It keeps no model alive, since the program may need the memory at once."""
+
+    optimizer: ref[Any]
+    parameter_ids: list[int]  # Of those that had a gradient.
     states_before: int
     gpu: driver.Gpu
     done: driver.Event
-    set_schedulers_back: Callable[[], None]
+    schedulers: schedulers.Saved
     start: StepStart | None
     earlier_inputs: StepInputs  # Those of the step before.
 
@@ -188,10 +190,11 @@ class OptimizerSteps:
                 stream = c10d.current_stream(gpu.index)
                 if not gpu.is_capturing(stream):
                     done = gpu.record(stream)
-                    undo = schedulers.make_undo(optimizer)
+                    ids = list(map(id, stepped))
+                    saved = schedulers.Saved(optimizer)
                     start = self._training.start
                     self.queued.append(
-                        Step(optimizer, stepped, begun.states, gpu, done, undo, start, earlier_inputs)
+                        Step(ref(optimizer), ids, begun.states, gpu, done, saved, start, earlier_inputs)
                     )
 
     def poll(self) -> None:
@@ -216,19 +219,24 @@ class OptimizerSteps:
         while self.queued:
             step = self.queued.pop()
             step.gpu.release(step.done)
-            step.set_schedulers_back()
-            state = step.optimizer.state
-            for parameter in list(state)[step.states_before :]:
-                del state[parameter]
-            for parameter in step.parameters:
-                count = state.get(parameter, {}).get("step")
-                if count is not None and not getattr(count, "is_cuda", False):
-                    state[parameter]["step"] = count - 1
-            self._history(step.optimizer).taken -= 1
-            self._history(step.optimizer).inputs = step.earlier_inputs
             self._training.start = step.start
-            undone[id(step.optimizer)] += 1
+            if (optimizer := step.optimizer()) is not None:
+                self._undo(step, optimizer)
+                undone[id(optimizer)] += 1
         return max(undone.values(), default=0)
+
+    def _undo(self, step: Step, optimizer: Any) -> None:
+        step.schedulers.put_back(optimizer)
+        state = optimizer.state
+        for parameter in list(state)[step.states_before :]:
+            del state[parameter]
+        stepped = set(step.parameter_ids)
+        for fields in (fields for parameter, fields in state.items() if id(parameter) in stepped):
+            count = fields.get("step")
+            if count is not None and not getattr(count, "is_cuda", False):
+                fields["step"] = count - 1
+        self._history(optimizer).taken -= 1
+        self._history(optimizer).inputs = step.earlier_inputs
 
 
 def _code_of(closure: Any) -> CodeType | None:

@@ -9,14 +9,14 @@ import gc
 from collections import deque
 from collections.abc import Iterable
 from contextlib import suppress
-from itertools import pairwise, takewhile
+from itertools import chain, pairwise, takewhile
 from types import CodeType, FrameType, FunctionType, GeneratorType, ModuleType, TracebackType
 from typing import Any, NamedTuple
 
 import torch
 
 from nbflight.rank import stacks
-from nbflight.rank.insight import frame_variables
+from nbflight.rank.insight.frame_variables import all_variables
 from nbflight.rank.pytorch.private import models
 from nbflight.rank.session import Session
 
@@ -56,9 +56,10 @@ class Path(NamedTuple):
 def variables_of(session: Session) -> dict[str, Any]:
     """A script may catch an abort in a function, so the variables of its running functions count too."""
     variables = dict(session.namespace)
-    for callee, frame in pairwise(stacks.outwards(None if session.role.runs_cells else stacks.main_frame())):
-        if frame.f_globals is session.namespace and frame.f_code.co_name != "<module>":
-            variables |= frame_variables.variables(frame, callee) or frame.f_locals
+    frames = () if session.role.runs_cells else stacks.outwards(stacks.main_frame())
+    for callee, frame in pairwise(chain([None], frames)):
+        if frame and frame.f_globals is session.namespace and frame.f_code.co_name != "<module>":
+            variables |= all_variables(frame, callee)
     return {name: value for name, value in variables.items() if name not in _SHELL_NAMES and name[:2] != "__"}
 
 
@@ -127,7 +128,7 @@ def _parts(value: Any) -> list[tuple[str, bool, Any]]:
         return [("", True, each) for each in (value.__closure__, value.__defaults__)]
     if kind is GeneratorType:
         frame = value.gi_frame
-        return [("", True, each) for each in (list(frame.f_locals.values()) if frame else ())]
+        return [("", True, each) for each in (list(all_variables(frame).values()) if frame else ())]
     if issubclass(kind, torch.nn.Module):
         return _attributes({name: each for name, each in vars(value).copy().items() if name not in _CONTENTS})
     if issubclass(kind, torch.optim.Optimizer) and models.is_zero(value):

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable
 from functools import wraps
 from typing import Any
-from weakref import WeakValueDictionary
+from weakref import WeakValueDictionary, ref
 
 import torch
 from torch.optim import lr_scheduler
@@ -14,6 +13,7 @@ from torch.optim import lr_scheduler
 from nbflight.rank.patches import Patches
 
 _SCHEDULED = ("lr", "momentum", "betas")
+_LINKS = ("optimizer", "_schedulers")
 
 _known: WeakValueDictionary[int, Any] = WeakValueDictionary()
 _numbers = itertools.count()
@@ -41,19 +41,24 @@ def of(optimizer: Any) -> list[Any]:
     return [each for each in _known.values() if vars(each).get("optimizer") is optimizer]
 
 
-def make_undo(optimizer: Any) -> Callable[[], None]:
-    """Returns a function that sets the optimizer's schedulers, and what they change, back to as now."""
-    fields = [(vars(each), dict(vars(each))) for each in of(optimizer)]
-    fields += [
-        (group, {key: _kept(group[key]) for key in _SCHEDULED if key in group})
-        for group in optimizer.param_groups
-    ]
+class Saved:
+    """An optimizer's schedulers, and what they change, as they are now. It keeps none of them alive."""
 
-    def undo() -> None:
-        for owner, values in fields:
-            owner.update(values)
+    def __init__(self, optimizer: Any) -> None:
+        self._schedulers = [
+            (ref(each), {name: value for name, value in vars(each).items() if name not in _LINKS})
+            for each in of(optimizer)
+        ]
+        self._groups = [
+            {key: _kept(group[key]) for key in _SCHEDULED if key in group} for group in optimizer.param_groups
+        ]
 
-    return undo
+    def put_back(self, optimizer: Any) -> None:
+        for scheduler, fields in self._schedulers:
+            if (alive := scheduler()) is not None:
+                vars(alive).update(fields)
+        for group, settings in zip(optimizer.param_groups, self._groups, strict=False):
+            group.update(settings)
 
 
 def settings_of(optimizer: Any) -> list[dict[str, Any]]:
