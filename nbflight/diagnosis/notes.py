@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections import defaultdict
 
 from nbflight.diagnosis.analysis.wait_graph import WaitGraph
+from nbflight.diagnosis.findings import Finding
 from nbflight.protocol.states import RankState
-from nbflight.recording.model import UNRECORDED, Mark
+from nbflight.recording.model import SETUP, UNRECORDED, Mark, Recording
 from nbflight.text.phrases import rank_list, ranks_do, sentence
 
 _NOT_RECORDED = "is not recorded. A hang there is not seen, and Abort may not end it"
@@ -49,6 +50,26 @@ def _limits(marks: list[Mark]) -> list[str]:
         sentence(f"on {rank_list(some)}, {subject} {_NOT_RECORDED if kind == UNRECORDED else _NO_ABORT}")
         for (kind, subject), some in list(ranks.items())[:_MAX_LIMITS]
     ]
+
+
+def shared_names(recording: Recording, faults: list[Finding]) -> list[str]:
+    """Groups that got one name from ``new_group``. Which ranks then connect is a race."""
+    latest = max(((group.generation, group.epoch) for group in recording.groups), default=None)
+    alike = defaultdict(set)
+    for group in recording.groups:
+        if (group.generation, group.epoch) == latest and group.backend != SETUP:
+            alike[group.name, group.backend].add(tuple(sorted(group.ranks)))
+    for (name, _), members in alike.items():
+        if len(members) > 1 and not any(fault.op == "new_group" for fault in faults):
+            asked = {each.members for each in recording.signatures if each.op == "new_group"}
+            if len(twins := sorted(members & asked)) > 1:
+                return [
+                    f"The groups of {rank_list(twins[0])} and of {rank_list(twins[1])} share the name "
+                    f"{name}, because not every rank called new_group for both. Unless they are split off a "
+                    "world that has a device_id, they can hang or connect the wrong ranks. Make every group "
+                    "on every rank."
+                ]
+    return []
 
 
 def failed_exits(graph: WaitGraph) -> list[str]:

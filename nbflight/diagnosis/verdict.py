@@ -9,7 +9,7 @@ from nbflight.diagnosis.analysis.wait_graph import Block, WaitGraph
 from nbflight.diagnosis.apply_rules import apply_rules
 from nbflight.diagnosis.cause.explain import with_causes
 from nbflight.diagnosis.findings import Diagnosis, Status, Wait
-from nbflight.diagnosis.notes import blind_spots, failed_exits
+from nbflight.diagnosis.notes import blind_spots, failed_exits, shared_names
 from nbflight.diagnosis.notices import standing_notices
 from nbflight.diagnosis.rules.lines import different_lines
 from nbflight.diagnosis.rules.phrases import by_place, locations
@@ -29,6 +29,7 @@ def diagnose(recording: Recording) -> Diagnosis:
         *recording.job.notes,
         *blind_spots(graph),
         *failed_exits(graph),
+        *shared_names(recording, faults),
         *different_lines(graph, faults),
     ]
     waits = [wait for block in graph.blocks for wait in _waits(graph, block)]

@@ -2,8 +2,10 @@
 
 from random import Random
 
+import pytest
+
 from nbflight.diagnosis.report import describe, desync_report
-from nbflight.recording.model import Frame
+from nbflight.recording.model import SETUP, Frame
 from nbflight.recording.user_code import user_frame
 from nbflight.text.phrases import rank_list
 from tests.diagnosis.scene import Scene, stack_at, tensor
@@ -89,6 +91,20 @@ def test_hints_and_stragglers_are_of_the_latest_cell_that_issued_anything():
 def test_an_exit_with_a_failing_status_is_noted():
     diagnosis = Scene(3).state([0], "exited").state([1, 2], "exited", returncode=2).diagnose()
     assert (diagnosis.status, diagnosis.notes) == ("healthy", ["Ranks 1, 2 exited with status 2."])
+
+
+@pytest.mark.parametrize("is_own_only", [True, False])
+def test_groups_that_share_a_name_are_noted_though_they_have_worked(is_own_only):
+    scene = Scene(backend="nccl")
+    setup = scene.group(scene.all, backend=SETUP)
+    for pair in ((0, 3), (1, 2)):
+        scene.done(pair if is_own_only else scene.all, "new_group", group=setup, members=pair)
+        group = scene.group(pair)
+        scene.groups[group] = scene.groups[group]._replace(name="7" if is_own_only else str(pair))
+        scene.done(pair, group=group)
+    diagnosis = scene.diagnose()
+    assert (diagnosis.status, len(diagnosis.notes)) == ("healthy", is_own_only)
+    assert all("of ranks 0, 3 and of ranks 1, 2 share the name 7" in note for note in diagnosis.notes)
 
 
 def test_the_shadows_of_ddp_join_give_no_hint():

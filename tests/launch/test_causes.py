@@ -20,4 +20,6 @@ def test_the_cause_is_a_marked_line(program):
     outcome, verdict = score(program)
     if outcome == "skipped":
         pytest.skip("needs a GPU")
-    assert outcome == "right", verdict
+    # Two groups of one name race for the store's keys, and hang only if they lose.
+    has_won_race = outcome == "no cause" and verdict.startswith("Healthy") and "share the name" in verdict
+    assert outcome == "right" or has_won_race, verdict

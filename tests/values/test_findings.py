@@ -8,6 +8,7 @@ import pytest
 
 import nbflight
 from nbflight.formats.redaction import redact
+from nbflight.protocol.checks import CHECKS
 from nbflight.recording.rewind import rewind
 from tests.support.kernel import Notebook
 
@@ -308,7 +309,7 @@ def test_the_checks_change_no_bit_and_draw_no_random_number(checked):
     checked.notebook.run("%flight check --off nonfinite diverged same_data crossed")
     try:
         checked.run(code)
-        assert checked.monitor.status()["headline"]["text"] == "No rank is stuck. Values were not checked."
+        assert checked.monitor.status()["diagnosis"]["unchecked"] == list(CHECKS)
     finally:
         checked.notebook.run("%flight check --on nonfinite diverged same_data crossed")
     assert checked.notebook.rank_values("outcome") == with_checks
