@@ -1,4 +1,5 @@
 import os
+import random
 import socket
 import subprocess
 import sys
@@ -16,11 +17,17 @@ HERE = Path(__file__).parent
 JOB = HERE / "job.py"
 RUN = (sys.executable, "-m", "nbflight", "run")
 EXEC = (sys.executable, "-m", "nbflight", "exec")
+_chance = random.SystemRandom()
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    """Below those that the kernel hands out, one of which NCCL could take before the job binds it."""
+    while True:
+        with (
+            suppress(OSError),
+            socket.create_server(("127.0.0.1", port := _chance.randrange(10_000, 29_000))),
+        ):
+            return port
 
 
 def one_host(ranks=2):
