@@ -18,7 +18,7 @@ from nbflight.recording.user_code import is_user_file
 
 RECORDED = 200  # The weight of a suspect at which the ranks' recorded branches differ.
 _HARMLESS_PENALTY = 150
-_OF_THE_MODEL = re.compile(r"forward|loss|training_step|criterion")
+_OF_THE_MODEL = re.compile(r"^_*forward|forward(_pass|_step)?$|loss|training_step|criterion")
 
 
 @dataclass(frozen=True)

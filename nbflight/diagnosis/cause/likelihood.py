@@ -61,6 +61,7 @@ class Weigher:
     def __init__(self, recording: Recording, program: Program) -> None:
         self._ranks = recording.ranks
         self._program = program
+        self._variations: dict[tuple[Line, int], Variation] = {}
         frames = set(filter(None, map(user_frame, recording.stacks)))
         # What a collective has made equal cannot part the ranks. By file, function and name.
         self._agreed = {
@@ -91,9 +92,10 @@ class Weigher:
         return weight
 
     def variation(self, line: Line, depth: int = _MAX_DEPTH) -> Variation:
-        return max(
-            (self._of_name(name, line, depth) for name in line.statement.reads), default=Variation.NONE
-        )
+        if (line, depth) not in self._variations:  # Many paths lead to one assignment.
+            found = (self._of_name(name, line, depth) for name in line.statement.reads)
+            self._variations[line, depth] = max(found, default=Variation.NONE)
+        return self._variations[line, depth]
 
     def _of_name(self, name: str, reader: Line, depth: int) -> Variation:
         if _OF_A_RANK.search(name):
@@ -109,7 +111,7 @@ class Weigher:
             [it for it in setters(self._program, only_this) if it[0].number != reader.number] if depth else []
         )
         found = [self._of_assignment(*source, depth - 1) for source in sources]
-        found += self._of_function(name, depth - 1) if depth else []
+        found += self._of_function(name) if depth else []
         return max(found, default=Variation.NONE if _COUNTING.search(name) else Variation.DATA)
 
     def _of_assignment(self, assignment: Line, guard: Line | None, depth: int) -> Variation:
@@ -127,24 +129,15 @@ class Weigher:
             "main",
         )
 
-    def _of_function(self, name: str, depth: int) -> Iterator[Variation]:
+    def _of_function(self, name: str) -> Iterator[Variation]:
         """A condition that calls one of the user's functions depends on what that does."""
-        for function in self._program.users_lines("def"):
-            if name.rpartition(".")[2] in function.statement.sets:
-                words = re.findall(
-                    r"[\w.]+",
-                    " ".join(
-                        it.statement.source
-                        for it in self._program.beside(function.file, function.statement.first)
-                    ),
-                )
-                yield (
-                    Variation.RANK
-                    if any(map(_OF_A_RANK.search, words))
-                    else Variation.CHANCE
-                    if any(map(_OF_CHANCE.search, words))
-                    else Variation.DATA
-                )
+        for function in self._program.setting("def", [name.rpartition(".")[2]]):
+            body = self._program.beside(function.file, function.statement.first)
+            words = re.findall(r"[\w.]+", " ".join(it.statement.source for it in body))
+            if any(map(_OF_A_RANK.search, words)):
+                yield Variation.RANK
+            else:
+                yield Variation.CHANCE if any(map(_OF_CHANCE.search, words)) else Variation.DATA
 
     def _is_counter(self, name: str, reader: Line) -> bool:
         loops = self._program.around(reader.file, reader.number)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterable
+from functools import cache
 from typing import NamedTuple
 
 from nbflight.recording.control_flow import JUMPS, LOOPS, Outline, Statement
@@ -28,36 +30,59 @@ class Line(NamedTuple):
 
 
 class Program:
+    """It remembers its answers, so that a search does not go through a large program again at each step."""
+
     def __init__(self, recording: Recording) -> None:
         self._outlines = recording.outlines
-        self._functions: dict[tuple[str, int], list[Line]] = {}
+        self.users_lines = cache(self._users_lines)
+        self.function_at = cache(self._function_at)
+        self.around = cache(self._around)
+        self._by_name = cache(self._index_by_name)
+        self._by_function = cache(self._index_by_function)
+        self._functions = cache(self._index_functions)
 
     def outline(self, file: str) -> Outline:
         return self._outlines.get(file, ())
 
-    def users_lines(self, kind: str) -> Iterator[Line]:
-        for file, outline in self._outlines.items():
-            if is_user_file(file):
-                yield from (Line(file, each) for each in outline if each.kind == kind)
+    def _users_lines(self, kind: str) -> list[Line]:
+        files = filter(is_user_file, self._outlines)
+        return [Line(file, each) for file in files for each in self.outline(file) if each.kind == kind]
 
-    def function_at(self, file: str, line: int) -> int:
-        around = (it.line for it in self.outline(file) if it.kind == "def" and it.first <= line <= it.last)
-        return max(around, default=0)
+    def setting(self, kind: str, names: Iterable[str]) -> list[Line]:
+        """The user's statements of this kind that set a variable or an attribute of one of these names."""
+        lines, places = self.users_lines(kind), self._by_name(kind)
+        return [lines[at] for at in sorted({at for name in names for at in places.get(name, ())})]
+
+    def _index_by_name(self, kind: str) -> dict[str, list[int]]:
+        places = defaultdict(list)
+        for at, line in enumerate(self.users_lines(kind)):
+            for target in line.statement.sets:
+                places[target.rpartition(".")[2]].append(at)
+        return places
+
+    def _index_functions(self, file: str) -> dict[int, Statement]:
+        return {it.line: it for it in self.outline(file) if it.kind == "def"}
+
+    def _function_at(self, file: str, line: int) -> int:
+        return max(
+            (it.line for it in self._functions(file).values() if it.first <= line <= it.last), default=0
+        )
 
     def function_name(self, line: Line) -> str:
-        own = (
-            it for it in self.outline(line.file) if it.kind == "def" and it.line == line.statement.function
-        )
-        return next((name for each in own for name in each.sets), "<module>")
+        own = self._functions(line.file).get(line.statement.function)
+        return own.sets[0] if own and own.sets else "<module>"
+
+    def _index_by_function(self, file: str) -> dict[int, list[Line]]:
+        lines = defaultdict(list)
+        for each in self.outline(file):
+            lines[each.function].append(Line(file, each))
+        return lines
 
     def beside(self, file: str, line: int) -> list[Line]:
         """The statements of the function that holds this line."""
-        key = file, self.function_at(file, line)
-        if key not in self._functions:
-            self._functions[key] = [Line(file, it) for it in self.outline(file) if it.function == key[1]]
-        return self._functions[key]
+        return self._by_function(file).get(self.function_at(file, line), [])
 
-    def around(self, file: str, line: int, called: frozenset[str] = frozenset()) -> list[Line]:
+    def _around(self, file: str, line: int, called: frozenset[str] = frozenset()) -> list[Line]:
         """The branches and loops that hold a line, outermost first. ``called`` names what it is calling."""
         return [
             it for it in self.beside(file, line) if it.kind in BRANCHES and holds(it.statement, line, called)

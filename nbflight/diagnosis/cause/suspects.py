@@ -164,7 +164,8 @@ def _in_users_code(program: Program, suspect: Suspect) -> Iterator[Suspect]:
 
 def setters(program: Program, line: Line) -> Iterator[tuple[Line, Line | None]]:
     """The user's assignments to what a statement reads, each with the branch around it."""
-    for assignment in program.users_lines("assign"):
+    parts = (part for name in line.statement.reads for part in name.split("."))
+    for assignment in program.setting("assign", parts):
         if any(
             _is_same(name, line, target, assignment)
             for name in line.statement.reads

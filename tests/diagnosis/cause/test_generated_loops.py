@@ -87,3 +87,19 @@ def test_pytorchs_dumps_get_a_cause_from_the_source_at_hand(tmp_path):
     assert load(tmp_path / "dumps").diagnose().findings[0].cause.source == "if rank == 0:"
     file.write_text("def other():\n    if rank == 0:\n        pass\n")
     assert load(tmp_path / "dumps").diagnose().findings[0].cause is None
+
+
+def test_a_large_program_whose_assignments_all_lead_to_each_other_is_explained():
+    """There are 300 to the fourth power of paths among them."""
+    methods = "".join(f"    def set{at}(self, other):\n        self.size = other.size\n" for at in range(300))
+    source = f"""
+class Batch:
+    size = rank
+{methods}
+batch = Batch()
+for step in range(3):
+    if batch.size != 1 or step < 2:  # FAULT
+        dist.all_reduce(step)
+"""
+    (finding,) = play(source, 3, False).diagnose().findings
+    assert finding.cause.line in fault_lines(source)
