@@ -54,21 +54,22 @@ def _limits(marks: list[Mark]) -> list[str]:
 
 def shared_names(recording: Recording, faults: list[Finding]) -> list[str]:
     """Groups that got one name from ``new_group``. Which ranks then connect is a race."""
+    if any(fault.op == "new_group" for fault in faults):
+        return []
     latest = max(((group.generation, group.epoch) for group in recording.groups), default=None)
     alike = defaultdict(set)
     for group in recording.groups:
         if (group.generation, group.epoch) == latest and group.backend != SETUP:
             alike[group.name, group.backend].add(tuple(sorted(group.ranks)))
-    for (name, _), members in alike.items():
-        if len(members) > 1 and not any(fault.op == "new_group" for fault in faults):
-            asked = {each.members for each in recording.signatures if each.op == "new_group"}
-            if len(twins := sorted(members & asked)) > 1:
-                return [
-                    f"The groups of {rank_list(twins[0])} and of {rank_list(twins[1])} share the name "
-                    f"{name}, because not every rank called new_group for both. Unless they are split off a "
-                    "world that has a device_id, they can hang or connect the wrong ranks. Make every group "
-                    "on every rank."
-                ]
+    shared = [(name, members) for (name, _), members in alike.items() if len(members) > 1]
+    asked = {each.members for each in recording.signatures if each.op == "new_group"} if shared else set()
+    for name, members in shared:
+        if len(twins := sorted(members & asked)) > 1:
+            return [
+                f"The groups of {rank_list(twins[0])} and of {rank_list(twins[1])} share the name {name}, "
+                "because not every rank called new_group for both. Unless they are split off a world that "
+                "has a device_id, they can hang or connect the wrong ranks. Make every group on every rank."
+            ]
     return []
 
 

@@ -123,17 +123,15 @@ class Chooser:
                 continue
             call = frames[-1]
             is_same_line = site_of(caller.stack) == site_of(other.stack)
+            is_implicit_call = is_implicit(caller.stack)
             words = set(re.findall(r"\w+", call.source))
+            beside_call = set(self._program.beside(call.file, call.line))
             for line in [*self._program.users_lines("if"), *self._program.users_lines("except")]:
                 changes = self._program.within(line, ("assign", "return", "continue"))
-                is_before = (
-                    line in self._program.beside(call.file, call.line) and line.statement.end < call.line
-                )
+                is_before = line in beside_call and line.statement.end < call.line
                 feeds_call = is_before and any(words.intersection(each.statement.sets) for each in changes)
                 is_in_model = bool(changes and _OF_THE_MODEL.search(self._program.function_name(line)))
-                if (is_implicit(caller.stack) and (is_in_model or feeds_call)) or (
-                    is_same_line and feeds_call
-                ):
+                if (is_implicit_call and (is_in_model or feeds_call)) or (is_same_line and feeds_call):
                     yield from self._weighed_effect(Suspect(line, "effect", caller, other, call))
 
     def _weighed_effect(self, suspect: Suspect) -> Iterator[Choice]:
