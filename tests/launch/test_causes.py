@@ -21,5 +21,7 @@ def test_the_cause_is_a_marked_line(program):
     if outcome == "skipped":
         pytest.skip("needs a GPU")
     # Two groups of one name race for the store's keys, and hang only if they lose.
-    has_won_race = outcome == "no cause" and verdict.startswith("Healthy") and "share the name" in verdict
-    assert outcome == "right" or has_won_race, verdict
+    if program.stem == "own_pair_only" and verdict.startswith("Healthy"):
+        assert "share the name" in verdict
+    else:
+        assert outcome == "right", verdict

@@ -17,6 +17,12 @@ class Checked:
         assert "no longer checked" not in self.cell.text, self.cell.text
         return self.warnings()
 
+    def assert_headline(self, field, expected):
+        """On a busy host a straggler can take the headline."""
+        status = self.monitor.status()
+        late = [each["summary"] for each in status["diagnosis"]["findings"] if each["kind"] == "straggler"]
+        assert status["headline"][field] == expected or status["headline"]["text"] in late, status["headline"]
+
     def warnings(self):
         diagnosis = self.monitor.status(fresh=True)["diagnosis"]
         assert diagnosis["status"] == "healthy", diagnosis

@@ -42,7 +42,8 @@ def test_a_nan_in_the_labels_leads_to_its_batch_though_the_loop_fetches_ahead(ch
         data = TensorDataset(inputs, labels)
         model = DDP(nn.Linear(8, 8, device=device))
         optimizer = sgd(model)
-        __import__("gc").collect()  # A forked worker dies if it frees an earlier test's CUDA objects.
+        import gc
+        gc.collect()  # A forked worker dies if it frees an earlier test's CUDA objects.
         batches = iter(DataLoader(data, 4, sampler=DistributedSampler(data, shuffle=False), num_workers=1))
         x, y = next(batches)
         for following in batches:
@@ -198,8 +199,8 @@ def test_check_finds_one_bit_and_repair_ends_the_warning(checked):
     assert checked.run("model = DDP(Net().to(device))\noptimizer = sgd(model)\ntrain(model, optimizer)") == []
     told = notebook.run("%flight check").text
     assert "`model` are equal, bit for bit, on ranks 0-3" in told
-    diagnosis = checked.monitor.status()["diagnosis"]  # On a busy host it may name a straggler.
-    assert (diagnosis["notices"], checked.warnings()) == ([], []), told
+    checked.assert_headline("level", "healthy")
+    assert (checked.monitor.status()["diagnosis"]["notices"], checked.warnings()) == ([], []), told
     checked.run("if rank == 2: model.module.down.bias.data.view(torch.int32)[0] += 1")
     told = notebook.run("%flight check").text
     assert "differ in `down.bias`: ranks 0, 1, 3 versus rank 2. `%flight repair --from 0`" in told
@@ -309,6 +310,7 @@ def test_the_checks_change_no_bit_and_draw_no_random_number(checked):
     checked.notebook.run("%flight check --off nonfinite diverged same_data crossed")
     try:
         checked.run(code)
+        checked.assert_headline("text", "No rank is stuck. Values were not checked.")
         assert checked.monitor.status()["diagnosis"]["unchecked"] == list(CHECKS)
     finally:
         checked.notebook.run("%flight check --on nonfinite diverged same_data crossed")
