@@ -64,7 +64,7 @@ class Writer:
             )
             sides[is_with_caller].append(rank)
             by_text[text].append(rank)
-        odd = self._odd_side(suspect, sides)
+        odd = self._odd_side(choice, sides)
         paths = sorted(
             (Path(some, text) for text, some in by_text.items()), key=lambda it: it.ranks[0] not in odd
         )
@@ -140,10 +140,13 @@ class Writer:
         then = f" and ran `{jump.kind}`" if jump and does_jump else ""
         return f"found it {'true' if arm == TAKEN else 'false'}{then}"
 
-    def _odd_side(self, suspect: Suspect, sides: dict[bool, list[int]]) -> list[int]:
+    def _odd_side(self, choice: Choice, sides: dict[bool, list[int]]) -> list[int]:
         """The minority. In a tie, those that left the common path."""
         if len(sides[True]) != len(sides[False]):
             return min(sides.values(), key=len)
+        suspect, fork = choice.suspect, choice.fork
+        if suspect.line.kind == "except" and fork and fork.is_exact:  # The trail says who caught it.
+            return sides[fork.rank in sides[True]]
         return sides[suspect.role == "handler" or (suspect.role == "guard" and suspect.is_extra)]
 
     def _related(self, suspect: Suspect, sides: dict[bool, list[int]]) -> Iterator[Location]:

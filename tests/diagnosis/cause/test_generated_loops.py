@@ -33,6 +33,11 @@ def test_nine_in_ten_causes_are_right_and_no_certain_one_is_wrong(trail, rounds)
     assert outcomes["right"] >= (0.98 if trail else 0.9) * outcomes.total(), outcomes
 
 
+@needs_trail
+def test_of_two_ranks_the_one_that_caught_the_exception_is_blamed_though_it_makes_the_next_call():
+    assert outcome(183, True) == "right"
+
+
 SKIP = """
 import time
 def check(step):
