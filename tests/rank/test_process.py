@@ -84,7 +84,9 @@ def test_a_torch_that_is_too_old_is_named_and_left_alone(tmp_path):
 
 def test_a_ring_that_cannot_be_written_costs_one_warning(tmp_path):
     limit = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))\n"
-    with Scripts(tmp_path, f"{limit}{START}print('trained')\n") as job:
+    # Unrecorded, PyTorch can abort at exit if a thread of Gloo's still holds a tensor. This joins them.
+    end = "dist.destroy_process_group()\nprint('trained')\n"
+    with Scripts(tmp_path, limit + START + end) as job:
         assert job.wait() == [0]
         warning, last = job.output().splitlines()
         assert "is not recorded" in warning

@@ -167,10 +167,13 @@ class Notebook:
         return cell
 
     def value(self, expression):
-        """The value of an expression in the notebook kernel. It must be a literal."""
-        outputs = self.run(f"print(repr({expression}))").outputs
-        printed = "".join(out["text"] for out in outputs if out.get("name") == "stdout")
-        return ast.literal_eval(printed.splitlines()[-1])
+        """The value of an expression in the notebook kernel. It must be a literal.
+
+        It comes as the cell's result, since news of a job may be printed in any cell.
+        """
+        outputs = self.run(f"repr({expression})").outputs
+        (result,) = [out["data"]["text/plain"] for out in outputs if "execution_count" in out]
+        return ast.literal_eval(ast.literal_eval(result))
 
     def rank_values(self, expression):
         """The value of an expression on each rank."""
