@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections import defaultdict
 
+from nbflight.diagnosis.analysis.namesakes import namesakes
 from nbflight.diagnosis.analysis.wait_graph import WaitGraph
 from nbflight.diagnosis.findings import Finding
 from nbflight.protocol.states import RankState
-from nbflight.recording.model import SETUP, UNRECORDED, Mark, Recording
+from nbflight.recording.model import UNRECORDED, Mark, Recording
 from nbflight.text.phrases import rank_list, ranks_do, sentence
 
 _NOT_RECORDED = "is not recorded. A hang there is not seen, and Abort may not end it"
@@ -57,14 +58,11 @@ def shared_names(recording: Recording, faults: list[Finding]) -> list[str]:
     if any(fault.op == "new_group" for fault in faults):
         return []
     latest = max(((group.generation, group.epoch) for group in recording.groups), default=None)
-    alike = defaultdict(set)
-    for group in recording.groups:
-        if (group.generation, group.epoch) == latest and group.backend != SETUP:
-            alike[group.name, group.backend].add(tuple(sorted(group.ranks)))
-    shared = [(name, members) for (name, _), members in alike.items() if len(members) > 1]
+    shared = namesakes(group for group in recording.groups if (group.generation, group.epoch) == latest)
     asked = {each.members for each in recording.signatures if each.op == "new_group"} if shared else set()
-    for name, members in shared:
-        if len(twins := sorted(members & asked)) > 1:
+    for groups in shared:
+        if len(twins := sorted({tuple(sorted(group.ranks)) for group in groups} & asked)) > 1:
+            name = groups[0].name
             return [
                 f"The groups of {rank_list(twins[0])} and of {rank_list(twins[1])} share the name {name}, "
                 "because not every rank called new_group for both. Unless they are split off a world that "

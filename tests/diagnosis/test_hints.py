@@ -93,16 +93,26 @@ def test_an_exit_with_a_failing_status_is_noted():
     assert (diagnosis.status, diagnosis.notes) == ("healthy", ["Ranks 1, 2 exited with status 2."])
 
 
-@pytest.mark.parametrize("is_own_only", [True, False])
-def test_groups_that_share_a_name_are_noted_though_they_have_worked(is_own_only):
+def in_pairs(is_own_only, use):
+    """Two pairs make a group each, with its own description and timeout, and ``use`` it."""
     scene = Scene(backend="nccl")
     setup = scene.group(scene.all, backend=SETUP)
     for pair in ((0, 3), (1, 2)):
         scene.done(pair if is_own_only else scene.all, "new_group", group=setup, members=pair)
-        group = scene.group(pair)
+        group = scene.group(pair, f"pair of {pair[0]}", timeout_s=600.0 + pair[0])
         scene.groups[group] = scene.groups[group]._replace(name="7" if is_own_only else str(pair))
-        scene.done(pair, group=group)
-    diagnosis = scene.diagnose()
+        use(scene, pair, group=group)
+    return scene
+
+
+def test_a_hang_at_the_first_use_of_groups_that_share_a_name_is_put_down_to_new_group():
+    assert [finding.op for finding in in_pairs(True, Scene.open).diagnose().findings] == ["new_group"]
+    assert {finding.op for finding in in_pairs(False, Scene.open).diagnose().findings} == {"all_reduce"}
+
+
+@pytest.mark.parametrize("is_own_only", [True, False])
+def test_groups_that_share_a_name_are_noted_though_they_have_worked(is_own_only):
+    diagnosis = in_pairs(is_own_only, Scene.done).diagnose()
     assert (diagnosis.status, len(diagnosis.notes)) == ("healthy", is_own_only)
     assert all("of ranks 0, 3 and of ranks 1, 2 share the name 7" in note for note in diagnosis.notes)
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from nbflight.diagnosis.analysis import agreement
 from nbflight.diagnosis.analysis.matching import Call, MatchedOperation, Matching
+from nbflight.diagnosis.analysis.namesakes import namesakes
 from nbflight.diagnosis.analysis.wait_graph import Block, WaitGraph
 from nbflight.protocol.states import OpState
 from nbflight.recording.model import SETUP, Recording, Table
@@ -134,10 +135,11 @@ def _can_be_compared(graph: WaitGraph, match: MatchedOperation) -> bool:
 def _is_first_use(graph: WaitGraph, block: Block, asked: set[frozenset[int]]) -> bool:
     """NCCL connects at a group's first operation. It hangs there if another group has the same name."""
     own = block.match.group
-    twins = [
-        it for it in graph.recording.groups if it._replace(ranks=own.ranks) == own and it.ranks != own.ranks
-    ]
-    return block.match.seq <= 1 and frozenset(own.ranks) in asked and bool(twins)
+    return (
+        block.match.seq <= 1
+        and frozenset(own.ranks) in asked
+        and any(own in groups for groups in namesakes(graph.recording.groups))
+    )
 
 
 def _sides(matching: Matching, match: MatchedOperation) -> list[list[Call]]:

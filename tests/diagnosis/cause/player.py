@@ -1,7 +1,8 @@
 """Runs a program's ranks in turn with the real recorder and no torch, until they would hang.
 
-The program calls ``dist.all_reduce(x)``, ``dist.barrier()`` and ``dist.broadcast(x)``. They move no data. A
-rehearsal counts each rank's calls, which tells where each would block.
+The program calls ``dist.all_reduce(x)``, ``dist.barrier()`` and ``dist.broadcast(x)``. They move no data.
+``dist.backward(loss)`` stands for DDP's, and reduces unless the loss is 0. A rehearsal counts each rank's
+calls, which tells where each would block.
 """
 
 import os
@@ -34,12 +35,16 @@ def barrier(): call("barrier")
     "/site-packages/torch/distributed/distributed_c10d.py",
     "exec",
 )
+_AUTOGRAD = compile(
+    'def backward(loss): loss and call("all_reduce")', "/site-packages/torch/autograd/__init__.py", "exec"
+)
 HAS_TRAIL = sys.version_info >= (3, 12)
 
 
 def run(path, rank, world_size, call):
     functions = {"call": call}
     exec(_DIST, functions)
+    exec(_AUTOGRAD, functions)
     given = {"rank": rank, "world_size": world_size, "dist": SimpleNamespace(**functions)}
     return runpy.run_path(str(path), given, "__main__")
 

@@ -108,3 +108,30 @@ for step in range(3):
 """
     (finding,) = play(source, 3, False).diagnose().findings
     assert finding.cause.line in fault_lines(source)
+
+
+IN_THE_MODEL = """
+def {hook}(step):
+    if rank == 1:
+        return "quiet"
+def {model}(step):
+    if (rank, step) == (1, 2):  # FAULT
+        return 0
+    return 1
+for step in range(3):
+    {hook}(step)
+    dist.backward({model}(step))
+dist.barrier()
+"""
+
+
+@pytest.mark.parametrize(
+    "trail", [False, pytest.param(True, marks=needs_trail)], ids=["inferred", "recorded"]
+)
+@pytest.mark.parametrize(
+    "model", ["forward", "_forward_impl", "forward_features", "model_forward", "get_loss"]
+)
+def test_a_branch_in_the_model_explains_what_backward_left_out_and_one_in_a_hook_does_not(model, trail):
+    source = IN_THE_MODEL.format(model=model, hook="log_forward_time")
+    (finding,) = play(source, 3, trail).diagnose().findings
+    assert finding.cause.line in fault_lines(source)
