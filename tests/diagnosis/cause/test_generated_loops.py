@@ -12,6 +12,9 @@ from tests.diagnosis.cause.loops import FAULTS, fault_lines, program
 from tests.diagnosis.cause.player import HAS_TRAIL, play
 
 needs_trail = pytest.mark.skipif(not HAS_TRAIL, reason="needs Python 3.12 or later")
+with_and_without_trail = pytest.mark.parametrize(
+    "trail", [False, pytest.param(True, marks=needs_trail)], ids=["inferred", "recorded"]
+)
 
 
 def outcome(seed, trail, steps=None):
@@ -24,9 +27,7 @@ def outcome(seed, trail, steps=None):
     return "right" if is_right else "wrong"
 
 
-@pytest.mark.parametrize(
-    "trail", [False, pytest.param(True, marks=needs_trail)], ids=["inferred", "recorded"]
-)
+@with_and_without_trail
 @pytest.mark.parametrize("rounds", [4, pytest.param(40, marks=pytest.mark.full)])
 def test_nine_in_ten_causes_are_right_and_no_certain_one_is_wrong(trail, rounds):
     outcomes = Counter(outcome(seed, trail) for seed in range(rounds * len(FAULTS)))
@@ -110,28 +111,24 @@ for step in range(3):
     assert finding.cause.line in fault_lines(source)
 
 
-IN_THE_MODEL = """
-def {hook}(step):
-    if rank == 1:
-        return "quiet"
-def {model}(step):
+BEFORE_BACKWARD = """
+def {name}(step):
     if (rank, step) == (1, 2):  # FAULT
         return 0
     return 1
 for step in range(3):
-    {hook}(step)
-    dist.backward({model}(step))
+    {name}(step)
+    dist.backward((rank, step) != (1, 2))
 dist.barrier()
 """
 
 
+@with_and_without_trail
 @pytest.mark.parametrize(
-    "trail", [False, pytest.param(True, marks=needs_trail)], ids=["inferred", "recorded"]
+    ("name", "is_model"),
+    [("_forward_impl", True), ("model_forward", True), ("get_loss", True), ("log_forward_time", False)],
 )
-@pytest.mark.parametrize(
-    "model", ["forward", "_forward_impl", "forward_features", "model_forward", "get_loss"]
-)
-def test_a_branch_in_the_model_explains_what_backward_left_out_and_one_in_a_hook_does_not(model, trail):
-    source = IN_THE_MODEL.format(model=model, hook="log_forward_time")
+def test_only_a_branch_in_the_model_is_held_to_decide_what_backward_reduces(name, is_model, trail):
+    source = BEFORE_BACKWARD.format(name=name)
     (finding,) = play(source, 3, trail).diagnose().findings
-    assert finding.cause.line in fault_lines(source)
+    assert (finding.cause is not None and finding.cause.line in fault_lines(source)) == is_model
