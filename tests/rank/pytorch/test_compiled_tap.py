@@ -146,9 +146,9 @@ def test_a_repeated_call_on_gloo_still_refuses_another_size(tmp_path, compiled_r
         for size in [4, 9, 4, 9, 4 if rank else 9]:
             dist.all_reduce(torch.ones(size))
     """
-    with Scripts(tmp_path, choose + START + textwrap.dedent(code), 2) as job:
-        statuses = job.wait()
-    assert min(statuses) > 0
+    # Otherwise the monitor may end the rank that waits, before that has raised.
+    with Scripts(tmp_path, choose + START + textwrap.dedent(code), 2, NBFLIGHT_ON_FAULT="report") as job:
+        assert job.wait() == [1, 1]
     assert "Sizes differ in all_reduce #6" in job.output(0) + job.output(1)
 
 
