@@ -3,7 +3,7 @@
     python -m benchmarks.values [--wrap ddp fsdp] [--mode eager compiled] [--batch 32] [--pairs 15]
 
 One process switches the checks on and off in turns of 16 steps, which is their whole cycle. The job is
-that of ``benchmarks.training``. Its world of one rank has no replicas, so the checks are told that it has.
+that of ``benchmarks.gpt``. Its world of one rank has no replicas, so the checks are told that it has.
 """
 
 import argparse
@@ -12,7 +12,8 @@ import multiprocessing
 import statistics
 from concurrent.futures import ProcessPoolExecutor
 
-from benchmarks.training import Trainer, median_of, pinned
+from benchmarks.gpt import Trainer, pinned
+from benchmarks.turns import median_of
 
 STEPS = 16
 
