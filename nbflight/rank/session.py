@@ -10,6 +10,7 @@ import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from types import FrameType
 from typing import Any, TypeVar, cast
 
 import psutil
@@ -36,6 +37,7 @@ from nbflight.rank.nccl.raw_calls import RawCalls
 from nbflight.rank.patches import Patches
 from nbflight.rank.recorder import Recorder
 from nbflight.rank.status import Status
+from nbflight.rank.stop.interrupter import Interrupter
 from nbflight.rank.stop.stopper import Stopper
 from nbflight.rank.watchdog.gc_pause import GcPause
 from nbflight.rank.watchdog.gil_checker import GilChecker
@@ -95,6 +97,7 @@ class Session:
         gil_pipe = path.with_suffix(layout.GIL_SUFFIX)
         self.gil_checker = None if active else GilChecker(gil_pipe, self.settings.gil_after)
         self.gc_pause = GcPause()
+        self.interrupter = Interrupter(self._note_interruption)
         self.aborter = Aborter(self, active)
         self.snapshots = Snapshots(self)
         self.inspector = Inspector(self)
@@ -173,6 +176,10 @@ class Session:
         except Exception as error:
             self.recorder.switch_off(error)
             return None
+
+    def _note_interruption(self, frame: FrameType) -> None:
+        for library in self.libraries:
+            self.guarded(library.note_interruption, frame)
 
     def report_error(self, message: str, breaks_group: bool = False) -> None:
         """``breaks_group``: every later operation on the group would fail, until an abort rebuilds it."""

@@ -217,6 +217,29 @@ time.sleep(600)"""
     assert set(ranks.rank_values("(weights[0] - weights[1]).item()")) == {0}
 
 
+SWITCHING = """
+run = build("ddp")
+stream = torch.cuda.Stream() if device.type == "cuda" else None
+dist.barrier(); announce()
+while True:
+    with torch.no_grad(), torch.autocast(device.type), torch.cuda.stream(stream), run.model.no_sync():
+        pass
+"""
+
+
+@pytest.mark.parametrize("how", ["KeyboardInterrupt", "Aborted"])
+def test_no_mode_is_left_on_by_a_stop_that_comes_while_it_is_switched(ranks, how):
+    for _ in range(2):
+        cell = begin_loop(ranks, SWITCHING)
+        ranks.monitor().abort() if how == "Aborted" else ranks.interrupt()
+        assert cell.wait().error_name == how, cell.text + cell.error
+        modes = "torch.is_grad_enabled(), run.model.require_backward_grad_sync"
+        others = (
+            "torch.is_autocast_enabled(device.type), bool(stream) and torch.cuda.current_stream() == stream"
+        )
+        assert ranks.rank_values(f"({modes}, {others})") == [(True, True, False, False)] * 3
+
+
 RAISING = """
     %%ranks
     def fail(place):

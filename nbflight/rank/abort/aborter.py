@@ -197,6 +197,8 @@ class Aborter:
             in_cell = session.role.follows_notebook and session.status.state is RankState.RUNNING
             if not self._can_signal or (abort.restored and not (in_cell and self.refusing)):
                 return True
+            if not abort.restored:  # A second exception must not meet the first one's `finally` blocks.
+                raised_at = time.monotonic()
             # The cell may have swallowed the exception, or have been just about to begin.
             if not abort.reached_main or time.monotonic() - raised_at > 1:
                 raised_at = time.monotonic()
@@ -226,9 +228,7 @@ class Aborter:
                 return  # The abort's thread signals again.
         self._restore_all()
         if self._is_program(frame):
-            for library in self._session.libraries:
-                self._session.guarded(library.note_interruption, frame)
-            raise Aborted(abort.reason) from None
+            self._session.interrupter.interrupt(frame, partial(Aborted, abort.reason))
 
     def _restore_all(self) -> None:
         for session in self._sessions:

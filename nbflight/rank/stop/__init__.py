@@ -1,1 +1,1 @@
-"""A rank's side of the stop button, which ends healthy training between two steps."""
+"""Ends what a rank is running without harm: between two steps for the stop button, or at once."""

@@ -9,8 +9,7 @@ from types import CodeType, FrameType
 from typing import TYPE_CHECKING
 
 from nbflight.protocol.stop_file import DECIDING, ORDERED, StopFile, StopOrder, TrainingProgress
-from nbflight.rank import stacks
-from nbflight.rank.stop.line_trap import Condition, LineTrap, loops_back_to
+from nbflight.rank.stop.line_trap import Condition, loops_back_to
 
 if TYPE_CHECKING:
     from nbflight.rank.session import Session
@@ -26,7 +25,7 @@ class Stopper:
         self._session = session
         self._wait_for_gpu = wait_for_gpu
         self._stop_file: StopFile | None = None
-        self._trap = LineTrap()
+        self._trap = session.interrupter.trap
         self._reset()
 
     def _reset(self) -> None:
@@ -128,22 +127,10 @@ class Stopper:
         raise KeyboardInterrupt
 
     def interrupt(self, frame: FrameType | None) -> None:
-        """Raise KeyboardInterrupt now or, in an optimizer's step, as soon as that is over."""
+        """Raise KeyboardInterrupt now or, in an optimizer's step or a switch of modes, once that is over."""
         if self._stop_file is not None and 0 < self._progress.obeyed == self._stop_file.order().number:
             return  # It stopped by itself while the signal was on its way.
-        self._trap.clear()
-        if self._may_raise(frame):
-            self._raise(frame)
-        outer = stacks.within_cell(frame)
-        self._trap.set(
-            dict.fromkeys(outer, lambda later, event: event != "line" and self._may_raise(later)),
-            lambda: self._raise(None),
-        )
+        self._session.interrupter.interrupt(frame, KeyboardInterrupt, self._must_finish)
 
-    def _may_raise(self, frame: FrameType | None) -> bool:
-        return not any(library.must_finish(frame) for library in self._session.libraries)
-
-    def _raise(self, frame: FrameType | None) -> None:
-        for library in self._session.libraries:
-            self._session.guarded(library.note_interruption, frame)
-        raise KeyboardInterrupt
+    def _must_finish(self, frame: FrameType | None) -> bool:
+        return any(library.must_finish(frame) for library in self._session.libraries)

@@ -39,6 +39,22 @@ dist.destroy_process_group()
             assert "moved by 2.0" in job.output(rank)
 
 
+def test_an_abort_leaves_no_mode_on_in_a_rank_that_was_switching_it(tmp_path, backend):
+    code = """
+try:
+    print("looping")
+    while True:
+        with torch.no_grad(), torch.autocast(device.type): pass
+except nbflight.Aborted:
+    assert torch.is_grad_enabled() and not torch.is_autocast_enabled(device.type)
+"""
+    with Scripts(tmp_path, START + code, 3, BACKEND=backend) as job:
+        for rank in range(3):
+            job.wait_for_output("looping", rank)
+        assert job.monitor().abort()["stuck"] == []
+        assert job.wait() == [0, 0, 0]
+
+
 @pytest.mark.full
 def test_a_scripts_replicas_are_compared_and_repaired(tmp_path, backend):
     code = """
