@@ -78,7 +78,7 @@ class Inspector:
             message = "" if request["only_reads"] and not isinstance(error, PermissionError) else str(error)
             text = f"{type(error).__name__}: {message}".removesuffix(": ")[:_MAX_TEXT]
             answer["values"] = [RankValue(name="", place="", text=text, identity=text, sample=[])]
-        while len(layout.encode(answer)) > layout.SLOT_BYTES - layout.PIECE.size:
+        while layout.room_beside(answer) < 0:
             answer["values"].pop()
         with self._lock:
             if question["number"] == self._latest:

@@ -129,20 +129,16 @@ def _fitted(snapshot: Snapshot) -> Snapshot:
     """Without what does not fit the slot. A branch that is left out is marked as not followed."""
     branches = snapshot["branches"]
     bare = [(*each[:3], (), False) for each in branches or ()]
-    room = _room(snapshot | {"branches": branches and bare})
+    room = layout.room_beside(snapshot | {"branches": branches and bare})
     if room < 0:
         snapshot = snapshot | {"branches": None}
-        while _room(snapshot) < 0:
+        while layout.room_beside(snapshot) < 0:
             snapshot = snapshot | {"scopes": snapshot["scopes"][:-1]}
     elif branches:
         needed = accumulate(_encoded_size(each[3]) for each in branches)
         kept = sum(1 for _ in takewhile(lambda size: size <= room, needed))
         snapshot = snapshot | {"branches": [*branches[:kept], *bare[kept:]]}
     return snapshot
-
-
-def _room(snapshot: Snapshot) -> int:
-    return layout.SLOT_BYTES - layout.PIECE.size - len(layout.encode(snapshot))
 
 
 @lru_cache(maxsize=1024)

@@ -78,6 +78,11 @@ def encode(value: object) -> bytes:
     return json.dumps(value, separators=(",", ":")).encode()
 
 
+def room_beside(value: object) -> int:
+    """How many bytes of a slot this would leave. Negative if it does not fit."""
+    return SLOT_BYTES - PIECE.size - len(encode(value))
+
+
 def checksum(body: bytes, place: int) -> int:
     """``place`` is the position in the log, or the version of the slot."""
     return zlib.crc32(body, place & 0xFFFFFFFF)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Callable
 from functools import wraps
 from typing import Any
 from weakref import WeakValueDictionary, ref
@@ -49,9 +50,7 @@ class Saved:
             (ref(each), {name: value for name, value in vars(each).items() if name not in _LINKS})
             for each in of(optimizer)
         ]
-        self._groups = [
-            {key: _kept(group[key]) for key in _SCHEDULED if key in group} for group in optimizer.param_groups
-        ]
+        self._groups = _settings(optimizer, _kept)
 
     def put_back(self, optimizer: Any) -> None:
         for scheduler, fields in self._schedulers:
@@ -63,11 +62,11 @@ class Saved:
 
 def settings_of(optimizer: Any) -> list[dict[str, Any]]:
     """What schedulers change in each group of parameters, in a form that can be sent to another rank."""
-    groups = [{key: group[key] for key in _SCHEDULED if key in group} for group in optimizer.param_groups]
-    return [
-        {key: each.cpu() if torch.is_tensor(each) else each for key, each in group.items()}
-        for group in groups
-    ]
+    return _settings(optimizer, lambda value: value.cpu() if torch.is_tensor(value) else value)
+
+
+def _settings(optimizer: Any, copy: Callable[[Any], Any]) -> list[dict[str, Any]]:
+    return [{key: copy(group[key]) for key in _SCHEDULED if key in group} for group in optimizer.param_groups]
 
 
 def apply_settings(optimizer: Any, settings: list[dict[str, Any]]) -> None:
