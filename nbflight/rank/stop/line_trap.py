@@ -29,6 +29,10 @@ class LineTrap:
                 frame.f_trace = self.on_event
                 frame.f_trace_opcodes = True
             sys.settrace(self.on_call)
+            # Python 3.12 needs the flag before the tracer. Beside the trail, later ones need it after.
+            for frame in conditions:
+                frame.f_trace_opcodes = False
+                frame.f_trace_opcodes = True
 
     def clear(self) -> None:
         if self._conditions:

@@ -1,9 +1,11 @@
 """The trap springs where a loop begins its next iteration, on every release of Python."""
 
 import sys
+from types import SimpleNamespace
 
 import pytest
 
+from nbflight.rank.insight.trail import Trail
 from nbflight.rank.stop.line_trap import LineTrap, loops_back_to
 
 LOOPS = {
@@ -32,6 +34,18 @@ def run():
 """
 
 
+@pytest.fixture(params=[False, True] if hasattr(sys, "monitoring") else [False], ids="trail={}".format)
+def _maybe_beside_the_trail(request):
+    """Python keeps other books on code that two tools watch."""
+    trail = Trail(SimpleNamespace(head=0), lambda file: None)
+    if request.param:
+        trail.start()
+        assert trail.is_on
+    yield
+    trail.stop()
+
+
+@pytest.mark.usefixtures("_maybe_beside_the_trail")
 @pytest.mark.parametrize("loop", LOOPS.values(), ids=LOOPS)
 def test_the_iteration_is_finished_and_the_next_is_not_begun(loop):
     trap, log, tracer = LineTrap(), [], sys.gettrace()
