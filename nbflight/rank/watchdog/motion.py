@@ -24,6 +24,8 @@ _MAX_PLACES = 10_000
 _MAX_FRAMES = 48
 _STORES = ("STORE_FAST", "STORE_NAME", "STORE_GLOBAL", "STORE_DEREF", "UNPACK_", "EXTENDED_ARG")
 
+_Place = tuple[tuple[int, int], ...]  # Each user frame's code, by id, and its line. Outermost first.
+
 
 class Motion:
     def __init__(self) -> None:
@@ -31,7 +33,8 @@ class Motion:
         self.moved_ns = 0
         self._phase: Hashable = None
         self._is_moving = False
-        self._places: set[Hashable] = set()
+        self._place: _Place = ()
+        self._places: set[_Place] = set()
         self._loops: dict[Hashable, Hashable] = {}
         self._bytes = 0
 
@@ -52,11 +55,12 @@ class Motion:
                 self.since_ns = self.moved_ns
 
     def _is_at_new_line(self, frames: list[FrameType]) -> bool:
-        place = tuple((id(each.f_code), each.f_lineno) for each in frames if stacks.is_users(each.f_code))
-        is_new = place not in self._places and len(self._places) < _MAX_PLACES
+        own = (each for each in reversed(frames) if stacks.is_users(each.f_code))
+        before, self._place = self._place, tuple((id(each.f_code), each.f_lineno or 0) for each in own)
+        is_new = self._place not in self._places and len(self._places) < _MAX_PLACES
         if is_new:
-            self._places.add(place)
-        return is_new
+            self._places.add(self._place)
+        return is_new and not _goes_back(before, self._place)
 
     def _has_advanced_in_loop(self, frames: list[FrameType]) -> bool:
         before = self._loops
@@ -69,6 +73,12 @@ class Motion:
             counters = psutil.Process().io_counters()
             self._bytes = counters.read_chars + counters.write_chars
         return self._bytes - before >= _MIN_BYTES
+
+
+def _goes_back(before: _Place, now: _Place) -> bool:
+    """Then a loop has gone round. One that polls is seldom seen on any line but that of its sleep."""
+    changes = (pair for pair in zip(before, now, strict=False) if pair[0] != pair[1])
+    return next((old[0] == new[0] and new[1] < old[1] for old, new in changes), False)
 
 
 def _loop_values(frames: list[FrameType]) -> Iterator[tuple[Hashable, Hashable]]:
