@@ -28,23 +28,16 @@ STEPS = 10  # Of a span, which is long enough for what the recorder does once a 
 SETTLING_SPANS, SPANS = 2, 4  # After each swap. A recording's first steps also list the program's tensors.
 
 
-def is_bound_by_cpu(trainer, baton):
-    """If so, the GPU has next to nothing left to do once the steps have been issued."""
+def span(trainer, baton):
+    """The seconds of one step, and whether the GPU had next to nothing left to do once all were issued."""
     with pinned(), baton:
         for _ in range(STEPS):
             trainer.step()
         issued = time.perf_counter()
         trainer.torch.cuda.synchronize()
         behind_s = time.perf_counter() - issued
-    return behind_s < baton.seconds / STEPS / 4
-
-
-def step_seconds(trainer, baton):
-    with pinned(), baton:
-        for _ in range(STEPS):
-            trainer.step()
-        trainer.torch.cuda.synchronize()
-    return baton.seconds / STEPS
+    step_s = baton.seconds / STEPS
+    return step_s, behind_s < step_s / 4
 
 
 def serve(pipe, is_recorded, baton, wrap, mode, batch):
@@ -72,11 +65,11 @@ def serve(pipe, is_recorded, baton, wrap, mode, batch):
             case "describe":
                 answer = losses, breaks, collectives, kernels.description
             case "bottleneck":
-                answer = is_bound_by_cpu(trainer, baton)
+                _, answer = span(trainer, baton)
             case "interleave":
                 trainer.pause = baton.pass_on
             case "time":
-                answer = step_seconds(trainer, baton)
+                answer, _ = span(trainer, baton)
             case "swap":
                 autostart.disarm() if is_recorded else autostart.record()
                 is_recorded = not is_recorded

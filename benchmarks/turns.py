@@ -21,8 +21,12 @@ def serving(serve, arguments, at_once=False):
         pipes.append(ours)
 
     def ask(message=True):
-        asked = (pipe.send(message) or pipe for pipe in pipes)
-        return [pipe.recv() for pipe in (list(asked) if at_once else asked)]
+        answers = []
+        for together in [pipes] if at_once else [[pipe] for pipe in pipes]:
+            for pipe in together:
+                pipe.send(message)
+            answers += [pipe.recv() for pipe in together]
+        return answers
 
     yield ask
     for pipe, process in zip(pipes, processes, strict=True):

@@ -61,9 +61,14 @@ def lines(frame: FrameType | None) -> list[tuple[CodeType, int]]:
     return [(each.f_code, each.f_lineno or 0) for each in outwards(frame)]
 
 
+def foreign(frame: FrameType | None) -> list[FrameType]:
+    """From this frame outwards, without nbflight's."""
+    return [each for each in outwards(frame) if not is_own(each.f_code)]
+
+
 def within_cell(frame: FrameType | None) -> list[FrameType]:
     """From the cell's own frame in to this one, without nbflight's. Empty if no cell is running."""
-    frames = [each for each in outwards(frame) if not is_own(each.f_code)][::-1]
+    frames = foreign(frame)[::-1]
     return frames[next((at for at, each in enumerate(frames) if is_cell(each.f_code)), len(frames)) :]
 
 

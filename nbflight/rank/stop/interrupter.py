@@ -42,8 +42,7 @@ class Interrupter:
         self.trap.clear()
         if may_raise(frame):
             raise_error()
-        frames = [each for each in stacks.outwards(frame) if not stacks.is_own(each.f_code)]
-        self.trap.set(dict.fromkeys(frames, may_raise), raise_error)
+        self.trap.set(dict.fromkeys(stacks.foreign(frame), may_raise), raise_error)
 
 
 def _is_switching(frame: FrameType | None) -> bool:
