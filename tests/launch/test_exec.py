@@ -73,6 +73,13 @@ def test_a_hang_is_explained_whatever_starts_the_ranks(launch, backend, root, la
     )
 
 
+def test_the_verdict_is_printed_though_the_shell_exits_before_a_rank_in_its_background(launch, root):
+    rank = shlex.join([PYTHON, str(PLAIN), "hang"])
+    script = f"export WORLD_SIZE=2; (trap '' TERM; RANK=0 exec {rank}) & RANK=1 {rank}"
+    variables = {"NBFLIGHT_ABORT_WAIT": 2, **rendezvous()}
+    abort_the_hang(root, launch(*EXEC, *QUICKLY, "--", "sh", "-c", script, **variables))
+
+
 def test_a_wrapper_for_each_rank_makes_one_job_and_runs_the_command_once(launch, backend, root):
     options = *QUICKLY, "--on-finding", "cat >> findings"
     variables = {"JOB_BACKEND": backend, "WORLD_SIZE": 2, **rendezvous()}

@@ -21,10 +21,12 @@ from nbflight.job.folder import JobFolder
 from nbflight.job.messages import JobState
 from nbflight.job.settings import Settings
 from nbflight.job.wrapper import Wrapper
+from nbflight.protocol.abort import AbortStep
 from nbflight.text.escaping import printable
 
 _POLL_S = 0.2
 _LAST_POLL_S = 0.05
+_ANSWER_S = 5.0
 
 
 class Jobs:
@@ -56,7 +58,7 @@ class Jobs:
         deadline = time.monotonic() + PATIENCE_S
         self._find_new()
         self._report_ended()
-        while any(job and not job.members() for job in self._running.values()):
+        while any(job and _is_ending(job) for job in self._running.values()):
             if command.pause(_LAST_POLL_S) or time.monotonic() > deadline:
                 return
             self._report_ended()
@@ -110,3 +112,12 @@ class Jobs:
                 file=sys.stderr,
                 flush=True,
             )
+
+
+def _is_ending(job: JobFolder) -> bool:
+    """A shell exits with the rank that it waits for, while one in its background is still being ended."""
+    try:
+        abort = Client(job, _ANSWER_S).status()["abort"] if job.members() else None
+    except FlightError:
+        return not job.running
+    return bool(abort and abort["ends"] and abort["phase"] != AbortStep.DONE) or not job.members()
