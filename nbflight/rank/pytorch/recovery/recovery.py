@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable
 from typing import Any
-from weakref import WeakKeyDictionary, WeakSet
+from weakref import WeakSet
 
 import torch
 from torch.nn.modules.module import register_module_forward_pre_hook
@@ -36,7 +36,7 @@ _MISSED_HOLD = "its peers were aborted before it had copied them"
 class Recovery:
     def __init__(self, session: Session, between_steps: Callable[[], None]) -> None:
         self._session = session
-        self.training = Training(session, self._compare_before_use)
+        self.training = Training(session, self._before_ddp_forward)
         self.steps = OptimizerSteps(session, self.training, between_steps)
         self.report: RankReport | None = None  # Of the last abort, until the models are reset.
         self._snapshot: Snapshot | None = None
@@ -48,8 +48,7 @@ class Recovery:
         self._raw_communicators = RawCommunicators()
         self._hook: Any = None
         self._inventory: Inventory | None = None
-        # The DDP models that kept their buckets at the last reset, each with the rank's `since_ns` then.
-        self._kept_buckets: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
+        self._untrained_since_reset: WeakSet[Any] = WeakSet()  # DDP models.
         # Outside a notebook's ranks: DDP models that are yet to be compared, and the report on their abort.
         self._uncompared: WeakSet[Any] = WeakSet()
         self._last_report = RankReport(rank=session.rank)
@@ -136,11 +135,8 @@ class Recovery:
             self._hook = None
 
     def is_settled(self, model: Any) -> bool:
-        """True if the DDP model's buckets are final, or it kept them at a reset and no cell has run since."""
-        return (
-            models.is_settled(model)
-            or self._kept_buckets.get(model) == self._session.status.fields["since_ns"]
-        )
+        """True if the DDP model's buckets are final, or as its last reset left them on every rank."""
+        return models.is_settled(model) or (model in self._untrained_since_reset and not model.static_graph)
 
     def state(self) -> Models:
         report = self.report or RankReport(rank=self._session.rank)
@@ -162,9 +158,13 @@ class Recovery:
         self.forget_inventory()
         return self._last_report
 
+    def _before_ddp_forward(self, model: Any) -> None:
+        if torch.is_grad_enabled():
+            self._untrained_since_reset.discard(model)
+            if model.training and model in self._uncompared:
+                self._compare_before_use(model)
+
     def _compare_before_use(self, model: Any) -> None:
-        if model not in self._uncompared or not (torch.is_grad_enabled() and model.training):
-            return
         self._uncompared.discard(model)
         if models.is_joining(model):  # A rank that has run out of input answers only DDP's own collectives.
             return
@@ -220,15 +220,7 @@ class Recovery:
 
     def _reset_models(self, inventory: Inventory, unsettled: set[str] | None) -> list[str]:
         """Returns the name and the error of each model that could not be reset."""
-        settled = [
-            model
-            for model in inventory.replicas
-            if unsettled is not None and models.structure_key(model) not in unsettled
-        ]
-        self._kept_buckets = WeakKeyDictionary(
-            dict.fromkeys(settled, self._session.status.fields["since_ns"])
-        )
-        resets: list[Any] = [(model, models.reset_ddp, (model in settled,)) for model in inventory.replicas]
+        resets: list[Any] = [(model, self._reset_ddp, (unsettled,)) for model in inventory.replicas]
         resets += [(model, models.check_hooks, ()) for model in inventory.named(inventory.replicas).values()]
         resets += [(schedule, models.reset_schedule, ()) for schedule in inventory.pipelines]
         resets += [(state, fsdp.reset, ()) for state in inventory.fsdp_states]
@@ -241,6 +233,10 @@ class Recovery:
                 name = inventory.name_of(thing) if isinstance(thing, torch.nn.Module) else ""
                 failures.append(f"{name or type(thing).__name__} ({mask_message(str(error))})")
         return list(dict.fromkeys(failures))
+
+    def _reset_ddp(self, model: Any, unsettled: set[str] | None) -> None:
+        models.reset_ddp(model, unsettled is not None and models.structure_key(model) not in unsettled)
+        self._untrained_since_reset.add(model)
 
     def _rewind(self, report: RankReport) -> None:
         """Go back to the dropped step's start, and name the variables that stay ahead of it."""

@@ -7,6 +7,7 @@ from tests.support.hangs import hang_and_abort
 SETUP = """
 %%ranks
 import copy, gc, time
+import torch._dynamo  # DDP would, in a cell whose first suspicion is aborted.
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel as DDP
 def layers(seed=0):
@@ -70,7 +71,7 @@ def test_parameters_that_ddp_ignores_are_neither_compared_nor_repaired(ranks):
     assert ranks.rank_values(own) == before
 
 
-def test_a_second_abort_does_not_change_the_order_of_sums(ranks):
+def test_later_aborts_do_not_change_the_order_of_sums(ranks):
     ranks.run(
         """
         %%ranks
@@ -82,7 +83,9 @@ def test_a_second_abort_does_not_change_the_order_of_sums(ranks):
     )
     hang_and_abort(ranks, HANG)
     ranks.run("%flight abort")
-    assert ranks.rank_values("train(model, optimizer, range(4, 9)) == expected") == [True] * 3
+    ranks.run("%%ranks\ntrain(model, optimizer, range(4, 7))")
+    hang_and_abort(ranks, HANG)  # `net` is built like `model`, and has been idle since the first abort.
+    assert ranks.rank_values("train(model, optimizer, range(7, 9)) == expected") == [True] * 3
 
 
 def test_every_rank_names_what_was_being_written_despite_a_model_on_a_destroyed_group(ranks):
