@@ -97,7 +97,8 @@ def test_pytorch_is_asked_for_dumps_only_when_told(launch, capsys):
     variables = {"JOB_BACKEND": "nccl", "TORCH_NCCL_DEBUG_INFO_PIPE_FILE": "pipe_", **recorder}
     run = launch(*TORCHRUN, *one_host(3), STUCK, "sleeps", **variables)
     wait_until_ready(run)
-    assert scan(capsys, run.process.pid)[1]["findings"][0]["seq"] is None
+    _, report = scan(capsys, run.process.pid)
+    assert [finding["seq"] for finding in report["findings"]] == [None], json.dumps(report)
     assert not list(Path().glob("trace_*"))
     (finding,) = scan(capsys, run.process.pid, "--ask-for-dumps")[1]["findings"]
     assert (finding["culprits"], finding["op"], finding["seq"]) == ([1], "all_reduce", 4)
