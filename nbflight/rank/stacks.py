@@ -40,6 +40,10 @@ def is_cell(code: CodeType) -> bool:
     return code.co_filename.startswith("<cell ") or code.co_filename in _cell_names
 
 
+def is_import(code: CodeType) -> bool:
+    return code.co_filename.startswith("<frozen importlib.")
+
+
 def kernel_code() -> CodeType | None:
     """What runs a cell in IPython. The twenty frames outside it are the same for every operation."""
     shells = sys.modules.get("IPython.core.interactiveshell")

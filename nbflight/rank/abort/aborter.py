@@ -145,11 +145,12 @@ class Aborter:
             self._session.status.set_abort(AbortProgress(epoch=abort.epoch, phase=abort.phase, moving=moving))
 
     def report_progress(self) -> None:
-        """A long queue to work off, or much state to put back, must not get the rank named as stuck."""
+        """A long queue to work off, much state to put back or a slow import is not being stuck."""
         abort = self._latest
         if abort is not None and abort.phase in (RankPhase.HELD, RankPhase.CUT):
             if drop_fired(abort.backlog) or (abort.is_restoring and not abort.restored):
                 abort.moved_at = time.monotonic()
+            abort.moved_at = max(abort.moved_at, self._session.interrupter.imported_at)
             self._report(abort)
 
     def _let_traffic_stop(self) -> None:
@@ -195,7 +196,9 @@ class Aborter:
         session, raised_at = self._session, time.monotonic()
         while self._latest is abort and not session.closed.is_set():
             in_cell = session.role.follows_notebook and session.status.state is RankState.RUNNING
-            if not self._can_signal or (abort.restored and not (in_cell and self.refusing)):
+            if not self._can_signal or (
+                abort.restored and not ((in_cell and self.refusing) or self._put_off)
+            ):
                 return True
             if not abort.restored:  # A second exception must not meet the first one's `finally` blocks.
                 raised_at = time.monotonic()
@@ -206,6 +209,12 @@ class Aborter:
             time.sleep(0.01)
         return False
 
+    @property
+    def _put_off(self) -> Abort | None:
+        """The abort whose exception still waits for a safe place, outside a notebook's ranks."""
+        session = self._session
+        return self._latest if session.stopper is None and session.interrupter.trap.is_set else None
+
     def _signal_main(self) -> None:
         if self._can_signal:
             signal.pthread_kill(threading.main_thread().ident or 0, SIGNAL)
@@ -215,7 +224,7 @@ class Aborter:
         if not any(session.aborter.refusing for session in self._sessions):
             for session in self._sessions:
                 session.aborter._let_orders_be_taken()
-        abort = next(filter(None, (session.aborter.refusing for session in self._sessions)), None)
+        abort = next(filter(None, (session.aborter.refusing for session in self._sessions)), self._put_off)
         if abort is None or (abort.reached_main and not abort.restored):
             return
         if abort.restored and _is_finalising(frame):

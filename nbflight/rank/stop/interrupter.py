@@ -1,11 +1,14 @@
-"""Raises an exception in the program from a signal handler, but not where that would leave a mode on.
+"""Raises an exception in the program from a signal handler, but not where that would do lasting harm.
 
 One in ``no_grad.__exit__`` leaves gradients off for good. One in ``no_sync``'s lets DDP's replicas drift.
+One in the import of ``torch._dynamo``, which the first optimizer sets off, leaves it unfit to import again.
 """
 
 from __future__ import annotations
 
+import math
 import sys
+import time
 from collections.abc import Callable
 from itertools import takewhile
 from types import FrameType
@@ -15,6 +18,7 @@ from nbflight.rank.stop.line_trap import LineTrap
 
 # Their `with` blocks can end in collectives, or in minutes of work.
 _SLOW = ("torch.distributed.", "torch.profiler.", "torch.autograd.profiler")
+_STUCK_IMPORT_S = 3.0  # With no new module for this long, an import may be what hangs.
 
 
 class Interrupter:
@@ -23,6 +27,8 @@ class Interrupter:
     def __init__(self, before_raising: Callable[[FrameType], None]) -> None:
         self._before_raising = before_raising
         self.trap = LineTrap()  # A thread has one tracer, so the stop between steps uses this one too.
+        self.imported_at = -math.inf  # When an import that it waited for was last seen to move on.
+        self._modules = 0
 
     def interrupt(
         self,
@@ -33,7 +39,7 @@ class Interrupter:
         """Raise now, or as soon as the program has left what must not be cut short."""
 
         def may_raise(at: FrameType | None, event: str = "") -> bool:
-            return event != "line" and not (_is_switching(at) or must_finish(at))
+            return event != "line" and not (_is_switching(at) or self._is_importing(at) or must_finish(at))
 
         def raise_error() -> None:
             self._before_raising(sys._getframe())
@@ -43,6 +49,16 @@ class Interrupter:
         if may_raise(frame):
             raise_error()
         self.trap.set(dict.fromkeys(stacks.foreign(frame), may_raise), raise_error)
+
+    def _is_importing(self, frame: FrameType | None) -> bool:
+        """Only a library counts. The user's own module may run a whole training loop as it is imported."""
+        inner = takewhile(lambda each: not stacks.is_users(each.f_code), stacks.outwards(frame))
+        if not any(stacks.is_import(each.f_code) for each in inner):
+            return False
+        if self._modules != len(sys.modules):
+            self._modules = len(sys.modules)
+            self.imported_at = time.monotonic()
+        return time.monotonic() - self.imported_at < _STUCK_IMPORT_S
 
 
 def _is_switching(frame: FrameType | None) -> bool:

@@ -18,6 +18,10 @@ class LineTrap:
         self._action: Callable[[], None] = lambda: None
         self._earlier_tracer: Any = None
 
+    @property
+    def is_set(self) -> bool:
+        return bool(self._conditions)
+
     def set(self, conditions: dict[FrameType, Condition], action: Callable[[], None]) -> None:
         """Run ``action`` once, at the first event in any of these frames for which its condition holds."""
         self.clear()

@@ -1,12 +1,13 @@
 """Tells whether a rank that issues no operation is making progress, as in tokenising or saving.
 
-It is if it reaches a new line, moves on in a ``for`` loop, or reads or writes much. A ``while`` loop does not
-count, because that is how programs wait.
+It is if it reaches a new line, moves on in a ``for`` loop or an import, or reads or writes much. A ``while``
+loop does not count, because that is how programs wait.
 """
 
 from __future__ import annotations
 
 import dis
+import sys
 import time
 from collections.abc import Hashable, Iterator
 from contextlib import suppress
@@ -37,6 +38,7 @@ class Motion:
         self._places: set[_Place] = set()
         self._loops: dict[Hashable, Hashable] = {}
         self._bytes = 0
+        self._modules = 0
 
     def observe(self, frames: list[FrameType], phase: Hashable) -> None:
         """``phase`` changes with each operation and cell. Progress counts only within one phase."""
@@ -47,7 +49,12 @@ class Motion:
             return
         is_first = not self._places
         frames = stacks.of_program(frames)[-_MAX_FRAMES:]
-        signs = self._is_at_new_line(frames), self._has_advanced_in_loop(frames), self._has_moved_data()
+        signs = (
+            self._is_at_new_line(frames),
+            self._has_advanced_in_loop(frames),
+            self._has_imported(frames),
+            self._has_moved_data(),
+        )
         if any(signs) and not is_first:
             self.moved_ns = time.time_ns()
             if not self._is_moving:
@@ -66,6 +73,10 @@ class Motion:
         before = self._loops
         self._loops = dict(_loop_values(frames))
         return any(before.get(key, value) != value for key, value in self._loops.items())
+
+    def _has_imported(self, frames: list[FrameType]) -> bool:
+        before, self._modules = self._modules, len(sys.modules)
+        return self._modules > before and any(stacks.is_import(each.f_code) for each in frames)
 
     def _has_moved_data(self) -> bool:
         before = self._bytes

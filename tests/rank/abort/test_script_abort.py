@@ -55,6 +55,37 @@ except nbflight.Aborted:
         assert job.wait() == [0, 0, 0]
 
 
+LIBRARY = """
+import sys, time
+print("importing")
+while IS_STUCK or not sys.gettrace():  # The tracer shows that an exception is waiting.
+    if not IS_STUCK:
+        sys.modules[f"library.part{len(sys.modules)}"] = sys
+    time.sleep(0.01)
+IS_WHOLE = True
+"""
+
+
+def test_an_abort_lets_a_librarys_import_finish_unless_it_is_stuck(tmp_path, backend):
+    (tmp_path / "site-packages").mkdir()
+    (tmp_path / "site-packages" / "library.py").write_text(LIBRARY)
+    code = """
+import builtins
+builtins.IS_STUCK = rank == 1
+sys.path.append(os.path.abspath("site-packages"))
+try:
+    import library
+    time.sleep(600)
+except nbflight.Aborted:
+    assert hasattr(sys.modules.get("library"), "IS_WHOLE") != IS_STUCK
+"""
+    with Scripts(tmp_path, START + code, 2, BACKEND=backend) as job:
+        for rank in range(2):
+            job.wait_for_output("importing", rank)
+        assert job.monitor().abort()["stuck"] == []
+        assert job.wait() == [0, 0]
+
+
 @pytest.mark.full
 def test_a_scripts_replicas_are_compared_and_repaired(tmp_path, backend):
     code = """

@@ -1,5 +1,6 @@
-"""Signals at random moments, in a loop that does little but switch PyTorch's modes."""
+"""Signals in a loop that does little but switch PyTorch's modes, and in imports."""
 
+import importlib
 import random
 import signal
 import sys
@@ -67,3 +68,16 @@ def test_a_block_that_the_program_never_gets_into_is_still_interrupted(interrupt
 
     with pytest.raises(Interrupted), Spinning():
         pass
+
+
+@pytest.mark.usefixtures("interrupt_after")
+@pytest.mark.parametrize(("folder", "is_finished"), [("site-packages", True), ("project", False)])
+def test_a_librarys_import_is_finished_first_and_the_users_is_not(tmp_path, monkeypatch, folder, is_finished):
+    (package := tmp_path / folder / "slow_package").mkdir(parents=True)
+    (package / "__init__.py").write_text("from . import part")
+    (package / "part.py").write_text("import signal\nsignal.raise_signal(signal.SIGPROF)")
+    monkeypatch.syspath_prepend(package.parent)
+    with pytest.raises(Interrupted):
+        importlib.import_module("slow_package")
+    imported = [sys.modules.pop(name, None) is not None for name in ("slow_package", "slow_package.part")]
+    assert imported == [is_finished] * 2
