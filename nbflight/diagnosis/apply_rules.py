@@ -10,7 +10,7 @@ from nbflight.diagnosis.findings import Finding
 from nbflight.diagnosis.rule import Context, Rule
 from nbflight.diagnosis.rules.crossed_p2p import find_crossed_p2p
 from nbflight.diagnosis.rules.deadlock import find_deadlocks
-from nbflight.diagnosis.rules.last_words import find_in_last_words
+from nbflight.diagnosis.rules.logs import find_in_log
 from nbflight.diagnosis.rules.mismatch import find_mismatches
 from nbflight.diagnosis.rules.missing import find_missing
 from nbflight.diagnosis.rules.own_state import find_own_states, find_unexplained_failure
@@ -44,8 +44,9 @@ RULES: tuple[Rule, ...] = (
 
 def apply_rules(graph: WaitGraph) -> list[Finding]:
     """The faults, earliest first, and then the warnings."""
-    if graph.evidence.is_last_words or graph.evidence.is_sampled:  # The others need a history of operations.
-        only = find_in_samples if graph.evidence.is_sampled else find_in_last_words
+    # The other rules need a history of operations.
+    if graph.evidence.shows_only_failures or graph.evidence.is_sampled:
+        only = find_in_samples if graph.evidence.is_sampled else find_in_log
         return [candidate.finding for candidate in only(Context(graph, ()))]
     context = Context(graph, find_disagreements(graph))
     for rule in RULES:

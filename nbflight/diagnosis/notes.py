@@ -13,6 +13,7 @@ from nbflight.text.phrases import rank_list, ranks_do, sentence
 
 _NOT_RECORDED = "is not recorded. A hang there is not seen, and Abort may not end it"
 _NO_ABORT = "is recorded, but Abort may not be able to free or rebuild it"
+_SCAN_EACH_HOST = "Run `nbflight scan -o FILE` on each host, and give all the files to `nbflight analyze`"
 _MAX_LIMITS = 10
 
 
@@ -20,10 +21,12 @@ def blind_spots(graph: WaitGraph) -> list[str]:
     conditions = graph.conditions
     ranks = graph.recording.ranks
     unheard = conditions.unrecorded if graph.evidence.follows_ranks else set()
+    unscanned = conditions.unrecorded if graph.evidence.is_sampled else set()
     unreachable = conditions.in_state[RankState.UNREACHABLE] - conditions.unrecorded
     spots = {
         "the host of {} cannot be reached, so what happens there is unknown": unreachable,
         "nothing has been heard from {}, so what happens there is unknown": unheard,
+        "nothing is known of {}. " + _SCAN_EACH_HOST: unscanned,
         "recording is off on {}, so later operations there are unknown": conditions.switched_off,
         "a CUDA graph on {} has replays that cannot be seen, nor a hang in one": conditions.captured,
     }

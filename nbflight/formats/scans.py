@@ -9,9 +9,6 @@ import numpy as np
 
 from nbflight.protocol.states import OpState
 from nbflight.recording.model import NONE, OPERATION, Group, Job, Rank, Recording, Signature
-from nbflight.text.phrases import rank_list
-
-_UNSCANNED = "Run `nbflight scan -o FILE` on each host, and give all the files to `nbflight analyze`."
 
 
 def assemble(job: Job, ranks: list[Rank], waits: Mapping[int, str]) -> Recording:
@@ -35,14 +32,9 @@ def assemble(job: Job, ranks: list[Rank], waits: Mapping[int, str]) -> Recording
         )
         for rank, op in sorted(waits.items())
     ]
-    notes = [note for note in job.notes if not note.endswith(_UNSCANNED)]
-    if unseen := [rank.rank for rank in ranks if not rank.recorded]:
-        notes.append(f"Nothing is known of {rank_list(unseen)}. {_UNSCANNED}")
     world = Group("0", "default_pg", tuple(range(len(ranks))))
     operations = np.array(rows, OPERATION)
-    return Recording(
-        replace(job, notes=notes), ranks, [world], list(map(Signature, signatures)), list(stacks), operations
-    )
+    return Recording(job, ranks, [world], list(map(Signature, signatures)), list(stacks), operations)
 
 
 def merge(one: Recording, other: Recording) -> Recording:
@@ -50,7 +42,8 @@ def merge(one: Recording, other: Recording) -> Recording:
     earlier, later = sorted((one, other), key=lambda recording: recording.job.taken_ns)
     if earlier.world_size != later.world_size:
         return later
-    ranks, waits = list(later.ranks), _waits(later)
+    ranks = list(later.ranks)
+    waits = _waits(later)
     shift_ns = later.job.taken_ns - earlier.job.taken_ns
     earlier_waits = _waits(earlier)
     for rank in earlier.ranks:

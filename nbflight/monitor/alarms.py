@@ -36,7 +36,8 @@ class Alarms:
         return [alarm for alarm in (self._timeout(), self._error(), self._heartbeat(elapsed_s)) if alarm]
 
     def _timeout(self) -> Alarm | None:
-        collector, rows = self._tracker.collector, self._tracker.collector.recent.open
+        collector = self._tracker.collector
+        rows = self._tracker.collector.recent.open
         if not len(rows):
             return None
         groups = collector.groups.values
@@ -53,7 +54,8 @@ class Alarms:
         if not near:
             return None
         first = min(near, key=lambda at: left_s[at])
-        row, due = rows[first], bool(left_s[first] <= 0)
+        row = rows[first]
+        due = bool(left_s[first] <= 0)
         late = rows[near]
         ranks = late["rank"][(late["group"] == row["group"]) & (late["seq"] == row["seq"])].tolist()
         operation = operation_label(collector.tables["signature"].values[row["signature"]], int(row["seq"]))
@@ -95,7 +97,8 @@ class Alarms:
         """Silence is counted in the monitor's own polls, so a paused machine raises no alarm."""
         if not self._settings.monitoring:
             return None
-        step_s, stale = min(elapsed_s, 2 * self._settings.poll_interval), []
+        step_s = min(elapsed_s, 2 * self._settings.poll_interval)
+        stale = []
         for rank, process in self._tracker.collector.by_rank.items():
             stamp = process.watchdog_ns - process.offset_ns
             last, silent_s = self._watchdogs.get(rank, (0, 0.0))

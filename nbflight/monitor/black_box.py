@@ -74,7 +74,8 @@ def _write_beside_job(recording: Recording, path: Path, folder: JobFolder) -> bo
 
 def clean(root: Path, elsewhere: Path, keep: int = KEPT_CRASHES) -> list[str]:
     """Save and then remove what crashed jobs left, but for the latest ``keep``. Returns a line for each."""
-    crashed, lines = [job for job in jobs_in(root) if not job.running], []
+    crashed = [job for job in jobs_in(root) if not job.running]
+    lines = []
     if shutil.disk_usage(root).free < _TIGHT_BYTES:  # The next job needs the room.
         keep = 0
     for job in crashed[: max(len(crashed) - keep, 0)]:

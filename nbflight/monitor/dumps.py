@@ -112,9 +112,11 @@ class Dumper:
         return ranks
 
     def _add_native_stacks(self, recording: Recording, ranks: list[int]) -> None:
-        tracker, missing = self._tracker, dict[str, list[int]]()
+        tracker = self._tracker
+        missing = dict[str, list[int]]()
         with tracker.changed:
-            request, hosts = tracker.host_orders.sample, [tracker.here, *tracker.remotes.values()]
+            request = tracker.host_orders.sample
+            hosts = [tracker.here, *tracker.remotes.values()]
             self._until(lambda: all(host.unreachable or host.sampled >= request for host in hosts))
             for rank in ranks:
                 late = NativeStack(rank, [], "it did not come before the dump's deadline")

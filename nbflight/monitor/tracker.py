@@ -116,7 +116,8 @@ class JobTracker:
         self.changed.notify_all()
 
     def _apply(self, batches: dict[Origin, Batch]) -> None:
-        collector, now_ns = self.collector, time.time_ns()
+        collector = self.collector
+        now_ns = time.time_ns()
         collector.spans_hosts = self.spans_hosts
         for origin, batch in batches.items():
             # A limited peer may leave a ring out. That ring's rank must still fall silent with it.

@@ -28,7 +28,7 @@ class Evidence:
     # It holds every recent operation, so a job in which no fault is found is healthy.
     can_show_health: bool = False
     # It holds only what ranks said as they failed: the operation that they were in, and counters.
-    is_last_words: bool = False
+    shows_only_failures: bool = False
     # It holds only where each rank was for a few seconds. An operation has neither group nor number.
     is_sampled: bool = False
 
@@ -46,7 +46,7 @@ _SOURCES = {
         can_show_health=True,
     ),
     "pytorch": Evidence(shows_ages=True, expects_every_rank=True, can_show_health=True),
-    "log": Evidence(is_last_words=True),
+    "log": Evidence(shows_only_failures=True),
     "scan": Evidence(shows_ages=True, is_sampled=True),
 }
 

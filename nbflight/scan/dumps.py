@@ -66,7 +66,8 @@ def with_dumps(scanned: Recording, ranks: Mapping[int, Process], ask: bool) -> R
 
 def _ask(pipes: list[Path], ranks: Mapping[int, Process]) -> bool:
     """Returns True once the ranks have dumped."""
-    asked_at, asked = time.time() - 0.1, 0
+    asked_at = time.time() - 0.1
+    asked = 0
     for pipe in filter(Path.is_fifo, pipes):
         with suppress(OSError), os.fdopen(os.open(pipe, os.O_WRONLY | os.O_NONBLOCK), "wb", 0) as stream:
             asked += stream.write(b"1")

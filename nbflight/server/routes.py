@@ -102,7 +102,8 @@ class _File(_Route):
     @_guarded("read", "contents")
     async def post(self) -> None:
         query = self.json_object()
-        root, allow_hidden = self.settings["serverapp"].root_dir, self.contents_manager.allow_hidden
+        root = self.settings["serverapp"].root_dir
+        allow_hidden = self.contents_manager.allow_hidden
         await self.answer(lambda: files.answer(files.locate(root, query.get("path"), allow_hidden), query))
 
 

@@ -46,22 +46,21 @@ def run() -> Iterator[Check]:
             for rank in range(2)
             for line in (folder / f"{rank}").read_text("utf-8", "replace").splitlines()
         ]
-        last_words = ([line for line in lines if "Error" in line] or lines or ["the ranks gave no answer"])[
-            -1
-        ][:500]
+        errors = [line for line in lines if "Error" in line] or lines or ["the ranks gave no answer"]
+        last_error = errors[-1][:500]
         if "torch" not in report:
-            yield Check("FAIL", "torch", f"cannot be imported: {last_words}", _INSTALL)
+            yield Check("FAIL", "torch", f"cannot be imported: {last_error}", _INSTALL)
             return
         built = f"for CUDA {report['cuda']}" if report["cuda"] else "without CUDA"
         yield Check("ok", "torch", f"{report['torch']}, built {built}, with {', '.join(report['backends'])}")
         yield _gpu(report)
         if any(each.get("total") != 2 for each in reports):
             yield Check(
-                "FAIL", "collective", f"failed on {report.get('backend', 'the store')}: {last_words}", _DEBUG
+                "FAIL", "collective", f"failed on {report.get('backend', 'the store')}: {last_error}", _DEBUG
             )
             return
         yield Check("ok", "collective", f"an all_reduce of two ranks on {report['backend']}")
-        yield _recording(report["job"], last_words)
+        yield _recording(report["job"], last_error)
 
 
 def _start(rank: int, folder: Path) -> subprocess.Popen[str]:
@@ -131,10 +130,10 @@ def _driver() -> str:
     return ""
 
 
-def _recording(job: str, last_words: str) -> Check:
+def _recording(job: str, last_error: str) -> Check:
     fix = "If no other check says why, report this output as a bug."
     if not job:
-        return Check("FAIL", "recording", last_words, fix)
+        return Check("FAIL", "recording", last_error, fix)
     try:
         state = Client(JobFolder(job), 3 * _LEAVING_S).status(fresh=True)
     except FlightError as error:

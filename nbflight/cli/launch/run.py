@@ -48,7 +48,9 @@ def _parser() -> argparse.ArgumentParser:
 
 def _split(words: list[str]) -> tuple[list[str], list[str], list[str]]:
     """Our options, torchrun's, and the script with its own, which may have the same names as ours."""
-    ours, torchruns, rest = list[str](), list[str](), list(words)
+    ours = list[str]()
+    torchruns = list[str]()
+    rest = list(words)
     while rest and rest[0].startswith("-"):
         if rest[0] == "--":
             return ours, torchruns, rest[1:]

@@ -1,4 +1,4 @@
-"""The wait-for graph: ranks are held in blocks, and each block needs other ranks."""
+"""The wait-for graph: a ``Block`` is the ranks that wait in one operation, with the ranks that they need."""
 
 from __future__ import annotations
 
@@ -75,7 +75,10 @@ class WaitGraph:
         return from_different_lines(self.matching)
 
     def _beyond_p2p(self, rank: int, running: list[Pending]) -> list[Pending]:
-        """The later call that may really block ``rank``, if its open send or recv may be asynchronous."""
+        """Some sources cannot tell irecv from recv, so ``rank`` may really be stuck in a later call.
+
+        Returns the first one that lacks a peer which is in no operation itself.
+        """
         if self.evidence.shows_detached or not self.matching.match(running[0].key).is_p2p:
             return []
         for pending in self._blocking.later_calls(rank):
@@ -90,7 +93,8 @@ class WaitGraph:
         absent = self._absentees(block)
         unseen = conditions.unseen
         if conditions.captured and not conditions.captured.issuperset(match.members):
-            unseen = unseen | conditions.captured  # Its replays may answer the others' plain calls.
+            # A rank that has captured a graph may take part through a replay that is not recorded.
+            unseen = unseen | conditions.captured
         unseen = unseen - conditions.dead - conditions.raised
         block.absent = [rank for rank in absent if rank not in unseen]
         block.unseen = [rank for rank in absent if rank in unseen]
@@ -118,7 +122,7 @@ class WaitGraph:
         return outsiders
 
     def knows_members(self, match: MatchedOperation) -> bool:
-        """A rank that is followed has a counter for each of its groups, also for one that it has not used."""
+        """True if the group lists its ranks, or nbflight recorded them: each then reports all its groups."""
         return bool(match.group.ranks) or self.evidence.follows_ranks
 
     def _possible_members(self, match: MatchedOperation) -> list[int]:
@@ -132,7 +136,8 @@ class WaitGraph:
         unseen = [rank for rank in outsiders if rank in self.conditions.unseen]
         if any(call.state == OpState.COMPLETED for call in match.calls.values()):
             return []
-        if match.seq > 1:  # It did take part before, so only a dump that lacks its first entry can hide it.
+        # By now every member has used the group, so only a rank whose oldest entries are lost can be one.
+        if match.seq > 1:
             outsiders = [rank for rank in outsiders if 0 not in self.matching.of_rank(rank)["id"][:1]]
         return unseen or [rank for rank in outsiders if rank not in self._in_blocks] or outsiders
 
@@ -184,7 +189,7 @@ class WaitGraph:
         # The CPU runs ahead, so it was not held up before the operations ahead of it had ended.
         return int(own["ended_ns"][own["id"] < call.id].max(initial=call.issued_ns))
 
-    def blocks_behind(self, ranks: Iterable[int]) -> list[Block]:
+    def blocks_needing(self, ranks: Iterable[int]) -> list[Block]:
         """The blocks that need any of ``ranks``, directly or through others, with the nearest first."""
         queue = list(ranks)
         found = dict[Block, None]()
@@ -198,4 +203,6 @@ class WaitGraph:
         return list(found)
 
     def waiting_for(self, ranks: Collection[int]) -> list[int]:
-        return sorted({rank for block in self.blocks_behind(ranks) for rank in block.ranks}.difference(ranks))
+        return sorted(
+            {rank for block in self.blocks_needing(ranks) for rank in block.ranks}.difference(ranks)
+        )

@@ -50,7 +50,8 @@ class Program:
 
     def setting(self, kind: str, names: Iterable[str]) -> list[Line]:
         """The user's statements of this kind that set a variable or an attribute of one of these names."""
-        lines, places = self.users_lines(kind), self._by_name(kind)
+        lines = self.users_lines(kind)
+        places = self._by_name(kind)
         return [lines[at] for at in sorted({at for name in names for at in places.get(name, ())})]
 
     def _index_by_name(self, kind: str) -> dict[str, list[int]]:

@@ -94,7 +94,8 @@ class Writer:
 
     def _recorded(self, choice: Choice, rank: int) -> tuple[bool, str] | None:
         """Whether the rank went the caller's way, and what it did, if its trail says."""
-        suspect, fork = choice.suspect, choice.fork
+        suspect = choice.suspect
+        fork = choice.fork
         branch = branch_of(self._ranks[rank], suspect.line)
         callers = branch_of(self._ranks[suspect.caller.rank], suspect.line)
         if fork is None or branch is None or callers is None or not fork.is_exact:
@@ -144,7 +145,8 @@ class Writer:
         """The minority. In a tie, those that left the common path."""
         if len(sides[True]) != len(sides[False]):
             return min(sides.values(), key=len)
-        suspect, fork = choice.suspect, choice.fork
+        suspect = choice.suspect
+        fork = choice.fork
         if suspect.line.kind == "except" and fork and fork.is_exact:  # The trail says who caught it.
             return sides[fork.rank in sides[True]]
         return sides[suspect.role == "handler" or (suspect.role == "guard" and suspect.is_extra)]

@@ -128,7 +128,7 @@ def other_waits(
     named = [*sorted(culprits), *(rank for block in described for rank in block.ranks)]
     remaining = set(waiting).difference(named)
     lines: list[str] = []
-    for block in graph.blocks_behind(named):
+    for block in graph.blocks_needing(named):
         calls = [call for call in block.calls if call.rank in remaining]
         if calls and len(lines) < MAX_LINES:
             remaining.difference_update(block.ranks)

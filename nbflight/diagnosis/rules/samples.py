@@ -55,7 +55,8 @@ def _elsewhere(graph: WaitGraph, others: list[Rank], calls: list[Call]) -> Findi
     culprits = [rank.rank for rank in others]
     places = by_place((rank.rank, rank.stack) for rank in others)
     if all(rank.ended for rank in others):
-        doing, advice = f"{ranks_do(culprits, 'has', 'have')} ended", "Read that rank's own output."
+        doing = f"{ranks_do(culprits, 'has', 'have')} ended"
+        advice = "Read that rank's own output."
     else:
         there = f" at {place(places[0][0])}, and" if len(places) == 1 else ""
         doing = f"{ranks_do(culprits, 'is', 'are')}{there} in no collective"

@@ -142,15 +142,21 @@ def describe(rank: int, own: RankFacts) -> Rank:
     described = Rank(rank, recorded=bool(waits_of(own) or own.counts))
     row = next(iter(own.exits), None)
     if row:
-        described.pid, described.returncode, described.ended = row.pid, row.returncode, True
+        described.pid = row.pid
+        described.returncode = row.returncode
+        described.ended = True
         described.detail = describe_end(row.returncode)
     errors = list(takewhile(lambda error: error.error_type not in _TORN_DOWN, own.errors))
     if errors:
-        described.state, described.recorded, described.ended = RankState.RAISED, True, True
-        described.error_type, described.detail = errors[-1].error_type, _detail(errors[-1])
+        described.state = RankState.RAISED
+        described.recorded = True
+        described.ended = True
+        described.error_type = errors[-1].error_type
+        described.detail = _detail(errors[-1])
         described.stack = errors[-1].stack
     elif own.lost or (row and row.is_root_cause and -row.returncode in _CRASHES and not own.works):
-        described.state, described.recorded = RankState.DEAD, True
+        described.state = RankState.DEAD
+        described.recorded = True
         described.detail = described.detail or own.lost[0]
     elif own.errors:
         described.stack = own.errors[0].stack

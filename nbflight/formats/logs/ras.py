@@ -95,7 +95,8 @@ class TextReader:
             self._kind = kind[1]
             current.others[self._kind] = []
         elif missing := _MISSING.search(line):
-            self._kind, self._count = "missing", None
+            self._kind = "missing"
+            self._count = None
             current.missing.update(map(int, re.findall(r"\d{1,7}", missing["ranks"] or "")))
         elif self._kind in current.others and (share := _SHARE.search(line)):
             self._count = int(share["count"] or 0)
@@ -166,7 +167,8 @@ def _add_counts(facts: Facts, communicator: _Communicator, ranks: dict[int, int]
     kinds = {kind for own in counts.values() for kind in own}
     least = {kind: min(own.get(kind, 0) for own in counts.values()) for kind in sorted(kinds)}
     ahead = {rank: [kind for kind in least if own.get(kind, 0) > least[kind]] for rank, own in counts.items()}
-    group, common = GroupName(communicator.name), min(max(sum(least.values()), 0), 2**48)
+    group = GroupName(communicator.name)
+    common = min(max(sum(least.values()), 0), 2**48)
     for rank, extra in ahead.items() if any(ahead.values()) else ():
         if extra:
             op = _OPS.get(extra[0], extra[0].lower()[:40]) if len(extra) == 1 else ""

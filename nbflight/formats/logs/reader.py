@@ -58,12 +58,15 @@ class LogReader:
         named = _RANK_IN_NAME.search(file.source.name)
         stacks = StackReader(int(named[1]) if named else NONE)
         reports = ras.TextReader()
-        facts, tail, has_any = Facts(), "", False
+        facts = Facts()
+        tail = ""
+        has_any = False
         for part in relevant_parts(file):
             for number, text in enumerate(part.split(_NEW_RUN)):
                 if number:
                     has_any |= self._keep(facts, file)
-                    facts, tail = Facts(), ""
+                    facts = Facts()
+                    tail = ""
                 tail = tail[-2 * OVERLAP :]
                 squeezed = tail + "".join(text.split())
                 read_messages(facts, squeezed, max(len(tail) - OVERLAP, 0))

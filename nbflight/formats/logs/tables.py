@@ -7,7 +7,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from nbflight.diagnosis.rules.last_words import NEXT_TIME
+from nbflight.diagnosis.rules.logs import NEXT_TIME
 from nbflight.diagnosis.verdict import diagnose
 from nbflight.formats.logs.facts import DEFAULT, Facts, GroupName, RankFacts, Work
 from nbflight.formats.logs.ranks import describe, root_cause_notes, settle, waits_of
@@ -87,7 +87,8 @@ class _Tables:
             work.group_rank in (rank, NONE) and (work.group or DEFAULT).description == DEFAULT.description
             for rank, work in works
         )
-        rows, counts = [], []
+        rows = []
+        counts = []
         for rank, own in sorted(ranks.items()):
             stacks = own.stacks or [error.stack for error in own.errors[:1]]
             for number, work in enumerate(waits_of(own)):
@@ -105,7 +106,8 @@ class _Tables:
         operations = np.concatenate([recording.operations, np.array(rows, OPERATION)])
         recording.operations = operations[np.argsort(operations["rank"], kind="stable")]
         recording.progress = np.concatenate([recording.progress, np.array(counts, PROGRESS)])
-        recording.signatures, recording.stacks = list(self._signatures), list(self._stacks)
+        recording.signatures = list(self._signatures)
+        recording.stacks = list(self._stacks)
 
     def _group(self, name: GroupName, timeout_s: float = 0.0) -> int:
         groups = self._recording.groups

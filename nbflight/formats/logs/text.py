@@ -39,7 +39,8 @@ def relevant_parts(file: OpenFile) -> Iterator[str]:
             cut = max(text.rfind("\n"), text.rfind("\r")) + 1
             cut = len(text) if len(text) - cut > MAX_LINE or not is_relevant else cut
             yield _ESCAPES.sub("", text[:cut])
-            before, carried = "", text[cut:]
+            before = ""
+            carried = text[cut:]
         else:
             before = block
         was_relevant = is_relevant

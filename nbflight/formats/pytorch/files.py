@@ -119,7 +119,8 @@ class Finder:
         words = {file.first_word for file in good}
         world = dumps.least_world
         for file in self._files:
-            (outcome, why), rank = file.result(), rank_of(file)
+            outcome, why = file.result()
+            rank = rank_of(file)
             fills_gap = (
                 rank is not None
                 and rank not in dumps.usable

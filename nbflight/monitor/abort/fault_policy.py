@@ -24,7 +24,8 @@ class FaultPolicy:
 
     def apply(self) -> None:
         """Called with the lock held, while no abort is under way."""
-        folder, found = self._folder, faults(self._tracker.diagnosis)
+        folder = self._folder
+        found = faults(self._tracker.diagnosis)
         unverified = [finding for finding in found if not self._tracker.is_verified(finding)]
         found = [finding for finding in found if self._tracker.is_verified(finding)]
         if folder.abort_after is not None:

@@ -24,7 +24,7 @@ _UNRESPONSIVE_WAIT_S = 1.0  # For a rank that is unlikely to answer.
 _SIGKILL_WAIT_S = 3.0
 _WAKE_UP_WAIT_S = 2.0
 _MAX_REASON = 2000
-_LIMITED = "its host does not have this host's key, so run `nbflight abort` there too"
+_NO_KEY = "its host does not have this host's key, so run `nbflight abort` there too"
 
 
 class AbortSequence:
@@ -37,7 +37,7 @@ class AbortSequence:
         self._settings = tracker.folder.settings
         self._marked_stuck = {mark.rank for mark in self._journal.marks if mark.kind == STUCK}
         if self._journal.abort and self.running:
-            self._launch(self._journal.abort)  # The monitor before this one died in it, and ranks still hold.
+            self._launch(self._journal.abort)  # The last monitor died in mid-abort. Its ranks still wait.
 
     @property
     def running(self) -> bool:
@@ -48,14 +48,14 @@ class AbortSequence:
     ) -> AbortReport:
         """Returns the abort's report, which changes as it goes on. If one is running, no other begins.
 
-        ``findings`` are the faults that caused it, if no user or alarm did. ``may_restart`` ends only the
-        present attempt: ranks that are leaving by themselves are spared, and the launcher may start new ones.
+        ``findings`` are the faults that set off an automatic abort. ``may_restart`` ends only the present
+        attempt: ranks that are leaving by themselves are spared, and the launcher may start new ones.
         """
         with self._tracker.changed:
             journal = self._journal
             report = journal.abort
-            is_over = report and report["ends"] and journal.end_reason and not report["error"]
-            if report is None or not (self.running or is_over):
+            has_ended_job = report and report["ends"] and journal.end_reason and not report["error"]
+            if report is None or not (self.running or has_ended_job):
                 report = journal.abort = AbortReport(
                     epoch=self._tracker.epoch + 1,
                     phase=AbortStep.DUMP,
@@ -175,7 +175,7 @@ class AbortSequence:
         ]
         for process in left:
             if process.is_limited:
-                self._journal.say(f"[rank {process.rank}] was not ended: {_LIMITED}.")
+                self._journal.say(f"[rank {process.rank}] was not ended: {_NO_KEY}.")
 
     def _free(self, report: AbortReport) -> None:
         tracker, epoch = self._tracker, report["epoch"]
@@ -183,9 +183,9 @@ class AbortSequence:
         tracker.diagnoser.forget()
         if report["phase"] is not AbortStep.CUT:
             self._order(report, AbortStep.HOLD)
-            self._wait(lambda process: self._patience_to_hold(process, epoch))
+            self._wait(lambda process: self._hold_timeout(process, epoch))
         self._order(report, AbortStep.CUT)
-        self._wait(lambda process: self._patience_to_free(process, epoch))
+        self._wait(lambda process: self._free_timeout(process, epoch))
         report["stuck"] = self._stuck(epoch)
         self._journal.echo(f"Aborted: {report['reason']}")
         self.note_freed()
@@ -204,35 +204,35 @@ class AbortSequence:
         self._tracker.host_orders.orders = {"abort": order}
         self._tracker.send_orders()
 
-    def _wait(self, patience: Callable[[RankProcess], float]) -> None:
-        """Wait for each rank as long as its present state deserves. Polls and requests go on meanwhile."""
+    def _wait(self, timeout: Callable[[RankProcess], float]) -> None:
+        """Wait until no rank has time left. ``timeout`` follows its state, and is 0 once it is done."""
         began = time.monotonic()
         while time.monotonic() - began < max(
-            (patience(process) for process in self._tracker.processes() if not process.is_limited), default=0
+            (timeout(process) for process in self._tracker.processes() if not process.is_limited), default=0
         ):
             self._tracker.changed.wait(0.1)
 
-    def _patience_to_hold(self, process: RankProcess, epoch: int) -> float:
+    def _hold_timeout(self, process: RankProcess, epoch: int) -> float:
         phase = _phase(process, epoch)
         if phase.has_rescued or process.over or process.state is RankState.UNREACHABLE:
             return 0
         if phase is RankPhase.HOLDING:  # It is rescuing weights, which takes the GIL now and then.
-            return self._patience_while_alive(process)
+            return self._timeout_while_alive(process)
         is_being_woken = process.state in (RankState.GIL, RankState.STOPPED)
         return (
             min(_WAKE_UP_WAIT_S, self._settings.abort_wait) if is_being_woken else self._settings.abort_wait
         )
 
-    def _patience_to_free(self, process: RankProcess, epoch: int) -> float:
+    def _free_timeout(self, process: RankProcess, epoch: int) -> float:
         if _phase(process, epoch) is RankPhase.FREED or process.over:
             return 0
         progress = process.status["abort"]
         if progress and progress["epoch"] >= epoch and progress["moving"]:
-            return self._patience_while_alive(process)
+            return self._timeout_while_alive(process)
         hopeless = process.state in (RankState.STOPPED, RankState.UNREACHABLE)
         return min(_UNRESPONSIVE_WAIT_S, self._settings.abort_wait) if hopeless else self._settings.abort_wait
 
-    def _patience_while_alive(self, process: RankProcess) -> float:
+    def _timeout_while_alive(self, process: RankProcess) -> float:
         lives = time.time_ns() - process.heartbeat_ns < self._settings.abort_wait * 1e9
         return self._settings.rescue_wait if lives else 0
 
@@ -261,7 +261,7 @@ def freed_epoch(process: RankProcess | None) -> int:
 
 
 def _why_out_of_reach(process: RankProcess) -> str:
-    return _LIMITED if process.is_limited else "its host cannot be reached" if process.unreachable_ns else ""
+    return _NO_KEY if process.is_limited else "its host cannot be reached" if process.unreachable_ns else ""
 
 
 def _phase(process: RankProcess, epoch: int) -> RankPhase:

@@ -92,7 +92,8 @@ class Liveness:
         if stale or suspect:
             self._health = self._look(heartbeat_ns, now_ns, traced)
         elif self._silence or self._health.condition:
-            self._silence, self._health = None, Health()
+            self._silence = None
+            self._health = Health()
         return self._health
 
     def _look(self, heartbeat_ns: int, now_ns: int, traced: bool) -> Health:

@@ -60,7 +60,8 @@ class NativeStacks:
                 NativeStack(rank, *_result(spy, pids[rank], deadline)) for rank, spy in self._running.items()
             ]
         finally:
-            self._running, self._answered = {}, self.request
+            self._running = {}
+            self._answered = self.request
 
     def stop(self) -> None:
         for spy in list(self._running.values()):

@@ -73,7 +73,8 @@ class FolderBackup:
                 self._copy(name)
 
     def _copy(self, name: str) -> None:
-        process, unfinished = self._open[name][1], self._path / f"{name}.restored"
+        process = self._open[name][1]
+        unfinished = self._path / f"{name}.restored"
         unfinished.write_bytes(os.pread(process, os.fstat(process).st_size, 0))
         unfinished.replace(self._path / name)
 

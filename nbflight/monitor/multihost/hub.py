@@ -63,13 +63,16 @@ class Hub:
         self._gate = self._context.socket(zmq.REP)
         self._gate.bind("inproc://zeromq.zap.01")
         self._socket = wire.make_socket(self._context, zmq.ROUTER, wanted["secret"], "hub")
-        self._socket.curve_server, self._socket.zap_domain = True, b"nbflight"
-        self._socket.heartbeat_ivl, self._socket.heartbeat_timeout = 10_000, 60_000
+        self._socket.curve_server = True
+        self._socket.zap_domain = b"nbflight"
+        self._socket.heartbeat_ivl = 10_000
+        self._socket.heartbeat_timeout = 60_000
         self._listen(wanted)
         threading.Thread(target=self._run, daemon=True).start()
 
     def _listen(self, wanted: Link) -> None:
-        folder, name = self._tracker.folder, wanted["hosts"][0]
+        folder = self._tracker.folder
+        name = wanted["hosts"][0]
         # A restarted monitor takes the port that the relays know.
         port = wanted["port"] or folder.read(link.PORT).get("port", 0)
         local = "::1" if wire.needs_ipv6(name) else "127.0.0.1"
@@ -121,7 +124,8 @@ class Hub:
         self._gate.send_multipart([version, number, b"200" if user else b"400", b"", user.encode(), b""])
 
     def _receive(self, frames: list[zmq.Frame]) -> None:
-        received_ns, is_limited = time.time_ns(), frames[-1].get("User-Id") != _FULL
+        received_ns = time.time_ns()
+        is_limited = frames[-1].get("User-Id") != _FULL
         with self._warning_on_error(is_limited):
             sender, version, kind, body, *rest = (frame.bytes for frame in frames)
             if version != wire.VERSION:
@@ -166,7 +170,8 @@ class Hub:
         return len(self._arrived) >= len(self._tracker.remotes) or not 0 <= waited_ns < _GATHER_NS
 
     def _take(self) -> None:
-        tracker, batches = self._tracker, {}
+        tracker = self._tracker
+        batches = {}
         arrived, self._arrived = self._arrived, []
         with tracker.changed:
             for _, header, batch, _, is_limited in arrived:
@@ -175,9 +180,11 @@ class Hub:
                         self._take_limited(header, batch)
                 elif batch:
                     origin = tracker.remotes.setdefault(header.folder, Origin(header.host))
-                    origin.offset_ns, batches[origin] = header.offset_ns, batch
+                    origin.offset_ns = header.offset_ns
+                    batches[origin] = batch
             tracker.take(batches)
-            host_orders, messages = asdict(tracker.host_orders), list(tracker.journal.messages)
+            host_orders = asdict(tracker.host_orders)
+            messages = list(tracker.journal.messages)
         for sender, header, _, received_ns, is_limited in arrived:
             reply = wire.BatchReply(
                 session=self._session_for(is_limited),
@@ -193,7 +200,8 @@ class Hub:
             self._socket.send_multipart([sender, json.dumps(reply).encode()])
 
     def _take_limited(self, header: wire.Header, batch: Batch) -> None:
-        tracker, world_size = self._tracker, self._tracker.collector.world_size
+        tracker = self._tracker
+        world_size = self._tracker.collector.world_size
         check_ranges(batch, world_size)
         if header.folder not in tracker.remotes:
             if sum(origin.is_limited for origin in tracker.remotes.values()) >= world_size:
@@ -201,7 +209,8 @@ class Hub:
             tracker.remotes[header.folder] = Origin(shorten(header.host, _MAX_NAME), is_limited=True)
             self._tracker.journal.say_once(self._limited_warning)
         origin = tracker.remotes[header.folder]
-        origin.offset_ns, batch.sampled = header.offset_ns, tracker.host_orders.sample
+        origin.offset_ns = header.offset_ns
+        batch.sampled = tracker.host_orders.sample
         tracker.take({origin: batch})
 
     def _serve(self, sender: bytes, request: bytes) -> None:

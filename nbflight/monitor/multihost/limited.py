@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
 
-from nbflight.formats.redaction import redact_detail, redact_stack
+from nbflight.formats.redaction import class_name, redact_stack, shareable_detail
 from nbflight.job import link
 from nbflight.job.link import Link
 from nbflight.monitor.journal import Journal
@@ -54,7 +54,8 @@ class LimitedRelay(Uplink):
         )
 
     def _read(self) -> Batch:
-        present, batch = set(self._host.ranks.values()), Batch()
+        present = set(self._host.ranks.values())
+        batch = Batch()
         for rank in present - self._readers.keys():
             with suppress(OSError):  # Its folder has been deleted, and is about to be put back.
                 self._readers[rank] = RingReader(rank.reader.path)
@@ -127,11 +128,12 @@ def _about(about: About) -> About:
 
 def _status(status: RankStatus) -> RankStatus:
     state = RankState(status["state"])
+    error_type = _error_type(status["error_type"])
     return blank_status() | {
         "state": state,
         "since_ns": from_json(status["since_ns"], int),
-        "detail": redact_detail(state, status["detail"]),
-        "error_type": _error_type(status["error_type"]),
+        "detail": shareable_detail(state, status["detail"], error_type, None),
+        "error_type": error_type,
         "cell": from_json(status["cell"], int),
         "stack": _stack(status["stack"]),
         "moving_since_ns": from_json(status["moving_since_ns"], int),
@@ -142,7 +144,7 @@ def _status(status: RankStatus) -> RankStatus:
 
 
 def _error_type(name: str) -> str:
-    return name[:_MAX_NAME] if name.isidentifier() else ""
+    return class_name(name)[:_MAX_NAME]
 
 
 def _stack(frames: StackRows) -> StackRows:
@@ -159,12 +161,13 @@ def _entry(entry: LogEntry) -> LogEntry | None:
         return {"type": "stack", "frames": _stack(entry["frames"])}
     if entry["type"] == "change":
         change = from_json(entry, ChangeEntry)
+        error_type = _error_type(change["error_type"])
         return ChangeEntry(
             type="change",
             time_ns=change["time_ns"],
             state=change["state"],
-            detail=redact_detail(change["state"], change["detail"]),
-            error_type=_error_type(change["error_type"]),
+            detail=shareable_detail(change["state"], change["detail"], error_type, None),
+            error_type=error_type,
             cell=change["cell"],
             stack=_stack(change["stack"]),
         )
@@ -180,11 +183,12 @@ def _health(health: Health) -> Health:
     since_ns, gpu_use, total = from_json(
         [health.since_ns, health.gpu_use, health.gpu_memory_total], list[int]
     )
+    returncode = None if health.returncode is None else from_json(health.returncode, int)
     return Health(
         condition=health.condition if health.condition in _CONDITIONS else "",
         since_ns=since_ns,
-        detail=redact_detail(RankState.DEAD, health.detail),
-        returncode=None if health.returncode is None else from_json(health.returncode, int),
+        detail=shareable_detail(RankState.DEAD, health.detail, "", returncode),
+        returncode=returncode,
         stack=_stack(health.stack),
         gpu_use=gpu_use,
         gpu_memory_total=total,

@@ -43,11 +43,13 @@ class Relay(Uplink):
         self.settle()
         with self._changed:
             crashed = any(rank.status()["state"] != RankState.EXITED for rank in self._host.ranks.values())
-        folder, path = self._host.folder, ""
+        folder = self._host.folder
+        path = ""
         if self._has_sent_all and folder.kind.always_dumps:
             self._journal.echo(f"The job's recording is on rank 0's host, {self._name}.")
         elif not self._has_sent_all and self._host.ranks and (crashed or folder.kind.always_dumps):
-            recording, path = read_rings(folder.path), str(folder.dump_path(f"{folder.id}-host.nbflight"))
+            recording = read_rings(folder.path)
+            path = str(folder.dump_path(f"{folder.id}-host.nbflight"))
             recording.job.notes.append("Rank 0's host could not be reached, so this holds one host's ranks.")
             nbflight_file.write(recording, path)
             self._journal.echo(f"Rank 0's host cannot be reached. This host's ranks are dumped to {path}")

@@ -125,7 +125,8 @@ class Uplink(ABC):
         with self._changed:
             stride = 2 if len(self._host.ranks) > _MANY_RINGS and not self.hurry else 1
             self._changed.wait_for(lambda: self._polls >= self._delivered_polls + stride)
-            polls, batch = self._polls, self._read() if self._session and not self._closed else Batch()
+            polls = self._polls
+            batch = self._read() if self._session and not self._closed else Batch()
         self._number += 1
         if reply := self._deliver(wire.pack(batch)):
             self._follow(reply, polls)

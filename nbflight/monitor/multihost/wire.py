@@ -75,7 +75,9 @@ def make_socket(
     if not zmq.has("curve"):
         raise FlightError("this pyzmq was built without CURVE, so each host is watched on its own")
     made: zmq.Socket[bytes] = context.socket(kind)
-    made.linger, made.maxmsgsize, made.ipv6 = 0, MAX_MESSAGE_BYTES, False
+    made.linger = 0
+    made.maxmsgsize = MAX_MESSAGE_BYTES
+    made.ipv6 = False
     made.curve_publickey, made.curve_secretkey = key_pair(secret, role)
     return made
 

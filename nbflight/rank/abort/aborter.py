@@ -44,7 +44,7 @@ class Abort:
     was_cut: threading.Event = field(default_factory=threading.Event)
     written: list[int] = field(default_factory=list)  # Addresses that aborted operations wrote to.
     phase: RankPhase = RankPhase.NONE
-    backlog: list[tuple[Gpu, Event]] = field(default_factory=list)  # Marks in the work queued at the cut.
+    backlog: list[tuple[Gpu, Event]] = field(default_factory=list)  # Events that were pending at the cut.
     moved_at: float = -math.inf
     seen_at: float = field(default_factory=time.monotonic)
     reached_main: bool = False
@@ -53,7 +53,7 @@ class Abort:
 
 
 class Aborter:
-    __slots__ = ("__dict__", "refusing")  # For the compiled tap.
+    __slots__ = ("__dict__", "refusing")  # The C++ tap reads `refusing` straight from its slot.
 
     def __init__(self, session: Session, sessions: list[Session]) -> None:
         self._session = session
@@ -97,7 +97,11 @@ class Aborter:
             self._latest.cut_ordered.set()
 
     def missed_hold(self) -> bool:
-        """True if peers may have been cut, and an operation on the GPU has ended since, perhaps wrongly."""
+        """True if the rescued tensors cannot be trusted.
+
+        The peers may have been cut before this rank read the order, and one of its GPU operations has ended
+        at about that time or later.
+        """
         abort = self._latest
         is_late = abort is not None and abort.cut_ordered.is_set()
         return abort is not None and is_late and self._session.tracker.finished_at > abort.seen_at - _WAKING_S
@@ -145,7 +149,7 @@ class Aborter:
             self._session.status.set_abort(AbortProgress(epoch=abort.epoch, phase=abort.phase, moving=moving))
 
     def report_progress(self) -> None:
-        """A long queue to work off, much state to put back or a slow import is not being stuck."""
+        """Keep the monitor waiting while this rank drains its GPU's queue, restores state or imports."""
         abort = self._latest
         if abort is not None and abort.phase in (RankPhase.HELD, RankPhase.CUT):
             if drop_fired(abort.backlog) or (abort.is_restoring and not abort.restored):
@@ -211,7 +215,7 @@ class Aborter:
 
     @property
     def _put_off(self) -> Abort | None:
-        """The abort whose exception still waits for a safe place, outside a notebook's ranks."""
+        """The abort whose ``Aborted`` is deferred until it is safe to raise. None in a notebook's ranks."""
         session = self._session
         return self._latest if session.stopper is None and session.interrupter.trap.is_set else None
 
@@ -283,7 +287,7 @@ def _is_finalising(frame: FrameType | None) -> bool:
 
 
 def together(aborts: Iterable[Callable[[], None]]) -> None:
-    """Each NCCL abort waits for the GPU, which the other communicators' kernels keep busy."""
+    """Run them in parallel, since each NCCL abort waits for the other communicators' kernels."""
     threads = [threading.Thread(target=each, name=f"{THREAD_PREFIX}cut", daemon=True) for each in aborts]
     for thread in threads:
         thread.start()

@@ -34,7 +34,8 @@ def read_rings(folder: Path) -> Recording:
     job = Job(id=folder.name, reason="read from the rings that the job left")
     with suppress(OSError, *_DAMAGE):
         described = json.loads((folder / "job.json").read_bytes())
-        job.name, job.stall_after_s = str(described["name"]), float(described["settings"]["stall_after"])
+        job.name = str(described["name"])
+        job.stall_after_s = float(described["settings"]["stall_after"])
     rings = []
     for path in sorted(filter(Path.is_file, folder.glob(f"*{layout.SUFFIX}"))):
         try:

@@ -204,7 +204,8 @@ class Collector:
 
     def recording(self, now_ns: int, tail: int | None = None) -> Recording:
         """A copy of all that is held, or of about the last ``tail`` operations of each rank."""
-        rows, progress = self.recent.tail(tail), self._progress.table()
+        rows = self.recent.tail(tail)
+        progress = self._progress.table()
         groups, new_numbers = self.groups.merged(rows)
         for table in (rows, progress):
             table["group"] = new_numbers[table["group"]]
@@ -252,11 +253,10 @@ def _to_rows(records: Table, owners: Table, processes: list[RankProcess]) -> Tab
     rows["rank"] = np.array([process.rank for process in processes])[owners]
     rows["id"] = records[:, layout.ID] + first_ids
     rows["batch"] = np.where(records[:, layout.BATCH] < 0, NONE, records[:, layout.BATCH] + first_ids)
-    rows["seq"], rows["gpu_ns"] = records[:, layout.SEQ], records[:, layout.GPU]
-    rows["state"], rows["flags"] = (
-        records[:, layout.STATE] & 0xFF,
-        records[:, layout.STATE] >> layout.FLAGS_SHIFT,
-    )
+    rows["seq"] = records[:, layout.SEQ]
+    rows["gpu_ns"] = records[:, layout.GPU]
+    rows["state"] = records[:, layout.STATE] & 0xFF
+    rows["flags"] = records[:, layout.STATE] >> layout.FLAGS_SHIFT
     offset_ns = np.array([process.offset_ns for process in processes])[owners]
     for name, word in _TIMES.items():
         rows[name] = np.where(records[:, word], records[:, word] + offset_ns, 0)

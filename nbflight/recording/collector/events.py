@@ -54,7 +54,8 @@ class EventLog:
     def mark(self, mark: Mark) -> None:
         if mark.kind in _ABOUT_A_LIMIT and len(self._marks.get(mark.kind, ())) >= MAX_MARKS_OF_A_KIND:
             self._forget_ended_limits()
-        key, marks = mark, self._marks.setdefault(mark.kind, {})
+        key = mark
+        marks = self._marks.setdefault(mark.kind, {})
         if mark.kind == "cell":  # Every rank writes one; the first stands for all.
             key = mark._replace(time_ns=0, rank=NONE)
             mark = min(mark._replace(rank=NONE), marks.get(key, mark))

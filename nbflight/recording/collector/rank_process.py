@@ -134,7 +134,8 @@ class RankProcess:
                 }
 
     def _since_and_detail(self) -> tuple[int, str]:
-        outside, health = self.outside_state, self.health
+        outside = self.outside_state
+        health = self.health
         # A rank can change its state between its last heartbeat and its silence.
         after_ns = max(self.local_time(self.status["since_ns"]), self.resumed_ns) + 1
         if outside is RankState.DEAD:

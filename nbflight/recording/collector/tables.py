@@ -63,7 +63,8 @@ class Groups(Interned[Group]):
 
     def keep(self, used: Table) -> Table:
         new_numbers = super().keep(used)
-        self.first_variant, self._firsts = [], {}
+        self.first_variant = []
+        self._firsts = {}
         for value in self.values:
             self.number(value)
         return new_numbers

@@ -40,7 +40,8 @@ class RingReader(layout.RingFile):
     def __init__(self, path: Path) -> None:
         with path.open("r+b") as file:
             header = np.frombuffer(file.read(16).ljust(16, b"\0"), "<i8")
-            magic, capacity = int(header[layout.AT_MAGIC]), int(header[layout.AT_CAPACITY])
+            magic = int(header[layout.AT_MAGIC])
+            capacity = int(header[layout.AT_CAPACITY])
             if (
                 magic != layout.MAGIC
                 or capacity < 2
@@ -80,7 +81,8 @@ class RingReader(layout.RingFile):
         return value
 
     def _read_records(self) -> tuple[Table, int]:
-        head, known = self.words[layout.AT_HEAD], self._open
+        head = self.words[layout.AT_HEAD]
+        known = self._open
         doubted_id, self._doubted_id = self._doubted_id, -1
         if head <= self._next_id and not len(known):
             return known, 0
@@ -90,7 +92,8 @@ class RingReader(layout.RingFile):
 
         # An operation whose changing words cannot be trusted stays open, so the next poll reads it again.
         rows[~current, layout.STARTED :] = 0
-        old, unread = rows[: len(known)], ~(issued & current)[: len(known)]
+        old = rows[: len(known)]
+        unread = ~(issued & current)[: len(known)]
         old[unread] = known[unread]
         old[(overrun & ~issued)[: len(known)], layout.STATE] = OpState.LOST
         changed = old[old[:, layout.STATE] != known[:, layout.STATE]]
@@ -127,8 +130,10 @@ class RingReader(layout.RingFile):
         return rows, issued & (rows[:, layout.ID] == ids), current
 
     def _read_log(self) -> list[tuple[int, LogEntry]]:
-        head, quarter = self.words[layout.AT_LOG_HEAD], layout.LOG_BYTES // 4
-        position, entries = self._log_position, []
+        head = self.words[layout.AT_LOG_HEAD]
+        quarter = layout.LOG_BYTES // 4
+        position = self._log_position
+        entries = []
         while position < head:
             oldest = self.words[layout.AT_LOG_CLAIM] - layout.LOG_BYTES
             if position < oldest:

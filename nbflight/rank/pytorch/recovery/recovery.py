@@ -43,7 +43,7 @@ class Recovery:
         self._failure = ""
         self._was_in_step = False
         self._written: list[torch.UntypedStorage] = []  # Aborted operations were writing to them.
-        self._doubtful: list[torch.UntypedStorage] = []  # They may have been computed behind the hang.
+        self._doubtful: list[torch.UntypedStorage] = []  # Perhaps results of work behind the hang.
         self.graphs_reset = 0
         self._raw_communicators = RawCommunicators()
         self._hook: Any = None
@@ -71,7 +71,7 @@ class Recovery:
         self._inventory = None
 
     def rescue(self, has_other_device: bool) -> None:
-        """Only a rank with an operation open on its device can have work queued behind the hang."""
+        """Copy the GPU's tensors to the host. With no operation open, no work is stuck, so it is skipped."""
         self._was_in_step = self.steps.is_between_closures()
         if has_other_device:
             self._failure = "only CUDA memory can be copied during a hang"
@@ -186,7 +186,8 @@ class Recovery:
     def reset(self, unsettled: set[str] | None, rewinds: bool) -> RankReport:
         """Drop the step that was under way. Call it once the program has left that step.
 
-        ``unsettled`` has each kind of DDP model whose buckets are not final on some rank. None is unknown.
+        ``unsettled`` has the structure key of each DDP model whose buckets are not final on some rank. Such
+        models get a new reducer. If it is None, that is not known, and they all do.
         """
         self._remove_hook()
         report = self.report or RankReport(rank=self._session.rank)

@@ -1,4 +1,4 @@
-"""Issues an intercepted operation: past the gate, into the recording, and on to the right backend."""
+"""Issues an intercepted operation: checks for an abort, records it, and forwards it to the backend."""
 
 from __future__ import annotations
 
@@ -65,8 +65,9 @@ class Issuer:
     ) -> _Result:
         """The hot path. ``issue`` returns the Work or, if ``boxed``, the result of a dispatcher operator.
 
-        ``detached`` says that the program goes on without waiting for the operation. ``learn`` is told of
-        the operation if all went well.
+        ``call`` is the signature, the channel, whether it is asynchronous, and what it writes to.
+        ``detached`` says that the program, and not only the backend, goes on without waiting for it.
+        ``learn`` is called with the operation once that is issued and recorded without error.
         """
         group = self.group
         aborter = self.session.aborter
@@ -84,7 +85,7 @@ class Issuer:
         if aborter.refusing is not None or group.broken:
             gate.admit(group)
         try:
-            plugin.claim(id(issue), True)
+            plugin.claim(id(issue), True)  # So that NCCL's plugin does not record this call again.
             if group.aborted or call[1] not in self.router.connected:
                 self.router.prepare(call[1], self.calls.batch is not None)
             result = issue()
@@ -113,7 +114,7 @@ class Issuer:
         self, operation: Operation, work: dist.Work | None, asynchronous: bool, detached: bool
     ) -> None:
         self.calls.after(operation, work, asynchronous)
-        # Only now, since the call itself can block while NCCL connects.
+        # Flagged only after the call, since even an asynchronous one can block while NCCL connects.
         if detached and not self.world.batching:
             self.session.recorder.flag(operation, DETACHED)
 

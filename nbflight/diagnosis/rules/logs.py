@@ -34,7 +34,7 @@ _UNNUMBERED = (*P2P, "coalesced")  # SeqNum counts these apart from collectives.
 _SAME_SIZE = ("all_reduce", "broadcast", "reduce", "all_gather_into_tensor", "reduce_scatter_tensor")
 
 
-def find_in_last_words(context: Context) -> list[Candidate]:
+def find_in_log(context: Context) -> list[Candidate]:
     log = _Log(context.graph)
     return [Candidate(finding) for finding in log.own_failures() or islice(log.explanations(), 1)]
 
@@ -109,7 +109,8 @@ class _Log:
         first = min(call.seq for call in calls if call.seq > min(behind.values()))
         culprits = [rank for rank, issued in behind.items() if issued < first]
         waiters = [call for call in calls if call.seq == first]
-        what, there = self._label(waiters), at(self._matching, waiters)
+        what = self._label(waiters)
+        there = at(self._matching, waiters)
         summary = f"{rank_list(culprits)} never called {what}; {self._who(waiters)} waited in it{there}"
         if len(waiters) < len(culprits):
             summary = f"only {self._who(waiters)} called {what}{there}; {rank_list(culprits)} never did"
