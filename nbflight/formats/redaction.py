@@ -49,7 +49,7 @@ def redact(recording: Recording) -> Recording:
                 rank,
                 host=stand_ins.get(rank.host, ""),
                 detail=shareable_detail(rank.state, rank.detail, rank.error_type, rank.returncode),
-                error_type=class_name(rank.error_type),
+                error_type=_class_name(rank.error_type),
                 stack=redact_stack(rank.stack),
                 native_stack=redact_stack(rank.native_stack),
                 locals={},
@@ -64,7 +64,7 @@ def redact(recording: Recording) -> Recording:
         changes=[
             change._replace(
                 detail=shareable_detail(change.state, change.detail, change.error_type, change.returncode),
-                error_type=class_name(change.error_type),
+                error_type=_class_name(change.error_type),
                 stack=redact_stack(change.stack),
             )
             for change in recording.changes
@@ -104,10 +104,10 @@ def shareable_detail(state: RankState, detail: str, error_type: str, returncode:
         return describe_end(returncode) if returncode is not None and detail else ""
     message = detail.removeprefix(error_type)
     phrases = [found[0] for phrase in (PEER_GONE, TIMED_OUT) if (found := phrase.search(message))]
-    return ": ".join(filter(None, [class_name(error_type), ", ".join(phrases)]))
+    return ": ".join(filter(None, [_class_name(error_type), ", ".join(phrases)]))
 
 
-def class_name(text: str) -> str:
+def _class_name(text: str) -> str:
     return text if _CLASS_NAME.fullmatch(text) else ""
 
 

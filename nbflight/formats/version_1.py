@@ -22,27 +22,27 @@ def migrate(recording: Recording) -> Recording:
     ranks = [
         replace(
             rank,
-            error_type=error_type(rank.state, rank.detail),
-            returncode=returncode(rank.state, rank.detail),
+            error_type=_error_type(rank.state, rank.detail),
+            returncode=_returncode(rank.state, rank.detail),
         )
         for rank in recording.ranks
     ]
     changes = [
         change._replace(
-            error_type=error_type(change.state, change.detail),
-            returncode=returncode(change.state, change.detail),
+            error_type=_error_type(change.state, change.detail),
+            returncode=_returncode(change.state, change.detail),
         )
         for change in recording.changes
     ]
     return replace(recording, ranks=ranks, changes=changes)
 
 
-def error_type(state: RankState, detail: str) -> str:
+def _error_type(state: RankState, detail: str) -> str:
     found = _EXCEPTION.match(detail[:_MAX_NAME]) if state is RankState.RAISED else None
     return found[1] if found else ""
 
 
-def returncode(state: RankState, detail: str) -> int | None:
+def _returncode(state: RankState, detail: str) -> int | None:
     if state is RankState.RAISED:  # The text is the exception's, and may be about some other process.
         return None
     if exited := _EXIT.search(detail):

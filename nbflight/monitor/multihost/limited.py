@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
 
-from nbflight.formats.redaction import class_name, redact_stack, shareable_detail
+from nbflight.formats.redaction import redact_stack, shareable_detail
 from nbflight.job import link
 from nbflight.job.link import Link
 from nbflight.monitor.journal import Journal
@@ -144,7 +144,7 @@ def _status(status: RankStatus) -> RankStatus:
 
 
 def _error_type(name: str) -> str:
-    return class_name(name)[:_MAX_NAME]
+    return name[:_MAX_NAME] if name.isidentifier() else ""
 
 
 def _stack(frames: StackRows) -> StackRows:
