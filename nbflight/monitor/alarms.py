@@ -37,7 +37,7 @@ class Alarms:
 
     def _timeout(self) -> Alarm | None:
         collector = self._tracker.collector
-        rows = self._tracker.collector.recent.open
+        rows = collector.recent.open
         if not len(rows):
             return None
         groups = collector.groups.values

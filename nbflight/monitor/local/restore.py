@@ -73,9 +73,9 @@ class FolderBackup:
                 self._copy(name)
 
     def _copy(self, name: str) -> None:
-        process = self._open[name][1]
+        descriptor = self._open[name][1]
         unfinished = self._path / f"{name}.restored"
-        unfinished.write_bytes(os.pread(process, os.fstat(process).st_size, 0))
+        unfinished.write_bytes(os.pread(descriptor, os.fstat(descriptor).st_size, 0))
         unfinished.replace(self._path / name)
 
     def _lock_again(self) -> None:

@@ -201,7 +201,7 @@ class Hub:
 
     def _take_limited(self, header: wire.Header, batch: Batch) -> None:
         tracker = self._tracker
-        world_size = self._tracker.collector.world_size
+        world_size = tracker.collector.world_size
         check_ranges(batch, world_size)
         if header.folder not in tracker.remotes:
             if sum(origin.is_limited for origin in tracker.remotes.values()) >= world_size:
