@@ -85,7 +85,7 @@ def test_a_rank_that_wakes_after_its_peers_were_aborted_is_not_trusted(ranks, ba
     cell.wait()
     (ranks.folder / "late").write_text("")
     wait_for(lambda: ranks.monitor().status()["ranks"][1]["state"] == "idle")
-    assert "its peers were aborted before it had copied them" in ranks.run("%%ranks\ndel model").text
+    assert "aborted before this one had saved its tensors" in ranks.run("%%ranks\ndel model").text
 
 
 def test_a_rank_whose_kernel_never_ends_is_named_and_restarted_alone(ranks, backend):

@@ -188,7 +188,7 @@ class Aborter:
             session.recorder.finish(operation, ABORTED)
             abort.written += operation.written if operation.state != COMPLETED else ()
         session.begin_epoch(abort.epoch)
-        together(partial(self._step, library.cut) for library in session.libraries)
+        in_parallel(partial(self._step, library.cut) for library in session.libraries)
 
     def _step(self, step: Callable[..., None], *arguments: object) -> None:
         try:
@@ -201,7 +201,7 @@ class Aborter:
         while self._latest is abort and not session.closed.is_set():
             in_cell = session.role.follows_notebook and session.status.state is RankState.RUNNING
             if not self._can_signal or (
-                abort.restored and not ((in_cell and self.refusing) or self._put_off)
+                abort.restored and not ((in_cell and self.refusing) or self._deferred_abort)
             ):
                 return True
             if not abort.restored:  # A second exception must not meet the first one's `finally` blocks.
@@ -214,7 +214,7 @@ class Aborter:
         return False
 
     @property
-    def _put_off(self) -> Abort | None:
+    def _deferred_abort(self) -> Abort | None:
         """The abort whose ``Aborted`` is deferred until it is safe to raise. None in a notebook's ranks."""
         session = self._session
         return self._latest if session.stopper is None and session.interrupter.trap.is_set else None
@@ -228,7 +228,9 @@ class Aborter:
         if not any(session.aborter.refusing for session in self._sessions):
             for session in self._sessions:
                 session.aborter._let_orders_be_taken()
-        abort = next(filter(None, (session.aborter.refusing for session in self._sessions)), self._put_off)
+        abort = next(
+            filter(None, (session.aborter.refusing for session in self._sessions)), self._deferred_abort
+        )
         if abort is None or (abort.reached_main and not abort.restored):
             return
         if abort.restored and _is_finalising(frame):
@@ -286,7 +288,7 @@ def _is_finalising(frame: FrameType | None) -> bool:
     )
 
 
-def together(aborts: Iterable[Callable[[], None]]) -> None:
+def in_parallel(aborts: Iterable[Callable[[], None]]) -> None:
     """Run them in parallel, since each NCCL abort waits for the other communicators' kernels."""
     threads = [threading.Thread(target=each, name=f"{THREAD_PREFIX}cut", daemon=True) for each in aborts]
     for thread in threads:

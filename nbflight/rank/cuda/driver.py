@@ -22,6 +22,7 @@ NOT_READY = 600
 _NON_BLOCKING = 1
 _NO_TIMING = 2
 _RELAXED_CAPTURE = 2
+_MEMORY_TYPE = 2
 ANCHOR_LIFE_NS = 2_000_000_000  # Elapsed times are 32-bit floats, so they coarsen as they grow.
 
 Event = c_void_p
@@ -188,6 +189,11 @@ class Gpu:
         handle = c_void_p(stream)
         check(self._driver.cuMemcpyAsync(c_uint64(destination), c_uint64(source), c_size_t(size), handle))
         check(self._driver.cuStreamSynchronize(handle))
+
+    def can_reach(self, address: int) -> bool:
+        """False for host memory that is not pinned, of which the driver knows nothing."""
+        with self.current():
+            return not self._driver.cuPointerGetAttribute(byref(c_int()), _MEMORY_TYPE, c_uint64(address))
 
     def allocation_at(self, address: int) -> tuple[int, int]:
         """The base and the size of the allocation that contains this address."""

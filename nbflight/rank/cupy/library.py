@@ -8,7 +8,7 @@ import time
 from typing import Any
 
 from nbflight.errors import Aborted, FlightError
-from nbflight.rank.abort.aborter import together
+from nbflight.rank.abort.aborter import in_parallel
 from nbflight.rank.cuda import driver
 from nbflight.rank.definitions import Counted
 from nbflight.rank.library import Library
@@ -123,7 +123,7 @@ class CupyLibrary(Library):
                 self.session.gpu_memory = cupy.get_default_memory_pool().total_bytes()
 
     def cut(self) -> None:
-        together(endpoint.abort for endpoint in self.endpoints if not endpoint.aborted)
+        in_parallel(endpoint.abort for endpoint in self.endpoints if not endpoint.aborted)
 
     def restore(self, written: list[int]) -> None:
         array = sys.modules["cupy"].ndarray

@@ -17,7 +17,7 @@ from typing import Any
 from nbflight.job import user_key
 from nbflight.masking.message import mask_message, prose_words
 from nbflight.masking.source import masked_file
-from nbflight.masking.words import WORD
+from nbflight.masking.words import WORD, is_harmless_string
 from nbflight.rank.insight.frame_variables import all_variables
 from nbflight.rank.insight.summaries import given_to_process, summarise
 from nbflight.rank.stacks import MAX_FRAMES, MAX_TEXT, is_own
@@ -57,7 +57,8 @@ def summarise_locals(places: Places) -> tuple[dict[str, str], dict[str, str]]:
     names = dict.fromkeys([*_names_around(frame.f_code.co_filename, line), *others])
     summaries = ((name, summarise(values[name])) for name in names if name in values)
     shown = [(name, text) for name, text in summaries if text][:MAX_LOCALS]
-    hidden = {name: str(values[name]) for name, text in shown if text.startswith("str of ")}
+    strings = ((name, value) for name, _ in shown if type(value := values[name]) is str)
+    hidden = {name: text for name, text in strings if not is_harmless_string(text)}
     return (
         {name[:MAX_TEXT]: text[:MAX_TEXT] for name, text in shown},
         {name[:MAX_TEXT]: digest for name, digest in user_key.digests(hidden).items()},

@@ -20,7 +20,7 @@ from nbflight.protocol.checks import Check
 from nbflight.protocol.inspection import RankValue
 from nbflight.protocol.messages import StackRows
 from nbflight.rank import patches, stacks
-from nbflight.rank.abort.aborter import Aborter, together
+from nbflight.rank.abort.aborter import Aborter, in_parallel
 from nbflight.rank.definitions import Channel, Counted
 from nbflight.rank.environment import ERROR_HANDLING_OFF, abortable_environment, environment
 from nbflight.rank.insight.trail import Trail
@@ -258,14 +258,14 @@ class World(Library):
         # In parallel with the aborts, since a replay may be stuck.
         resets = [graph.reset for graph in self.session.graphs.take_aborted()]
         self.recovery.graphs_reset += len(resets)
-        together([*cuts, *resets])
+        in_parallel([*cuts, *resets])
 
     def restore(self, written: list[int]) -> None:
         c10d.forget_batches()
         self.recovery.restore(written)
 
     def recover(self) -> dict[str, Any] | None:
-        return None if self.recovery.report is None else self.recovery.mend_alone()
+        return None if self.recovery.report is None else dict(self.recovery.reset_alone())
 
     def stuck_worker(self) -> StackRows:
         return loader_workers.stuck_worker(self.session.folder.path)

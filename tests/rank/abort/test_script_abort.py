@@ -113,6 +113,50 @@ main()
         assert "tensor(4.)" in line
 
 
+SHARDED = """
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 4)).to(device)
+if KIND == "fsdp1":
+    model = FullyShardedDataParallel(model, device_id=device)
+else:
+    mesh = init_device_mesh(device.type, (2,))
+    for part in model if KIND == "several_roots" else [model]:
+        fully_shard(part, mesh=mesh)
+optimizer = torch.optim.Adam(model.parameters())
+def step(leave=False):
+    model(torch.rand(2, 4, device=device)).sum().backward()
+    if leave: time.sleep(600)
+    optimizer.step(); optimizer.zero_grad()
+step(); step()
+try:
+    if IS_BEHIND: step(leave=rank == 1)
+    time.sleep(600) if rank else step()
+except nbflight.Aborted:
+    pass
+step(); step()
+"""
+
+
+@pytest.mark.parametrize(
+    ("kind", "is_behind"),
+    [
+        ("fsdp2", True),
+        *(
+            pytest.param(*each, marks=pytest.mark.full)
+            for each in [("fsdp2", False), ("fsdp1", True), ("several_roots", True)]
+        ),
+    ],
+)
+def test_a_scripts_shards_from_different_steps_are_reported_once(tmp_path, backend, kind, is_behind):
+    code = f"{START}KIND, IS_BEHIND = {kind!r}, {is_behind}{SHARDED}"
+    with Scripts(tmp_path, code, 2, BACKEND=backend, NBFLIGHT_STALL_AFTER="1") as job:
+        assert abort_the_sleeper(job) == []
+        assert job.wait() == [0, 0]
+        for rank in range(2):
+            assert job.output(rank).count("(rank 0: 3; rank 1: 2), so the shards") == is_behind
+
+
 @pytest.mark.full
 def test_pytorchs_watchdog_spares_a_waiting_rank_that_is_slow_to_cut(tmp_path, backend):
     code = """
@@ -252,8 +296,11 @@ def step():
     model(torch.ones(4000, device=device)).sum().backward()
     dist.all_reduce(model.bias.grad)
     optimizer.step(); optimizer.zero_grad()
+    pinned.copy_(model.bias.detach(), non_blocking=True)
 def state():
-    return [t.detach().cpu().clone() for p in model.parameters() for t in (p, *optimizer.state[p].values())]
+    own = [t.detach().cpu().clone() for p in model.parameters() for t in (p, *optimizer.state[p].values())]
+    return [*own, pinned.clone()]
+pinned = torch.zeros(3000, pin_memory=True)
 step(); step(); before = state()
 try:
     if rank: time.sleep(600)

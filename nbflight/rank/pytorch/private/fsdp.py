@@ -6,6 +6,7 @@ A state is an ``FSDPState`` of FSDP2, or a ``FullyShardedDataParallel`` module o
 from __future__ import annotations
 
 import sys
+from itertools import chain
 from types import CodeType
 from typing import Any
 
@@ -76,6 +77,20 @@ def sharing_ranks(states: list[Any], parameters: list[torch.Tensor]) -> list[int
             is_hybrid = getattr(state, "_inter_node_pg", None) is not None
             return list(c10d.ranks_of(dist.group.WORLD if is_hybrid else state.process_group) or ())
     return None
+
+
+def sharing_group(model: torch.nn.Module) -> Any:
+    """A group of just the ranks that share this model. A mesh of several dimensions may have none."""
+    states = [state for state in map(state_of, model.modules()) if state is not None]
+    parameters: list[torch.Tensor] = list(model.parameters())
+    ranks = sharing_ranks(states, parameters) or []
+    meshes = (mesh for each in parameters if (mesh := getattr(each, "device_mesh", None)) is not None)
+    groups = chain(
+        [dist.group.WORLD],
+        (state.process_group for state in filter(_is_first, states)),
+        (mesh.get_group() for mesh in meshes if mesh.ndim == 1),
+    )
+    return next((each for each in groups if sorted(c10d.ranks_of(each) or [-1]) == sorted(ranks)), None)
 
 
 def data_parallel_ranks(root: Any) -> tuple[int, ...]:

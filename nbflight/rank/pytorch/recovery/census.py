@@ -1,4 +1,4 @@
-"""Knows which of the user's GPU tensors had been computed before a hang.
+"""Knows which of the user's tensors had been computed before a hang.
 
 A tensor whose computation is queued behind the hang holds no value yet, so its rescued copy is useless.
 """
@@ -36,7 +36,7 @@ class Census:
     def _count(self) -> None:
         if self._session.gpu is not None:
             tensors = Reach(variables_of(self._session), quick=True).tensors()
-            storages = {StorageWeakRef(models.storage_of(each)) for each, _ in tensors if each.is_cuda}
+            storages = {StorageWeakRef(models.storage_of(each)) for each, _ in tensors}
             self._counts.append((self._marks.now(), storages))
 
     def before_hang(self) -> set[StorageWeakRef]:

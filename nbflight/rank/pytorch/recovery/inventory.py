@@ -60,6 +60,23 @@ class Inventory:
     def reach(self) -> Reach:
         return Reach(variables_of(self._session))
 
+    @cached_property
+    def pinned(self) -> list[torch.Tensor]:
+        """The variables' pinned tensors, without FSDP's offloaded shards: the GPU only reads those."""
+        if (gpu := self._session.gpu) is None:
+            return []
+        shards = (each for state in self.fsdp_states for each in fsdp.shards(state))
+        offloaded = {
+            models.storage_of(part).data_ptr() for each in shards for part in models.plain_parts(each)
+        }
+        return [
+            tensor
+            for tensor, _ in self.reach.tensors()
+            if (storage := models.storage_of(tensor)).device.type == "cpu"
+            and storage.data_ptr() not in offloaded
+            and gpu.can_reach(storage.data_ptr())
+        ]
+
     def name_of(self, thing: Any) -> str | None:
         """The shortest path from a variable to it. A compiled model has its wrapper's name."""
         path = self.reach.path_to(thing)

@@ -12,31 +12,32 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 
 from nbflight.masking.message import mask_message
 from nbflight.protocol.recovery import RankReport
-from nbflight.protocol.replicas import Models, no_models
+from nbflight.protocol.replicas import Models
 from nbflight.rank.abort.counters import all_counters, plain_counters
-from nbflight.rank.abort.report import explain, explain_differences, explain_losses, explain_repairs
+from nbflight.rank.abort.report import explain, explain_losses
+from nbflight.rank.cuda.driver import CudaError
 from nbflight.rank.pytorch.backends.raw_communicators import RawCommunicators
 from nbflight.rank.pytorch.private import c10d, fsdp, models
 from nbflight.rank.pytorch.recovery import replicas
+from nbflight.rank.pytorch.recovery.comparison import Comparison
 from nbflight.rank.pytorch.recovery.inventory import Inventory, holds_any, names_of_tensors, parameters_of
 from nbflight.rank.pytorch.recovery.optimizer_steps import OptimizerSteps
 from nbflight.rank.pytorch.recovery.reach import Reach, variables_of
-from nbflight.rank.pytorch.recovery.repair import Repair, gather_states
 from nbflight.rank.pytorch.recovery.rescue import Rescue
 from nbflight.rank.pytorch.recovery.snapshot import Snapshot
 from nbflight.rank.pytorch.recovery.training import Training
 from nbflight.rank.pytorch.saving import wait_before_saving
 from nbflight.rank.recorder import warn
 from nbflight.rank.session import Session
-from nbflight.recording.model import DIFFERENCES, LOSSES
+from nbflight.recording.model import LOSSES
 
-_MISSED_HOLD = "its peers were aborted before it had copied them"
+_MISSED_HOLD = "the other ranks were aborted before this one had saved its tensors"
 
 
 class Recovery:
     def __init__(self, session: Session, between_steps: Callable[[], None]) -> None:
         self._session = session
-        self.training = Training(session, self._before_ddp_forward)
+        self.training = Training(session, self._before_forward)
         self.steps = OptimizerSteps(session, self.training, between_steps)
         self.report: RankReport | None = None  # Of the last abort, until the models are reset.
         self._snapshot: Snapshot | None = None
@@ -49,9 +50,7 @@ class Recovery:
         self._hook: Any = None
         self._inventory: Inventory | None = None
         self._untrained_since_reset: WeakSet[Any] = WeakSet()  # DDP models.
-        # Outside a notebook's ranks: DDP models that are yet to be compared, and the report on their abort.
-        self._uncompared: WeakSet[Any] = WeakSet()
-        self._last_report = RankReport(rank=session.rank)
+        self._comparison: Comparison | None = None
         self._patches = replicas.follow(session)
         wait_before_saving()
 
@@ -105,7 +104,8 @@ class Recovery:
             report["undone_steps"] += self.steps.undo_queued()
         elif self._failure:
             report["rescue_failure"] = self._failure
-            report["at_risk"] = names_of_tensors(reach, lambda storage: storage.device.type != "cpu")
+            is_pinned = holds_any(self._pinned_addresses())
+            report["at_risk"] = names_of_tensors(reach, lambda it: it.device.type != "cpu" or is_pinned(it))
         if self._was_in_step or self.steps.is_stepping(sys._getframe()):
             report["half_stepped"] = True
         self._snapshot = None
@@ -118,13 +118,19 @@ class Recovery:
                 # A script that catches Aborted gives no other sign that the aborted step has been left.
                 self._hook = register_module_forward_pre_hook(self._reset_in_script)
 
+    def _pinned_addresses(self) -> list[int]:
+        try:
+            return [models.storage_of(each).data_ptr() for each in self.inventory().pinned]
+        except CudaError:  # The GPU has failed, so no queued transfer has run.
+            return []
+
     @c10d.untraced
     def _reset_in_script(self, *_: Any) -> None:
         if torch.compiler.is_compiling():  # It is being traced as part of the program's own function.
             return
         # The pass may be an evaluation, and buckets made in inference mode could never be trained with.
         with torch.inference_mode(False):
-            report = self._reset_alone()
+            report = self.reset_alone()
         for sentence in explain([report]):
             warn(sentence)
         self._session.post_notices(explain_losses([report]), LOSSES)
@@ -140,48 +146,21 @@ class Recovery:
 
     def state(self) -> Models:
         report = self.report or RankReport(rank=self._session.rank)
-        is_mid_pass = self.training.is_mid_pass
-        try:
-            return replicas.Describer(self.inventory(), self.steps, report, is_mid_pass).state()
-        except Exception as error:  # An unusual model must not keep the groups from being rebuilt.
-            why = mask_message(f"{type(error).__name__}: {error}", {type(error).__name__.lower()})
-            warn(f"[rank {self._session.rank}] the models could not be compared with other ranks': {why}")
-            return no_models()
+        return replicas.describe(self.inventory(), self.steps, report, self.training.is_mid_pass)
 
-    def mend_alone(self) -> dict[str, Any]:
-        return dict(self._reset_alone())
-
-    def _reset_alone(self) -> RankReport:
-        """Reset the models where no notebook leads the ranks. Replicas are compared when next trained."""
-        self._uncompared = WeakSet(self.inventory().replicas)
-        self._last_report = self.reset(None, rewinds=self._session.role.runs_cells)
+    def reset_alone(self) -> RankReport:
+        """Reset the models where no notebook leads the ranks. They are compared when next trained."""
+        inventory = self.inventory()
+        report = self.reset(None, rewinds=self._session.role.runs_cells)
+        self._comparison = Comparison(self._session, self.steps, inventory, report)
         self.forget_inventory()
-        return self._last_report
+        return report
 
-    def _before_ddp_forward(self, model: Any) -> None:
+    def _before_forward(self, root: Any, model: torch.nn.Module) -> None:
         if torch.is_grad_enabled():
-            self._untrained_since_reset.discard(model)
-            if model.training and model in self._uncompared:
-                self._compare_before_use(model)
-
-    def _compare_before_use(self, model: Any) -> None:
-        self._uncompared.discard(model)
-        if models.is_joining(model):  # A rank that has run out of input answers only DDP's own collectives.
-            return
-        group = model.process_group
-        inventory = Inventory(self._session)
-        inventory.replicas = [model]
-        inventory.fsdp_states = []
-        states = gather_states(replicas.Describer(inventory, self.steps, self._last_report).state(), group)
-        repair = Repair(inventory, self.steps, states, group)
-        repair.fix_explained_differences()
-        if repair.done:
-            undamaged = RankReport(rank=self._session.rank)
-            states = gather_states(replicas.Describer(inventory, self.steps, undamaged).state(), group)
-        differences = explain_differences(states, self._session.role)
-        for sentence in [*explain_repairs(repair.done), *differences]:
-            warn(sentence)
-        self._session.post_notices(differences, DIFFERENCES)
+            self._untrained_since_reset.discard(root)
+            if self._comparison is not None:
+                self._comparison.before_forward(root, model)
 
     def reset(self, unsettled: set[str] | None, rewinds: bool) -> RankReport:
         """Drop the step that was under way. Call it once the program has left that step.

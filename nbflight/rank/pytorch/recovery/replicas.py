@@ -12,14 +12,16 @@ from zlib import crc32
 import torch
 import torch.distributed as dist
 
+from nbflight.masking.message import mask_message
 from nbflight.protocol.recovery import RankReport
-from nbflight.protocol.replicas import Models, OptimizerSummary, Replica
+from nbflight.protocol.replicas import Models, OptimizerSummary, Replica, no_models
 from nbflight.rank.patches import Patches
 from nbflight.rank.pytorch.private import c10d, fsdp, models
 from nbflight.rank.pytorch.recovery import schedulers
 from nbflight.rank.pytorch.recovery.averages import averages_of
 from nbflight.rank.pytorch.recovery.inventory import Inventory, holds_any, parameters_of, state_of
 from nbflight.rank.pytorch.recovery.optimizer_steps import OptimizerSteps
+from nbflight.rank.recorder import warn
 from nbflight.rank.session import Session
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -92,11 +94,22 @@ def helpers_of(inventory: Inventory, optimizer: Any) -> dict[str, Any]:
     return {name: each for each in own if (name := inventory.name_of(each))} | scalers
 
 
-class Describer:
+def describe(
+    inventory: Inventory, steps: OptimizerSteps, report: RankReport, is_mid_pass: bool = False
+) -> Models:
+    """``report`` says what the last abort has damaged on this rank."""
+    try:
+        return _Describer(inventory, steps, report, is_mid_pass).state()
+    except Exception as error:  # An unusual model must not keep the job from going on.
+        why = mask_message(f"{type(error).__name__}: {error}", {type(error).__name__.lower()})
+        warn(f"[rank {report['rank']}] the models could not be compared with other ranks': {why}")
+        return no_models()
+
+
+class _Describer:
     def __init__(
-        self, inventory: Inventory, steps: OptimizerSteps, report: RankReport, is_mid_pass: bool = False
+        self, inventory: Inventory, steps: OptimizerSteps, report: RankReport, is_mid_pass: bool
     ) -> None:
-        """``report`` says what the last abort has damaged on this rank."""
         self._inventory = inventory
         self._steps = steps
         self._report = report

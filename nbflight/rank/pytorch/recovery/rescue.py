@@ -6,7 +6,10 @@ import os
 import threading
 import time
 
+import torch
+
 from nbflight.rank.abort import host_memory
+from nbflight.rank.pytorch.private import models
 from nbflight.rank.pytorch.recovery.inventory import Inventory
 from nbflight.rank.pytorch.recovery.optimizer_steps import OptimizerSteps
 from nbflight.rank.pytorch.recovery.snapshot import Snapshot
@@ -50,10 +53,11 @@ class Rescue(threading.Thread):
     def run(self) -> None:
         try:
             inventory = Inventory(self._session)
-            others = [tensor for tensor, _ in inventory.reach.tensors()]
+            state = list(filter(_is_on_gpu, inventory.state()))
+            others = [*filter(_is_on_gpu, (each for each, _ in inventory.reach.tensors())), *inventory.pinned]
             room = int(host_memory.free_bytes() * _SHARE_OF_FREE_MEMORY / ranks_on_host(self._session))
             most_others = int(self._session.settings.rescue_wait * _OTHER_BYTES_PER_S_OF_WAIT)
-            snapshot = self._snapshot = Snapshot(inventory.state(), others, room, most_others)
+            snapshot = self._snapshot = Snapshot(state, others, room, most_others)
             # A GPU that moves is working off its queue, to which nothing is added, so it will stop.
             still_s = _STEP_S
             while not self._attempt(snapshot, still_s):
@@ -75,6 +79,10 @@ class Rescue(threading.Thread):
         time.sleep(still_s)
         self._session.tracker.poll()
         return finished == self._session.recorder.finished and not self._steps.drop_done()
+
+
+def _is_on_gpu(tensor: torch.Tensor) -> bool:
+    return models.storage_of(tensor).device.type == "cuda"
 
 
 def ranks_on_host(session: Session) -> int:

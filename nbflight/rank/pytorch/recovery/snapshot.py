@@ -1,4 +1,4 @@
-"""A copy in host memory of tensors on a GPU whose streams are stuck."""
+"""A copy in host memory of the tensors that the work in stuck streams can write to."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ from nbflight.rank.cuda import driver
 from nbflight.rank.cuda.driver import CudaError, Gpu
 from nbflight.rank.cuda.outside_copy import OutsideCopy
 from nbflight.rank.pytorch.private import models
+from nbflight.rank.pytorch.recovery.pinned import PinnedCopy
 from nbflight.rank.status import THREAD_PREFIX
 
 _PATIENCE_S = 0.4
@@ -27,7 +28,10 @@ class Snapshot:
     def __init__(
         self, state: list[torch.Tensor], others: list[torch.Tensor], room: int, most_others: int
     ) -> None:
-        """All of ``state`` must fit in ``room`` bytes. Of ``others``, the smallest are taken that fit too."""
+        """All of ``state`` must fit in ``room`` bytes. Of ``others``, the smallest are taken that fit too.
+
+        Each tensor must be on a GPU, or pinned.
+        """
         self._storages = _storages(state)
         self.size = sum(storage.nbytes() for storage in self._storages.values())
         if self.size > room:
@@ -50,10 +54,15 @@ class Snapshot:
                 self.left_out.append(storage)
         self._reader: OutsideCopy | None = None
         self._copies = {
-            address: np.empty(each.nbytes(), np.uint8) for address, each in self._storages.items()
+            address: np.empty(each.nbytes(), np.uint8)
+            for address, each in self._storages.items()
+            if each.device.type == "cuda"
         }
+        on_host = self._storages.keys() - self._copies.keys()
+        self._pinned = PinnedCopy([each for each in others if models.storage_of(each).data_ptr() in on_host])
 
     def take(self) -> None:
+        self._pinned.take()
         if _driver_answers({gpu for gpu, _, _ in self._pieces()}):
             free_stream = cache(Gpu.free_stream)
             for gpu, address, copy in self._pieces():
@@ -76,6 +85,12 @@ class Snapshot:
                     doubtful.append(self._storages[address])
                 if is_old or address in self._kept:
                     gpu.copy(address, copy.ctypes.data, copy.size, free_stream(gpu))
+        for address in self._pinned.changed_by_gpu():
+            is_old = StorageWeakRef(self._storages[address]) in before_hang
+            if not is_old:
+                doubtful.append(self._storages[address])
+            if is_old or address in self._kept:
+                self._pinned.put_back(address)
         return doubtful
 
     def give_up(self) -> None:
@@ -85,9 +100,9 @@ class Snapshot:
     def _pieces(self) -> list[tuple[Gpu, int, Any]]:
         # FSDP frees its gathered parameters in place, and gathers them again before their next use.
         return [
-            (driver.gpu(storage.device.index), address, self._copies[address])
-            for address, storage in self._storages.items()
-            if storage.data_ptr() == address and storage.nbytes() == self._copies[address].size
+            (driver.gpu(storage.device.index), address, copy)
+            for address, copy in self._copies.items()
+            if (storage := self._storages[address]).data_ptr() == address and storage.nbytes() == copy.size
         ]
 
     def _take_through_reader(self) -> None:
@@ -115,7 +130,7 @@ def copy_to_host(device: int, address: int, size: int) -> Any:
 
 def _storages(tensors: list[torch.Tensor]) -> dict[int, UntypedStorage]:
     storages = (models.storage_of(tensor) for tensor in tensors)
-    return {each.data_ptr(): each for each in storages if each.device.type == "cuda" and each.nbytes()}
+    return {each.data_ptr(): each for each in storages if each.nbytes()}
 
 
 def _has_changed(gpu: Gpu, address: int, copy: Any, stream: Any) -> bool:

@@ -33,9 +33,10 @@ c10d.untraced(LineTrap.on_event)
 
 
 class Training:
-    def __init__(self, session: Session, before_ddp_forward: Callable[[Any], None]) -> None:
+    def __init__(self, session: Session, before_forward: Callable[[Any, Any], None]) -> None:
+        """``before_forward`` gets a DDP model twice, or the state and the module of FSDP's outermost one."""
         self._session = session
-        self._before_ddp_forward = before_ddp_forward
+        self._before_forward = before_forward
         self.marks = StreamMarks(session)
         self.census = Census(session, self.marks)
         self.start: StepStart | None = None  # Of the step that is under way, or comes next.
@@ -122,7 +123,7 @@ class Training:
     def _wrap_ddp(self, original: Any) -> Any:
         def pre_forward(model: Any, /, *arguments: Any, **options: Any) -> Any:
             if not torch.compiler.is_compiling():
-                self._before_ddp_forward(model)
+                self._before_forward(model, model)
                 self._notify(self._note_forward, model, model)
             return original(model, *arguments, **options)
 
@@ -131,6 +132,7 @@ class Training:
     def _wrap_fsdp(self, original: Any) -> Any:
         def root_pre_forward(state: Any, module: Any, *arguments: Any, **options: Any) -> Any:
             if not torch.compiler.is_compiling() and fsdp.begins_pass(state):
+                self._before_forward(state, module)
                 self._notify(self._note_forward, state, module)
             return original(state, module, *arguments, **options)
 

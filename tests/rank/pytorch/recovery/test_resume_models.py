@@ -259,6 +259,27 @@ def test_a_tensor_that_is_made_behind_the_hang_is_not_overwritten(ranks, backend
     assert ranks.rank_values("fresh.unique().tolist()") == [[3]] * 3
 
 
+def test_pinned_tensors_are_kept_from_queued_transfers(ranks, backend):
+    if backend != "nccl":
+        pytest.skip("only a GPU has a queue")
+    ranks.run(
+        """
+        %%ranks
+        x, kept, plain = torch.ones(9, device=device), torch.zeros(9, pin_memory=True), torch.zeros(9)
+        x.to("cpu", non_blocking=True); torch.cuda.synchronize()  # Pinning memory behind a hang would block.
+        """
+    )
+    code = """
+        %%ranks
+        if rank: dist.all_reduce(x); kept.copy_(x, non_blocking=True); late = x.to("cpu", non_blocking=True)
+        plain += 1
+    """
+    error = hang_and_abort(ranks, code)
+    assert ranks.rank_values("(kept.sum().item(), plain.sum().item())") == [(0, 9)] * 3
+    assert "`kept`" not in error
+    assert "Do not trust `late` on ranks 1, 2" in error
+
+
 def test_tensors_that_do_not_fit_are_named(ranks, backend):
     if backend != "nccl":
         pytest.skip("only a GPU is rescued")
