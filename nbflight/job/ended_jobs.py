@@ -82,7 +82,8 @@ def find(job_id: str) -> JobState | None:
 
 def take(job_id: str) -> JobState | None:
     """Like ``find``, for a process that needs each state once."""
-    state, folder = find(job_id), subscribe()
+    state = find(job_id)
+    folder = subscribe()
     if state and folder:
         (folder / f"{job_id}.json").unlink(missing_ok=True)
     return state

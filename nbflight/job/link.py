@@ -61,7 +61,8 @@ LOOPBACK = ("localhost", "127.0.0.1", "::1")
 
 def from_environment() -> Link:
     """The link that NBFLIGHT_MONITOR and NBFLIGHT_SECRET describe, or nothing."""
-    address, secret = os.environ.get("NBFLIGHT_MONITOR", "").strip(), user_key.from_environment()
+    address = os.environ.get("NBFLIGHT_MONITOR", "").strip()
+    secret = user_key.from_environment()
     if not address:
         return {}
     name, _, port = address.rpartition(":")

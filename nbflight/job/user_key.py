@@ -61,7 +61,8 @@ def _key() -> bytes:
         if not path.exists():
             _make(path)
         with path.open("rb") as file:
-            key, about = file.read().strip(), os.fstat(file.fileno())
+            key = file.read().strip()
+            about = os.fstat(file.fileno())
     except (OSError, RuntimeError) as error:  # RuntimeError: there is no home folder.
         raise FlightError(f"{PATH} cannot be used ({getattr(error, 'strerror', error)})") from None
     if about.st_uid != os.geteuid() or about.st_mode & 0o077:

@@ -98,12 +98,14 @@ class Recorder:
 
     def _with_stack(self, key: list[Any], own_frames: int) -> tuple[Any, ...]:
         """Adds addresses and offsets, because hashing a code object and finding a line number are slow."""
-        frame, kernel_code = sys._getframe(own_frames), self._kernel_code
+        frame = sys._getframe(own_frames)
+        kernel_code = self._kernel_code
         may_be_autograd = get_ident() != self._main_thread
         while True:
             outer = frame.f_back
             if outer is None and may_be_autograd:
-                outer, may_be_autograd = stacks.continuation(frame.f_code), False
+                outer = stacks.continuation(frame.f_code)
+                may_be_autograd = False
                 if outer is None:
                     key.append(threading.current_thread().name)
             if outer is None or (code := outer.f_code) is kernel_code:
@@ -138,9 +140,15 @@ class Recorder:
     ) -> Operation:
         """Follow an operation that is in the ring. The caller holds the ring's lock."""
         operation = self.open[id_] = Operation()
-        operation.id, operation.seq, operation.issued_ns = id_, seq, issued_ns
-        operation.counted, operation.channel, operation.written = counted, channel, written
-        operation.state, operation.flags, operation.started_ns = SCHEDULED, flags, 0
+        operation.id = id_
+        operation.seq = seq
+        operation.issued_ns = issued_ns
+        operation.counted = counted
+        operation.channel = channel
+        operation.written = written
+        operation.state = SCHEDULED
+        operation.flags = flags
+        operation.started_ns = 0
         return operation
 
     def issue_past(self, call: PastCall, batch: int, issued_ns: int) -> Operation:
@@ -176,7 +184,8 @@ class Recorder:
     def start(self, operation: Operation, started_ns: int) -> None:
         with self.ring.lock:
             if operation.state == SCHEDULED:
-                operation.state, operation.started_ns = STARTED, started_ns
+                operation.state = STARTED
+                operation.started_ns = started_ns
                 self.ring.update(operation.id, STARTED, operation.flags, started_ns)
 
     def flag(self, operation: Operation, add: int = 0, remove: int = 0) -> None:

@@ -80,7 +80,8 @@ class Aborter:
 
     def _let_orders_be_taken(self) -> None:
         """The monitor signals a rank that holds the GIL. Sleeping in the handler lets the heartbeat run."""
-        file, deadline = self._session.recorder.ring, time.monotonic() + _WAKING_S
+        file = self._session.recorder.ring
+        deadline = time.monotonic() + _WAKING_S
         while file.slot_version(layout.ORDERS) != self._orders_version and time.monotonic() < deadline:
             time.sleep(0.01)
 
@@ -90,7 +91,8 @@ class Aborter:
             self._latest = self.refusing = Abort(order["epoch"], order["reason"])
             if before is not None:
                 before.cut_ordered.set()
-            name, arguments = f"{THREAD_PREFIX}abort", (self._latest, self._thread)
+            name = f"{THREAD_PREFIX}abort"
+            arguments = (self._latest, self._thread)
             self._thread = threading.Thread(target=self._carry_out, args=arguments, name=name, daemon=True)
             self._thread.start()
         if self._latest is not None and order["phase"] == AbortStep.CUT:
@@ -159,7 +161,8 @@ class Aborter:
 
     def _let_traffic_stop(self) -> None:
         """Gloo can stay blocked for good if its sockets are cut in mid-transfer."""
-        recorder, deadline = self._session.recorder, time.monotonic() + self._session.settings.abort_wait
+        recorder = self._session.recorder
+        deadline = time.monotonic() + self._session.settings.abort_wait
         recorder.take_over()
         while time.monotonic() < deadline:
             finished, written = recorder.finished, _bytes_written()
@@ -197,7 +200,8 @@ class Aborter:
             warn(f"[rank {self._session.rank}] the abort's {step.__name__} step failed: {error!r}")
 
     def _free_main(self, abort: Abort) -> bool:
-        session, raised_at = self._session, time.monotonic()
+        session = self._session
+        raised_at = time.monotonic()
         while self._latest is abort and not session.closed.is_set():
             in_cell = session.role.follows_notebook and session.status.state is RankState.RUNNING
             if not self._can_signal or (

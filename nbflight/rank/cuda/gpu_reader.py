@@ -70,7 +70,8 @@ def _mapped(descriptor: int, device: int, size: c_size_t) -> Iterator[int]:
 
 
 def main() -> None:
-    requests, buffer = socket.socket(fileno=0), ctypes.create_string_buffer(_CHUNK)
+    requests = socket.socket(fileno=0)
+    buffer = ctypes.create_string_buffer(_CHUNK)
     _call("cuInit", 0)
     while (request := socket.recv_fds(requests, 1024, 1))[0]:
         device, handle, size, offset, length = json.loads(request[0])

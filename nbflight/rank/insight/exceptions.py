@@ -37,7 +37,8 @@ def describe(error: BaseException, places: Places) -> str:
     if any(each.startswith("Original Traceback") for each in lines):  # From a DataLoader's worker.
         line += f" {lines[-1]}"
     # Without its module, which would hide what it is from the diagnosis and from the reader alike.
-    name, message = type(error).__qualname__, line.partition(": ")[2]
+    name = type(error).__qualname__
+    message = line.partition(": ")[2]
     frames = [frame for frame, _ in places[:MAX_FRAMES] if _is_users(frame)]
     held = list(_reachable(value for frame in frames for value in _variables(frame)))
     names = [name, *vars(builtins), *{type(value).__name__ for value in held}]

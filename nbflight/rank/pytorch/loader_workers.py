@@ -59,7 +59,8 @@ class WatchedWorker:
                     path.write_text(json.dumps(stacks.describe_frames(frames)), encoding="utf-8")
                 elif written and not stuck:
                     path.unlink()
-            before, written = place, stuck
+            before = place
+            written = stuck
             del frames
 
 

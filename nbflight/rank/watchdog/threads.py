@@ -54,7 +54,8 @@ class Heartbeat(Periodic):
         )
 
     def _pause_gc(self) -> None:
-        tracker, abort = self.session.tracker, self.session.aborter.refusing
+        tracker = self.session.tracker
+        abort = self.session.aborter.refusing
         is_rescuing = tracker.busy and abort is not None and not abort.was_cut.is_set()
         self.session.gc_pause.update(tracker.is_stalled, is_rescuing)
 
@@ -74,7 +75,8 @@ class Watchdog(Periodic):
 
     def _sample(self) -> None:
         """At once when the rank stops issuing, since that is where it may be stuck; otherwise seldom."""
-        session, now = self.session, time.monotonic()
+        session = self.session
+        now = time.monotonic()
         issuing, self._head = session.recorder.ring.head != self._head, session.recorder.ring.head
         if now - self._sampled_at >= (1 if issuing else 0.5) or (self._was_issuing and not issuing):
             self._sampled_at = now

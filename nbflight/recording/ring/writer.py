@@ -17,8 +17,10 @@ from nbflight.protocol.states import OpState
 from nbflight.recording.ring import layout
 from nbflight.recording.ring.layout import AT_HEAD, FLAGS_SHIFT, RECORD, RECORDS_OFFSET, STATE_BITS, SUM_MASK
 
-_pack, _RECORD_BYTES = RECORD.pack_into, RECORD.size
-_pack_changing, _CHANGING_OFFSET = struct.Struct("4q").pack_into, 8 * layout.STARTED
+_pack = RECORD.pack_into
+_RECORD_BYTES = RECORD.size
+_pack_changing = struct.Struct("4q").pack_into
+_CHANGING_OFFSET = 8 * layout.STARTED
 # The STATE word of a new record with these flags, but for its id. A look-up costs less than the sum.
 _SCHEDULED = [(flags << STATE_BITS | flags) << FLAGS_SHIFT for flags in range(256)]
 
@@ -100,10 +102,12 @@ class RingWriter(layout.RingFile):
         """Each row is an id, its flags, when it started and its time on the GPU."""
         columns = np.fromiter(chain.from_iterable(rows), np.int64, 4 * len(rows)).reshape(-1, 4)
         ids, flags, started, gpu = columns.T
-        ended, state = started + gpu, flags << FLAGS_SHIFT | int(OpState.COMPLETED)
+        ended = started + gpu
+        state = flags << FLAGS_SHIFT | int(OpState.COMPLETED)
         state |= ((ids + state + gpu + started + ended) & SUM_MASK) << STATE_BITS
         changing = np.array([started, ended, gpu, state]).T
-        table, places = self.records(), ids % self.capacity
+        table = self.records()
+        places = ids % self.capacity
         with self.lock:
             held = table[places, layout.ID] == ids
             table[places[held], layout.STARTED :] = changing[held]

@@ -157,7 +157,8 @@ def _reset_first(state: Any) -> None:
     if hooks := vars(flat).pop("_post_backward_hook_state", None):
         hooks[-1].remove()
     vars(flat).pop("_saved_grad_shard", None)
-    flat.grad, flat._post_backward_called = None, False
+    flat.grad = None
+    flat._post_backward_called = False
     with torch.no_grad():
         handle.reshard(handle.uses_sharded_strategy)
     if handle._uses_param_mixed_precision and flat._mp_shard.untyped_storage().nbytes():

@@ -186,7 +186,8 @@ def reset_ddp(model: Any, settled_everywhere: bool) -> None:
 @contextmanager
 def _trainable_as_when_wrapped(model: Any) -> Iterator[None]:
     """A layer that is frozen now would be left out of a new reducer, and differ once it is thawed."""
-    parameters, changed = model._module_parameters, []
+    parameters = model._module_parameters
+    changed = []
     count = model._get_ddp_logging_data().get("num_parameter_tensors")
     if count != len(parameters) or not all(each.requires_grad for each in parameters):
         buckets = model.reducer._get_zeros_like_grad_buckets()

@@ -87,7 +87,9 @@ class History:
                     return
 
     def _window(self, subjects: int, rows: int) -> Values:
-        feeds, models, loops = self._feeds.values(), self._models.values(), self._loops.values()
+        feeds = self._feeds.values()
+        models = self._models.values()
+        loops = self._loops.values()
         return self._values._replace(
             feeds=tuple(it._replace(passes=tuple(_latest(all_, rows))) for it, all_ in feeds)[-subjects:],
             models=tuple(it._replace(steps=_few_parts(_latest(all_, rows))) for it, all_ in models)[
