@@ -59,7 +59,6 @@ class RankReport(_OfRank, total=False):
     written_addresses: list[int]  # Aborted operations were writing there.
     written: list[str]  # The names for those addresses.
     computed: list[str]  # Tensors that may have been first computed by work queued behind the hang.
-    queued: bool  # CuPy had work queued behind the hang.
 
     # The training step that was under way.
     undone_steps: int  # Optimizer steps that were only queued.

@@ -90,19 +90,12 @@ def end_cell(error: BaseException | None) -> list[str]:
     lines: list[str] = []
     for session in _sessions():
         session.end_cell(error)
-        if reports := [report for library in session.libraries if (report := library.recover())]:
-            lines += _report(session, reports)
+        reports = [*(library.recover() for library in session.libraries), session.arrays.take_report()]
+        for report in filter(None, reports):
+            lines += session.explain_abort([report])
         if not session.libraries:  # Its groups are destroyed, so its job is over.
             session.close()
     return list(dict.fromkeys(lines))
-
-
-def _report(session: Session, reports: list[Any]) -> list[str]:
-    from nbflight.rank.abort.report import explain, explain_losses
-    from nbflight.recording.model import LOSSES
-
-    session.post_notices(explain_losses(reports), LOSSES)
-    return explain(reports)
 
 
 def _sessions() -> list[Session]:

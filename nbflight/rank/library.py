@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from contextlib import AbstractContextManager, nullcontext
 from types import FrameType
-from typing import Any
 
 from nbflight.protocol.inspection import RankValue
 from nbflight.protocol.messages import StackRows
+from nbflight.protocol.recovery import RankReport
 
 
 class Library:
@@ -41,7 +41,7 @@ class Library:
     def restore(self, written: list[int]) -> None:
         """In the main thread, once the GPU is idle and before it raises."""
 
-    def recover(self) -> dict[str, Any] | None:
+    def recover(self) -> RankReport | None:
         """After the cell that an abort ended: prepare to go on, and return this rank's report."""
         return None
 

@@ -12,7 +12,7 @@ from datetime import timedelta
 from functools import partial
 from itertools import filterfalse
 from types import FrameType
-from typing import Any, cast
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -256,16 +256,16 @@ def recover(surveys: list[Survey]) -> RankReport:
     session.aborter.resume()
     if session.status.state is RankState.RAISED:
         session.status.enter(RankState.IDLE)
-    other_libraries = [library for library in session.libraries if library is not world]
-    others = [cast("RankReport", each) for library in other_libraries if (each := library.recover())]
+    arrays = session.arrays.take_report() or RankReport(rank=session.rank)
     if world is None:
-        return others[0] if others else RankReport(rank=session.rank)
+        return arrays
     is_one_world = len({each["world"] for each in surveys}) == 1
     dropped = _rebuild_groups(world, surveys) if is_one_world else []
     errors = [group.broken for group in world.all_groups() if group.broken]
     report = _recover_models(world, surveys, can_copy=is_one_world and not errors)
-    report["written"] += [name for each in others for name in each["written"]]
-    report["queued"] = any(each["queued"] for each in others)
+    report["written"] += arrays.get("written", [])
+    report["computed"] += arrays.get("computed", [])
+    report["unsaved"] = report.get("unsaved", []) + arrays.get("unsaved", [])
     report["dropped_groups"] = dropped
     report["group_errors"] = errors
     if not is_one_world:
@@ -288,12 +288,13 @@ def _recover_models(world: World, surveys: list[Survey], can_copy: bool) -> Rank
         unsettled = {kind for each in surveys for kind in each["unsettled"]}
         report = recovery.reset(unsettled, rewinds=drops_step and rank not in behind)
         repair.fix_explained_differences()
+        recovery.damage.rule_out(repair.sound)
         report["models"] = recovery.state() if repair.done else surveys[rank]["models"]
     finally:
         recovery.forget_inventory()
     report["repairs"] = repair.done
     report["was_given_model"] = rank in repair.receivers
-    report["counters"] = recovery.counters()
+    report["counters"] = recovery.training.counters.changed_in_cell(world.session.namespace)
     return report
 
 

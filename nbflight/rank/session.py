@@ -21,12 +21,15 @@ from nbflight.job.folder import JobFolder
 from nbflight.job.kinds import SCRIPT, RankRole
 from nbflight.masking.source import mask_cell
 from nbflight.protocol.messages import About, blank_about
+from nbflight.protocol.recovery import RankReport
 from nbflight.protocol.states import RankState
 from nbflight.rank import stacks
 from nbflight.rank.abort.aborter import Aborter
+from nbflight.rank.abort.report import explain, explain_losses
 from nbflight.rank.cuda.driver import Gpu
 from nbflight.rank.cuda.graphs import Graphs
 from nbflight.rank.cuda.tracker import GpuTracker
+from nbflight.rank.cupy.arrays import Arrays
 from nbflight.rank.definitions import Counted
 from nbflight.rank.insight import threads as thread_origins
 from nbflight.rank.insight.inspector import Inspector
@@ -42,7 +45,7 @@ from nbflight.rank.stop.stopper import Stopper
 from nbflight.rank.watchdog.gc_pause import GcPause
 from nbflight.rank.watchdog.gil_checker import GilChecker
 from nbflight.rank.watchdog.threads import Heartbeat, Watchdog
-from nbflight.recording.model import NOTICE, Group
+from nbflight.recording.model import LOSSES, NOTICE, Group
 from nbflight.recording.ring import layout
 from nbflight.recording.ring.writer import RingWriter
 
@@ -98,6 +101,7 @@ class Session:
         self.gil_checker = None if active else GilChecker(gil_pipe, self.settings.gil_after)
         self.gc_pause = GcPause()
         self.interrupter = Interrupter(self._note_interruption)
+        self.arrays = Arrays(self)
         self.aborter = Aborter(self, active)
         self.snapshots = Snapshots(self)
         self.inspector = Inspector(self)
@@ -191,6 +195,11 @@ class Session:
         for sentence in sentences:
             self.recorder.mark(NOTICE, sentence[:_MAX_NOTICE], topic)
 
+    def explain_abort(self, reports: list[RankReport]) -> list[str]:
+        """Where no notebook leads the ranks. What was lost is also shown in every view."""
+        self.post_notices(explain_losses(reports), LOSSES)
+        return explain(reports)
+
     def poll(self) -> None:
         self.raw_calls.poll()
         self.tracker.poll()
@@ -210,6 +219,7 @@ class Session:
         self.status.enter(RankState.RUNNING, cell=number if self.role.follows_notebook else 0)
         for library in self.libraries:
             self.guarded(library.begin_cell)
+        self.guarded(self.arrays.census.begin_cell)
 
     def end_cell(self, error: BaseException | None) -> None:
         self.poll()

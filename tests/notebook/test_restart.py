@@ -73,9 +73,11 @@ def test_a_rank_that_wakes_after_its_peers_were_aborted_is_not_trusted(ranks, ba
         import ctypes
         model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(3, 3).to(device))
         x = torch.ones(1, device=device)
-        dist.all_reduce(x); torch.cuda._sleep(1); x.item()
+        own = torch.zeros(1, device=device, requires_grad=True)
+        own.grad, optimizer = x, torch.optim.SGD([own], 0.1)
+        dist.all_reduce(x); optimizer.step(); torch.cuda._sleep(1); x.item()
         if rank == 1: torch.cuda._sleep(1 << 30)
-        dist.all_reduce(x)
+        dist.all_reduce(x); optimizer.step()
         if rank == 1: ctypes.PyDLL(None).system(b"cat late")
         dist.barrier()
     """
@@ -86,6 +88,9 @@ def test_a_rank_that_wakes_after_its_peers_were_aborted_is_not_trusted(ranks, ba
     (ranks.folder / "late").write_text("")
     wait_for(lambda: ranks.monitor().status()["ranks"][1]["state"] == "idle")
     assert "aborted before this one had saved its tensors" in ranks.run("%%ranks\ndel model").text
+    assert "could not undo a step of `optimizer`" in ranks.fail("%%ranks 1\noptimizer.step()").error
+    ranks.run("%%ranks 0,2\noptimizer.step()")
+    ranks.run("%%ranks\ndel own, optimizer")
 
 
 def test_a_rank_whose_kernel_never_ends_is_named_and_restarted_alone(ranks, backend):

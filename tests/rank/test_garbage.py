@@ -60,14 +60,16 @@ def test_a_side_thread_reaches_a_blocked_functions_variables_and_keeps_none_aliv
     code = """
         import threading, weakref
         from nbflight.rank import session
-        from nbflight.rank.pytorch.recovery.reach import Reach, variables_of
+        from nbflight.rank.abort.reach import variables_of
+        from nbflight.rank.pytorch.recovery.reach import TensorReach
         def batches():
             while True:
                 batch = torch.ones(1)
                 yield weakref.ref(batch)
         def search():
             while sys._current_frames()[threading.main_thread().ident].f_code is not main.__code__: pass
-            print(sorted({path.holder() for _, path in Reach(variables_of(session.active[0])).tensors()}))
+            found = TensorReach(variables_of(session.active[0]))
+            print(sorted({path.holder() for _, path in found.tensors()}))
             searched.release()
         def main():
             average, feed = torch.ones(1), batches()

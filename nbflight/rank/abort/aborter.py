@@ -60,6 +60,7 @@ class Aborter:
         self._sessions = sessions  # All of this process, which has one main thread for them.
         self._latest: Abort | None = None
         self._thread: threading.Thread | None = None
+        self._is_in_handler = False
         self._orders_version = 0
         self._taking_orders = threading.Lock()
         self.refusing: Abort | None = None  # While set, new operations raise.
@@ -98,15 +99,17 @@ class Aborter:
         if self._latest is not None and order["phase"] == AbortStep.CUT:
             self._latest.cut_ordered.set()
 
-    def missed_hold(self) -> bool:
-        """True if the rescued tensors cannot be trusted.
+    def missed_hold_at(self) -> float | None:
+        """If this rank missed the hold, the time from which its GPU's results cannot be trusted.
 
-        The peers may have been cut before this rank read the order, and one of its GPU operations has ended
-        at about that time or later.
+        It did if the peers may have been cut before it read the order, and one of its GPU operations has
+        ended at about that time or later.
         """
         abort = self._latest
-        is_late = abort is not None and abort.cut_ordered.is_set()
-        return abort is not None and is_late and self._session.tracker.finished_at > abort.seen_at - _WAKING_S
+        if abort is None or not abort.cut_ordered.is_set():
+            return None
+        woke_at = abort.seen_at - _WAKING_S
+        return woke_at if self._session.tracker.finished_at > woke_at else None
 
     def resume(self) -> None:
         """Take new operations again. A notebook's ranks wait for this, to begin again together."""
@@ -133,6 +136,7 @@ class Aborter:
             self._signal_main()
             for library in self._session.libraries:
                 self._step(library.rescue)
+            self._step(self._session.arrays.rescue)
             held = self._session.recorder.all_open()  # A peer that cuts first makes them fail.
             self._report(abort, RankPhase.HELD)
             self._wait_to_cut(abort)
@@ -203,10 +207,7 @@ class Aborter:
         session = self._session
         raised_at = time.monotonic()
         while self._latest is abort and not session.closed.is_set():
-            in_cell = session.role.follows_notebook and session.status.state is RankState.RUNNING
-            if not self._can_signal or (
-                abort.restored and not ((in_cell and self.refusing) or self._deferred_abort)
-            ):
+            if not self._can_signal or (abort.restored and not self._has_yet_to_raise):
                 return True
             if not abort.restored:  # A second exception must not meet the first one's `finally` blocks.
                 raised_at = time.monotonic()
@@ -216,6 +217,13 @@ class Aborter:
                 self._signal_main()
             time.sleep(0.01)
         return False
+
+    @property
+    def _has_yet_to_raise(self) -> bool:
+        """True while the signal's handler runs, its exception is deferred, or a notebook's cell goes on."""
+        session = self._session
+        in_cell = session.role.follows_notebook and session.status.state is RankState.RUNNING
+        return self._is_in_handler or self._deferred_abort is not None or (in_cell and bool(self.refusing))
 
     @property
     def _deferred_abort(self) -> Abort | None:
@@ -245,9 +253,13 @@ class Aborter:
                 not abort.restored and any(each.must_finish(frame) for each in session.libraries)
             ):
                 return  # The abort's thread signals again.
-        self._restore_all()
-        if self._is_program(frame):
-            self._session.interrupter.interrupt(frame, partial(Aborted, abort.reason))
+        try:
+            self._is_in_handler = True
+            self._restore_all()
+            if self._is_program(frame):
+                self._session.interrupter.interrupt(frame, partial(Aborted, abort.reason))
+        finally:
+            self._is_in_handler = False
 
     def _restore_all(self) -> None:
         for session in self._sessions:
@@ -268,6 +280,7 @@ class Aborter:
                 abort.is_restoring = True
                 for library in self._session.libraries:
                     self._step(library.restore, abort.written)
+                self._step(self._session.arrays.restore, abort.written)
                 abort.restored = True
         if self._session.status.state is RankState.RAISED and self._session.role.runs_cells:
             self._session.status.enter(RankState.IDLE)

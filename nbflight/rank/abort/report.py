@@ -151,8 +151,6 @@ def _untrusted(reports: list[RankReport]) -> Iterator[str]:
             "queued behind the hang."
         )
     yield from _unsaved(reports)
-    if ranks := [report["rank"] for report in reports if report.get("queued")]:
-        yield f"CuPy arrays that {rank_list(ranks)} computed behind the hang may hold wrong values."
 
 
 def _unsaved(reports: list[RankReport]) -> Iterator[str]:

@@ -93,7 +93,6 @@ class CupyLibrary(Library):
     def __init__(self, session: Session, nccl: Any) -> None:
         self.session = session
         self.endpoints: list[Endpoint] = []
-        self._report: dict[str, Any] | None = None
         if not session.libraries:
             version = nccl.get_version()
             release = f"{version // 10000}.{version // 100 % 100}.{version % 100}"
@@ -124,20 +123,3 @@ class CupyLibrary(Library):
 
     def cut(self) -> None:
         in_parallel(endpoint.abort for endpoint in self.endpoints if not endpoint.aborted)
-
-    def restore(self, written: list[int]) -> None:
-        array = sys.modules["cupy"].ndarray
-        memories = {
-            name: value.data.mem for name, value in self.session.namespace.items() if type(value) is array
-        }
-        hit = (
-            name
-            for name, memory in memories.items()
-            if any(0 <= at - memory.ptr < memory.size for at in written)
-        )
-        names = sorted(name for name in hit if not name.startswith("_"))
-        self._report = {"rank": self.session.rank, "written": names, "queued": bool(written)}
-
-    def recover(self) -> dict[str, Any] | None:
-        report, self._report = self._report, None
-        return report

@@ -138,6 +138,7 @@ class Setup:
                 stack = session.recorder.definitions.current_stack()
                 session.graphs.note(PastCall(counted, signature, channel, written, stack, batch.operations))
                 return None
+            session.arrays.census.note_event()
             earlier = (
                 each.id for (owner, *_), some in batch.operations.items() if owner is session for each in some
             )

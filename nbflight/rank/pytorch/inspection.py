@@ -10,8 +10,9 @@ from typing import Any
 import torch
 
 from nbflight.protocol.inspection import RankValue
+from nbflight.rank.cuda import driver
+from nbflight.rank.cuda.device_copy import Block, copy_to_host
 from nbflight.rank.pytorch.private import c10d, models
-from nbflight.rank.pytorch.recovery.snapshot import copy_to_host
 
 MAX_BYTES = 1 << 28
 _MAX_BRIEF_BYTES = 1 << 22
@@ -48,7 +49,7 @@ def _on_host(tensor: torch.Tensor) -> torch.Tensor:
         )
     if not size or not models.storage_of(tensor).nbytes():
         raise PermissionError("the tensor has no memory at present, as when FSDP has freed it")
-    copy = torch.from_numpy(copy_to_host(tensor.device.index, tensor.data_ptr(), size))
+    copy = torch.from_numpy(copy_to_host(Block(driver.gpu(tensor.device.index), tensor.data_ptr(), size)))
     return copy.view(tensor.dtype).as_strided(tensor.shape, tensor.stride())
 
 

@@ -11,7 +11,6 @@ from contextlib import AbstractContextManager, contextmanager
 from datetime import timedelta
 from functools import cached_property, partial
 from types import FrameType
-from typing import Any
 
 import torch
 from torch.distributed import ProcessGroup, Store
@@ -19,6 +18,7 @@ from torch.distributed import ProcessGroup, Store
 from nbflight.protocol.checks import Check
 from nbflight.protocol.inspection import RankValue
 from nbflight.protocol.messages import StackRows
+from nbflight.protocol.recovery import RankReport
 from nbflight.rank import patches, stacks
 from nbflight.rank.abort.aborter import Aborter, in_parallel
 from nbflight.rank.definitions import Channel, Counted
@@ -264,8 +264,8 @@ class World(Library):
         c10d.forget_batches()
         self.recovery.restore(written)
 
-    def recover(self) -> dict[str, Any] | None:
-        return None if self.recovery.report is None else dict(self.recovery.reset_alone())
+    def recover(self) -> RankReport | None:
+        return None if self.recovery.report is None else self.recovery.reset_alone()
 
     def stuck_worker(self) -> StackRows:
         return loader_workers.stuck_worker(self.session.folder.path)

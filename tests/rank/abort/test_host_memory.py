@@ -6,7 +6,7 @@ import psutil
 import pytest
 
 from nbflight.rank.abort.host_memory import free_bytes
-from nbflight.rank.pytorch.recovery.rescue import ranks_on_host
+from nbflight.rank.abort.rescue import ranks_on_host
 
 SLURM = {
     "proc/self/cgroup": "0::/job_7/step_0/task_1\n",

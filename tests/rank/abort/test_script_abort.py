@@ -128,6 +128,7 @@ def step(leave=False):
     model(torch.rand(2, 4, device=device)).sum().backward()
     if leave: time.sleep(600)
     optimizer.step(); optimizer.zero_grad()
+    torch.ones(1, device=device).item()
 step(); step()
 try:
     if IS_BEHIND: step(leave=rank == 1)
@@ -281,8 +282,8 @@ except nbflight.Aborted:
 @pytest.mark.parametrize(
     ("allocator", "outcome"),
     [
-        ("expandable_segments:True", "unchanged: True"),
-        ("backend:cudaMallocAsync", "reading from outside failed"),
+        ("expandable_segments:True", ["unchanged: True"]),
+        ("backend:cudaMallocAsync", ["reading from outside failed", "refused: Rank 0 could not undo a step"]),
     ],
     ids=["expandable", "pool"],
 )
@@ -302,15 +303,22 @@ def state():
     return [*own, pinned.clone()]
 pinned = torch.zeros(3000, pin_memory=True)
 step(); step(); before = state()
+checkpoint = {name: each.clone() for name, each in model.state_dict().items()}
 try:
     if rank: time.sleep(600)
     step(); torch.ones(1 << 22).to(device)
 except nbflight.Aborted:
     print("unchanged:", all(map(torch.equal, state(), before)))
+try:
+    optimizer.step()  # With no gradients, it would change nothing.
+except nbflight.FlightError as error:
+    print("refused:", error)
+    model.load_state_dict(checkpoint)
 step()
 """
     variables = {"BACKEND": backend, "NBFLIGHT_STALL_AFTER": "1", "PYTORCH_CUDA_ALLOC_CONF": allocator}
     with Scripts(tmp_path, START + code, 2, **variables) as job:
         assert abort_the_sleeper(job) == []
         assert job.wait() == [0, 0]
-        assert outcome in job.output()
+        assert all(each in job.output() for each in outcome)
+        assert ("refused" in job.output()) == ("unchanged: True" not in outcome)

@@ -6,6 +6,7 @@ A state is an ``FSDPState`` of FSDP2, or a ``FullyShardedDataParallel`` module o
 from __future__ import annotations
 
 import sys
+from collections.abc import Iterator
 from itertools import chain
 from types import CodeType
 from typing import Any
@@ -70,13 +71,24 @@ def sharing_ranks(states: list[Any], parameters: list[torch.Tensor]) -> list[int
     for parameter in parameters:
         if (mesh := getattr(parameter, "device_mesh", None)) is not None:
             return sorted(mesh.mesh.flatten().tolist())
+    for state in _flattening(states, parameters):
+        is_hybrid = getattr(state, "_inter_node_pg", None) is not None
+        return list(c10d.ranks_of(dist.group.WORLD if is_hybrid else state.process_group) or ())
+    return None
+
+
+def lasting_values(states: list[Any], parameters: list[torch.Tensor]) -> list[torch.Tensor]:
+    """The parameters, or their shards if they are FSDP1's, which points them elsewhere during a pass."""
+    return [each for state in _flattening(states, parameters) for each in shards(state)] or parameters
+
+
+def _flattening(states: list[Any], parameters: list[torch.Tensor]) -> Iterator[Any]:
+    """The states of FSDP1 that hold some of these parameters."""
     wanted = set(map(id, parameters))
     for state in filter(_is_first, states):
         flat = state._handle and state._handle.flat_param
         if flat is not None and not wanted.isdisjoint(map(id, [flat, *(flat._params or ())])):
-            is_hybrid = getattr(state, "_inter_node_pg", None) is not None
-            return list(c10d.ranks_of(dist.group.WORLD if is_hybrid else state.process_group) or ())
-    return None
+            yield state
 
 
 def sharing_group(model: torch.nn.Module) -> Any:

@@ -14,6 +14,7 @@ from nbflight.protocol.recovery import RankReport
 from nbflight.protocol.replicas import Models
 from nbflight.rank.abort.report import explain_differences, explain_repairs
 from nbflight.rank.pytorch.private import c10d, fsdp, models
+from nbflight.rank.pytorch.recovery.damage import Damage
 from nbflight.rank.pytorch.recovery.inventory import Inventory
 from nbflight.rank.pytorch.recovery.optimizer_steps import OptimizerSteps
 from nbflight.rank.pytorch.recovery.repair import Repair, gather_states
@@ -27,10 +28,16 @@ class Comparison:
     """Of the models that were there at one abort. ``report`` says what it damaged on this rank."""
 
     def __init__(
-        self, session: Session, steps: OptimizerSteps, inventory: Inventory, report: RankReport
+        self,
+        session: Session,
+        steps: OptimizerSteps,
+        damage: Damage,
+        inventory: Inventory,
+        report: RankReport,
     ) -> None:
         self._session = session
         self._steps = steps
+        self._damage = damage
         self._report = report
         self._uncompared: WeakSet[Any] = WeakSet([*inventory.replicas, *inventory.fsdp_states])
         self._sharing: set[tuple[int, ...] | None] = set()  # The ranks that have compared their shards.
@@ -63,11 +70,12 @@ class Comparison:
 
     def _compare(self, inventory: Inventory, group: Any) -> None:
         def gather(report: RankReport) -> list[Models]:
-            return gather_states(describe(inventory, self._steps, report), group)
+            return gather_states(describe(inventory, self._steps, report, self._damage.standing()), group)
 
         states = gather(self._report)
         repair = Repair(inventory, self._steps, states, group)
         repair.fix_explained_differences()
+        self._damage.rule_out(repair.sound)
         if repair.done:
             states = gather(RankReport(rank=self._session.rank))
         differences = explain_differences(states, self._session.role)

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import gc
-from bisect import bisect_left
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import cached_property
 from itertools import chain, compress, starmap
@@ -14,8 +12,9 @@ import torch
 from torch.amp.grad_scaler import GradScaler
 from torch.nn.parallel import DistributedDataParallel
 
+from nbflight.rank.abort.reach import names_of, spans_any, variables_of
 from nbflight.rank.pytorch.private import c10d, fsdp, models
-from nbflight.rank.pytorch.recovery.reach import Path, Reach, variables_of
+from nbflight.rank.pytorch.recovery.reach import TensorReach
 from nbflight.rank.session import Session
 
 _KINDS = (torch.nn.Module, torch.optim.Optimizer, GradScaler)
@@ -57,8 +56,8 @@ class Inventory:
         self._session = session
 
     @cached_property
-    def reach(self) -> Reach:
-        return Reach(variables_of(self._session))
+    def reach(self) -> TensorReach:
+        return TensorReach(variables_of(self._session))
 
     @cached_property
     def pinned(self) -> list[torch.Tensor]:
@@ -97,23 +96,13 @@ class Inventory:
         return [part for tensor in tensors for part in models.plain_parts(tensor)]
 
 
-def names_of_tensors(reach: Reach, is_meant: Callable[[torch.UntypedStorage], bool]) -> list[str]:
-    """One tensor is named by its path, and several in one container or model by the name of that."""
-    paths: dict[str, list[Path]] = defaultdict(list)
-    for tensor, path in reach.tensors():
-        if is_meant(models.storage_of(tensor)):
-            paths[path.holder()].append(path)
-    return sorted(str(some[0]) if len(some) == 1 else holder for holder, some in paths.items())
+def names_of_tensors(reach: TensorReach, is_meant: Callable[[torch.UntypedStorage], bool]) -> list[str]:
+    return names_of(path for tensor, path in reach.tensors() if is_meant(models.storage_of(tensor)))
 
 
 def holds_any(addresses: list[int]) -> Callable[[torch.UntypedStorage], bool]:
-    ordered = sorted(addresses)
-
-    def holds(storage: torch.UntypedStorage) -> bool:
-        start = storage.data_ptr()
-        return bisect_left(ordered, start) != bisect_left(ordered, start + storage.nbytes())
-
-    return holds
+    spans = spans_any(addresses)
+    return lambda storage: spans(storage.data_ptr(), storage.nbytes())
 
 
 def parameters_of(optimizer: Any) -> list[torch.Tensor]:

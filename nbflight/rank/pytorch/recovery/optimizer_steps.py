@@ -7,6 +7,7 @@ count of steps and the learning rate that a scheduler set after it, was done whe
 from __future__ import annotations
 
 import inspect
+import math
 import time
 from collections import Counter, deque
 from collections.abc import Callable
@@ -54,6 +55,7 @@ class _History:
     shared_passes: int = -1  # Those of them that communicated.
     inputs: StepInputs = field(default_factory=list)  # Of its last step.
     steps_alone: bool = False
+    ended_at: float = -math.inf  # When its last step was seen to end, on the CPU or the GPU.
 
 
 class _Begun(NamedTuple):
@@ -169,6 +171,7 @@ class OptimizerSteps:
         history = self._history(optimizer)
         operations = self._session.recorder.ring.head
         history.taken += 1
+        history.ended_at = time.monotonic()
         history.steps_alone |= (
             history.passes != self._training.passes and history.shared_passes == self._training.shared_passes
         )
@@ -211,7 +214,16 @@ class OptimizerSteps:
                     if self.queued and self.queued[0] is step:
                         gpu.release(self.queued.popleft().done)
                         dropped += 1
+                        if (optimizer := step.optimizer()) is not None:
+                            self._history(optimizer).ended_at = time.monotonic()
         return dropped
+
+    def unfinished_at(self, moment: float) -> list[Any]:
+        """The optimizers with a step that is still queued, or that has ended since then."""
+        queued = {step.optimizer() for step in self.queued}
+        return [
+            each for each, history in self._histories.items() if each in queued or history.ended_at > moment
+        ]
 
     def undo_queued(self) -> int:
         """Returns the most steps undone for any one optimizer."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -13,23 +14,22 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 from nbflight.masking.message import mask_message
 from nbflight.protocol.recovery import RankReport
 from nbflight.protocol.replicas import Models
-from nbflight.rank.abort.counters import all_counters, plain_counters
-from nbflight.rank.abort.report import explain, explain_losses
+from nbflight.rank.abort.counters import all_counters
+from nbflight.rank.abort.reach import variables_of
 from nbflight.rank.cuda.driver import CudaError
 from nbflight.rank.pytorch.backends.raw_communicators import RawCommunicators
 from nbflight.rank.pytorch.private import c10d, fsdp, models
 from nbflight.rank.pytorch.recovery import replicas
 from nbflight.rank.pytorch.recovery.comparison import Comparison
+from nbflight.rank.pytorch.recovery.damage import Damage
 from nbflight.rank.pytorch.recovery.inventory import Inventory, holds_any, names_of_tensors, parameters_of
 from nbflight.rank.pytorch.recovery.optimizer_steps import OptimizerSteps
-from nbflight.rank.pytorch.recovery.reach import Reach, variables_of
-from nbflight.rank.pytorch.recovery.rescue import Rescue
+from nbflight.rank.pytorch.recovery.reach import TensorReach
 from nbflight.rank.pytorch.recovery.snapshot import Snapshot
 from nbflight.rank.pytorch.recovery.training import Training
 from nbflight.rank.pytorch.saving import wait_before_saving
 from nbflight.rank.recorder import warn
 from nbflight.rank.session import Session
-from nbflight.recording.model import LOSSES
 
 _MISSED_HOLD = "the other ranks were aborted before this one had saved its tensors"
 
@@ -39,9 +39,11 @@ class Recovery:
         self._session = session
         self.training = Training(session, self._before_forward)
         self.steps = OptimizerSteps(session, self.training, between_steps)
+        self.damage = Damage(session.rank)
         self.report: RankReport | None = None  # Of the last abort, until the models are reset.
         self._snapshot: Snapshot | None = None
         self._failure = ""
+        self._untrusted_from = math.inf  # Optimizer steps that have ended since then had wrong input.
         self._was_in_step = False
         self._written: list[torch.UntypedStorage] = []  # Aborted operations were writing to them.
         self._doubtful: list[torch.UntypedStorage] = []  # Perhaps results of work behind the hang.
@@ -56,6 +58,7 @@ class Recovery:
 
     def close(self) -> None:
         self.steps.close()
+        self.damage.close()
         self.training.close()
         self._raw_communicators.close()
         self._patches.undo()
@@ -77,13 +80,14 @@ class Recovery:
             return
         self._session.tracker.poll()
         if not self.steps.frozen and self._session.tracker.busy:
-            copying = Rescue(self._session, self.steps, self.training)
-            copying.start()
-            self._snapshot, self._failure = copying.outcome()
+            self._snapshot = Snapshot(self._session, self.steps, self.training)
+            self._failure = self._snapshot.run()
             self.steps.frozen = True
-        if self._session.aborter.missed_hold():
-            self._snapshot = None
+        if (woke_at := self._session.aborter.missed_hold_at()) is not None:
             self._failure = self._failure or _MISSED_HOLD
+            self._untrusted_from = min(self._untrusted_from, woke_at)
+        if self._failure:
+            self._snapshot = None
 
     def restore(self, written: list[int]) -> None:
         session = self._session
@@ -97,7 +101,7 @@ class Recovery:
             *self._raw_communicators.take_places(),
         ]
         if self._snapshot is not None:
-            self._doubtful += self._snapshot.put_back(self.training.census.before_hang())
+            self._doubtful += self._snapshot.put_back()
             left_out = holds_any([each.data_ptr() for each in self._snapshot.left_out])
             report["unsaved"] = sorted({*names_of_tensors(reach, left_out), *reach.unsearched})
             report["rescued_bytes"] = self._snapshot.size
@@ -106,10 +110,12 @@ class Recovery:
             report["rescue_failure"] = self._failure
             is_pinned = holds_any(self._pinned_addresses())
             report["at_risk"] = names_of_tensors(reach, lambda it: it.device.type != "cpu" or is_pinned(it))
+            self.damage.note(self.inventory(), self.steps.unfinished_at(self._untrusted_from))
         if self._was_in_step or self.steps.is_stepping(sys._getframe()):
             report["half_stepped"] = True
         self._snapshot = None
         self._failure = ""
+        self._untrusted_from = math.inf
         self.steps.frozen = False
         self.report = report
         if not session.role.runs_cells:
@@ -131,9 +137,8 @@ class Recovery:
         # The pass may be an evaluation, and buckets made in inference mode could never be trained with.
         with torch.inference_mode(False):
             report = self.reset_alone()
-        for sentence in explain([report]):
+        for sentence in self._session.explain_abort([report]):
             warn(sentence)
-        self._session.post_notices(explain_losses([report]), LOSSES)
 
     def _remove_hook(self) -> None:
         if self._hook is not None:
@@ -146,13 +151,15 @@ class Recovery:
 
     def state(self) -> Models:
         report = self.report or RankReport(rank=self._session.rank)
-        return replicas.describe(self.inventory(), self.steps, report, self.training.is_mid_pass)
+        return replicas.describe(
+            self.inventory(), self.steps, report, self.damage.standing(), self.training.is_mid_pass
+        )
 
     def reset_alone(self) -> RankReport:
         """Reset the models where no notebook leads the ranks. They are compared when next trained."""
         inventory = self.inventory()
         report = self.reset(None, rewinds=self._session.role.runs_cells)
-        self._comparison = Comparison(self._session, self.steps, inventory, report)
+        self._comparison = Comparison(self._session, self.steps, self.damage, inventory, report)
         self.forget_inventory()
         return report
 
@@ -161,6 +168,7 @@ class Recovery:
             self._untrained_since_reset.discard(root)
             if self._comparison is not None:
                 self._comparison.before_forward(root, model)
+            self.damage.check_model(model)
 
     def reset(self, unsettled: set[str] | None, rewinds: bool) -> RankReport:
         """Drop the step that was under way. Call it once the program has left that step.
@@ -193,7 +201,7 @@ class Recovery:
         kinds = self._written, self._doubtful
         self._written = []
         self._doubtful = []
-        reach = Reach(variables_of(self._session) if any(kinds) else {})
+        reach = TensorReach(variables_of(self._session) if any(kinds) else {})
         addresses = ([each.data_ptr() for each in storages if each.nbytes()] for storages in kinds)
         written, computed = (names_of_tensors(reach, holds_any(each)) for each in addresses)
         return written, [name for name in computed if name not in written]
@@ -230,15 +238,6 @@ class Recovery:
             name for name, count in start.batches.items() if models.batches_given(namespace.get(name)) > count
         )
         if report.get("undone_steps") and start.counters is not None:
-            now = plain_counters(namespace)
+            now = all_counters(namespace)
             moved = ((name, then, now.get(name, then)) for name, then in sorted(start.counters.items()))
             report["counters_ahead"] = {name: [then, value] for name, then, value in moved if value != then}
-
-    def counters(self) -> dict[str, int]:
-        """The integers among the variables that the latest cell has changed."""
-        before = self.training.counters_at_cell
-        return {
-            name: value
-            for name, value in all_counters(self._session.namespace).items()
-            if before.get(name) != value
-        }

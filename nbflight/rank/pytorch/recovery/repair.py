@@ -48,6 +48,7 @@ class Repair:
         }
         self.done: list[RepairDone] = []
         self.receivers: set[int] = set()  # The ranks that were given a model.
+        self.sound: list[Any] = []  # This rank's models that are now equal to an intact replica.
 
     def ranks_behind(self) -> set[int]:
         """The ranks on which the repair will complete the unfinished step, and not drop it."""
@@ -75,6 +76,9 @@ class Repair:
             plan = repair_plan.plan_model(copies)
             if plan is not None:
                 self._copy_model(identity, plan, keeps_buffers=self._mine(copies)["is_intact"])
+            intact = {each["digest"] for each in copies if each["is_intact"]}
+            if plan is not None or self._mine(copies)["digest"] in intact:
+                self.sound.append(self._own[identity][1])
             is_one_model = plan is not None or len({each["digest"] for each in copies}) == 1
             if is_one_model and not any(each["steps_alone"] for each in copies):
                 self._copy_averages(identity, [each["rank"] for each in copies if each["is_intact"]])

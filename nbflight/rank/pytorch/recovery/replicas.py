@@ -95,11 +95,15 @@ def helpers_of(inventory: Inventory, optimizer: Any) -> dict[str, Any]:
 
 
 def describe(
-    inventory: Inventory, steps: OptimizerSteps, report: RankReport, is_mid_pass: bool = False
+    inventory: Inventory,
+    steps: OptimizerSteps,
+    report: RankReport,
+    damaged: list[Any],
+    is_mid_pass: bool = False,
 ) -> Models:
-    """``report`` says what the last abort has damaged on this rank."""
+    """``report`` says what the last abort has damaged on this rank. ``damaged`` is ``Damage.standing()``."""
     try:
-        return _Describer(inventory, steps, report, is_mid_pass).state()
+        return _Describer(inventory, steps, report, damaged, is_mid_pass).state()
     except Exception as error:  # An unusual model must not keep the job from going on.
         why = mask_message(f"{type(error).__name__}: {error}", {type(error).__name__.lower()})
         warn(f"[rank {report['rank']}] the models could not be compared with other ranks': {why}")
@@ -108,13 +112,18 @@ def describe(
 
 class _Describer:
     def __init__(
-        self, inventory: Inventory, steps: OptimizerSteps, report: RankReport, is_mid_pass: bool
+        self,
+        inventory: Inventory,
+        steps: OptimizerSteps,
+        report: RankReport,
+        damaged: list[Any],
+        is_mid_pass: bool,
     ) -> None:
         self._inventory = inventory
         self._steps = steps
         self._report = report
+        self._damaged = damaged
         self._is_mid_pass = is_mid_pass
-        self._is_intact = not (report.get("rescue_failure") or report.get("half_stepped"))
         self._rank = dist.get_rank()
 
     def state(self) -> Models:
@@ -125,6 +134,10 @@ class _Describer:
         }
         optimizers = {key: self._optimizer(each, replicas.get(each.model)) for key, each in trained.items()}
         return {"replicas": replicas, "optimizers": optimizers}
+
+    def _are_intact(self, optimizers: list[Any]) -> bool:
+        was_harmed = self._report.get("rescue_failure") or self._report.get("half_stepped")
+        return not (was_harmed or any(each in self._damaged for each in optimizers))
 
     def _replica(self, name: str, model: Any, optimizers: list[Any]) -> Replica:
         shared: list[torch.Tensor] = [
@@ -140,7 +153,7 @@ class _Describer:
             "ranks": dist.get_process_group_ranks(model.process_group),
             "digest": digest(tensors),
             "steps": [self._steps.count(each) for each in optimizers],
-            "is_intact": self._is_intact
+            "is_intact": self._are_intact(optimizers)
             and are_finite(parts)
             and not any(map(is_hit, map(models.storage_of, parts))),
             "steps_alone": any(map(self._steps.steps_alone, optimizers)),
@@ -159,7 +172,7 @@ class _Describer:
             "name": trained.name,
             "ranks": trained.ranks,
             "is_sharded": owner is None,
-            "is_intact": self._is_intact if owner is None else owner["is_intact"],
+            "is_intact": self._are_intact([optimizer]) if owner is None else owner["is_intact"],
             "steps_alone": self._steps.steps_alone(optimizer),
             "steps": self._steps.count(optimizer),
             "last_step": self._steps.last_inputs(optimizer),

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from nbflight.rank.cuda.stream_marks import StreamMark
 from nbflight.rank.pytorch.private import models
-from nbflight.rank.pytorch.recovery.stream_marks import StreamMark
 from nbflight.rank.session import Session
 
 _MAX_ELEMENTS = 1 << 16  # A larger buffer is a mask or a table, and no statistic.
@@ -41,7 +41,7 @@ class StepStart:
         self._seed = torch.initial_seed()
         self._statistics: dict[int, list[_Statistics]] = {}  # By the model's id.
         self.batches = {name: count for name, each in variables if (count := models.batches_given(each)) >= 0}
-        # The integers among the variables, at the first pass of this step.
+        # The integers that may count steps, at the first pass of this step.
         self.counters: dict[str, int] | None = None
         self.forwards = self.passes = 0
 

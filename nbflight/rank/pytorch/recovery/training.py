@@ -11,16 +11,19 @@ from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.parallel import DistributedDataParallel
 
 from nbflight.rank import stacks
-from nbflight.rank.abort.counters import all_counters, plain_counters
+from nbflight.rank.abort.census import Census
+from nbflight.rank.abort.counters import Counters
+from nbflight.rank.abort.reach import variables_of
+from nbflight.rank.cuda.stream_marks import StreamMarks
 from nbflight.rank.import_hooks import AfterImport
 from nbflight.rank.patches import Patches
 from nbflight.rank.pytorch.private import c10d, fsdp, models
-from nbflight.rank.pytorch.recovery.census import Census
+from nbflight.rank.pytorch.recovery.reach import TensorReach
 from nbflight.rank.pytorch.recovery.step_start import Slot, StepStart, statistics_of
-from nbflight.rank.pytorch.recovery.stream_marks import StreamMarks
 from nbflight.rank.session import Session
 from nbflight.rank.stop.line_trap import LineTrap
 
@@ -37,13 +40,13 @@ class Training:
         """``before_forward`` gets a DDP model twice, or the state and the module of FSDP's outermost one."""
         self._session = session
         self._before_forward = before_forward
-        self.marks = StreamMarks(session)
-        self.census = Census(session, self.marks)
+        self.marks = StreamMarks(session, c10d.current_stream)
+        self.census = Census(self.marks, self._list_storages)
         self.start: StepStart | None = None  # Of the step that is under way, or comes next.
         self.passes = 0  # Backward passes in this process.
         self.shared_passes = 0  # Those in which it issued an operation.
         self.events_in_cell = [0, 0, 0]  # Forward passes, backward passes and steps.
-        self.counters_at_cell: dict[str, int] = {}
+        self.counters = Counters()
         self.optimizers: WeakKeyDictionary[Any, int] = WeakKeyDictionary()  # With `passes` when it was made.
         self._roots: WeakSet[Any] = WeakSet()  # DDP models and FSDP states that have run in this cell.
         self._statistics: WeakKeyDictionary[Any, list[list[Slot]]] = WeakKeyDictionary()
@@ -69,7 +72,7 @@ class Training:
 
     def begin_cell(self) -> None:
         self.events_in_cell = [0, 0, 0]
-        self.counters_at_cell = all_counters(self._session.namespace)
+        self.counters.begin_cell(self._session.namespace)
         self._statistics.clear()
         self._roots.clear()
         self.start = StepStart(self._session)
@@ -84,6 +87,16 @@ class Training:
             else fsdp.is_mid_pass(root)
             for root in list(self._roots)
         )
+
+    def _list_storages(self) -> set[StorageWeakRef]:
+        if self._session.gpu is None:
+            return set()
+        tensors = TensorReach(variables_of(self._session), quick=True).tensors()
+        return {StorageWeakRef(models.storage_of(each)) for each, _ in tensors}
+
+    def _note_event(self) -> None:
+        self.census.note_event()
+        self._session.arrays.census.note_event()
 
     def _notify(self, note: Callable[..., None], *arguments: Any) -> None:
         is_main = threading.current_thread() is threading.main_thread()
@@ -141,7 +154,7 @@ class Training:
     def _note_optimizer(self, optimizer: Any) -> None:
         """Building a model draws random numbers, which are no part of its first step."""
         self.optimizers[optimizer] = self.passes
-        self.census.note_event()
+        self._note_event()
         if self.start is None or not self.start.has_begun:
             self.start = StepStart(self._session)
 
@@ -175,8 +188,8 @@ class Training:
         ):
             start = self.start = StepStart(self._session)
         if start.counters is None:
-            start.counters = plain_counters(self._session.namespace)
-        self.census.note_event()
+            start.counters = self.counters.at_step(self._session.namespace)
+        self._note_event()
         return start
 
     def note_step(self, optimizer: Any) -> None:
@@ -186,7 +199,7 @@ class Training:
         self.optimizers.setdefault(optimizer, 0)
         self.events_in_cell[2] += 1
         self.start = StepStart(self._session)
-        self.census.note_event()
+        self._note_event()
         if self._session.stopper is not None:
             self._session.stopper.note_step(_program_frames())
 

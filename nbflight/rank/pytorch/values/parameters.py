@@ -20,7 +20,7 @@ from nbflight.rank import stacks
 from nbflight.rank.insight.frame_variables import variables
 from nbflight.rank.pytorch.private import c10d, fsdp, models
 from nbflight.rank.pytorch.recovery.inventory import parameters_of
-from nbflight.rank.pytorch.recovery.reach import Reach
+from nbflight.rank.pytorch.recovery.reach import TensorReach
 from nbflight.rank.pytorch.values.fingerprints import digest
 from nbflight.rank.session import Session
 from nbflight.recording.values import NO_LINE, Line
@@ -175,7 +175,7 @@ class Parameters:
         for frame in reversed(list(stacks.outwards(sys._getframe(1)))):
             if stacks.is_users(frame.f_code) and frame.f_code.co_name != "<module>":
                 found |= variables(frame)
-        reach = Reach({name: value for name, value in found.items() if name[:1] != "_"}, quick=True)
+        reach = TensorReach({name: value for name, value in found.items() if name[:1] != "_"}, quick=True)
         for each, owner, parameters in unnamed:
             paths = [reach.path_to(parameter) for parameter in parameters]
             if each.kind == "ddp":

@@ -7,9 +7,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from nbflight.rank.pytorch.recovery import reach
+from nbflight.rank.abort import reach
 from nbflight.rank.pytorch.recovery.inventory import names_of_tensors
-from nbflight.rank.pytorch.recovery.reach import Reach
+from nbflight.rank.pytorch.recovery.reach import TensorReach
 
 
 class Slotted:
@@ -56,23 +56,26 @@ def with_attribute(tensor):
     ],
 )
 def test_a_tensor_is_found_and_named_wherever_it_is_kept(hold, name):
-    found = Reach({"x": hold(torch.ones(2)), "torch": torch})
+    found = TensorReach({"x": hold(torch.ones(2)), "torch": torch})
     assert names_of_tensors(found, lambda _: True) == [name]
 
 
 def test_several_tensors_are_named_by_what_holds_them():
     trainer = SimpleNamespace(ema=[torch.ones(1), torch.ones(1)], net=torch.nn.Linear(1, 1))
-    assert names_of_tensors(Reach({"trainer": trainer}), lambda _: True) == ["trainer.ema", "trainer.net"]
+    assert names_of_tensors(TensorReach({"trainer": trainer}), lambda _: True) == [
+        "trainer.ema",
+        "trainer.net",
+    ]
 
 
 def test_a_large_container_of_data_is_not_searched():
-    found = Reach({"data": [{"tokens": [1], "label": torch.ones(1)} for _ in range(50_000)]})
+    found = TensorReach({"data": [{"tokens": [1], "label": torch.ones(1)} for _ in range(50_000)]})
     assert len(found.found) == 1
     assert found.unsearched == []
 
 
 def test_a_search_that_is_cut_short_says_where(monkeypatch):
     monkeypatch.setattr(reach, "MAX_OBJECTS", 1000)
-    found = Reach({"grid": [[[] for _ in range(99)] for _ in range(99)], "near": torch.ones(1)})
+    found = TensorReach({"grid": [[[] for _ in range(99)] for _ in range(99)], "near": torch.ones(1)})
     assert found.unsearched == ["grid"]
     assert len(found.tensors()) == 1

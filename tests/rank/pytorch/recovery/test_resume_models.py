@@ -222,6 +222,7 @@ def test_tensors_outside_the_model_are_kept_and_what_moved_on_is_named(ranks, ba
         ema = [each.detach().clone() for each in model.parameters()]
         class Meter:
             total = torch.zeros((), device=device)
+        progress = {"steps": 0, "epochs": 3}
         batches, done = iter(torch.utils.data.DataLoader(range(99))), 0
         def step(leave=False):
             global done, doubled
@@ -233,7 +234,7 @@ def test_tensors_outside_the_model_are_kept_and_what_moved_on_is_named(ranks, ba
                 average.data.mul_(0.9).add_(parameter.data, alpha=0.1)
             Meter.total += loss.detach()
             doubled = model.module[0].bias.detach() * 2 + done
-            done += 1
+            done += 1; progress["steps"] += 1
         for _ in range(12): step()
         def state():
             return [each.tolist() for each in (*ema, Meter.total)]
@@ -247,6 +248,8 @@ def test_tensors_outside_the_model_are_kept_and_what_moved_on_is_named(ranks, ba
     assert "Meter" not in error
     assert ("Do not trust `doubled` on ranks 0, 2" in error) == (backend == "nccl")
     assert ("`done` is 14 and was 12" in error) == (backend == "nccl")
+    assert ("`progress['steps']` is 14 and was 12" in error) == (backend == "nccl")
+    assert "epochs" not in error
 
 
 def test_a_tensor_that_is_made_behind_the_hang_is_not_overwritten(ranks, backend):

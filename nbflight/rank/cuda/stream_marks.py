@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from typing import TYPE_CHECKING
 from weakref import WeakSet
 
 from nbflight.rank.cuda.driver import Event, Gpu
-from nbflight.rank.pytorch.private import c10d
-from nbflight.rank.session import Session
+
+if TYPE_CHECKING:
+    from nbflight.rank.session import Session
 
 
 class StreamMark:
@@ -20,8 +23,10 @@ class StreamMark:
 
 
 class StreamMarks:
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: Session, current_stream: Callable[[int], int]) -> None:
+        """``current_stream`` takes the index of a GPU."""
         self._session = session
+        self._current_stream = current_stream
         self._marks: WeakSet[StreamMark] = WeakSet()
 
     def now(self) -> StreamMark:
@@ -29,7 +34,8 @@ class StreamMarks:
         gpu = self._session.gpu
         if gpu is None or not self._session.tracker.busy:
             return StreamMark(None)
-        mark = StreamMark((gpu, gpu.record(c10d.current_stream(gpu.index))))
+        stream = self._current_stream(gpu.index)
+        mark = StreamMark(None if gpu.is_capturing(stream) else (gpu, gpu.record(stream)))
         self._marks.add(mark)
         return mark
 
