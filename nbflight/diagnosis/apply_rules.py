@@ -10,6 +10,7 @@ from nbflight.diagnosis.findings import Finding
 from nbflight.diagnosis.rule import Context, Rule
 from nbflight.diagnosis.rules.crossed_p2p import find_crossed_p2p
 from nbflight.diagnosis.rules.deadlock import find_deadlocks
+from nbflight.diagnosis.rules.early_exit import find_early_exits
 from nbflight.diagnosis.rules.logs import find_in_log
 from nbflight.diagnosis.rules.mismatch import find_mismatches
 from nbflight.diagnosis.rules.missing import find_missing
@@ -29,6 +30,7 @@ RULES: tuple[Rule, ...] = (
     find_deadlocks,
     find_missing,
     find_crossed_p2p,
+    find_early_exits,
     find_stalls,
     find_mismatches,
     find_unrecorded,

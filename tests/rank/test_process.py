@@ -102,6 +102,23 @@ dist.all_reduce(torch.ones(1), async_op=not rank)
         assert job.wait() == [0, 0]
 
 
+def test_a_rank_that_exits_with_an_operation_still_queued_is_blamed(tmp_path, backend):
+    if backend != "nccl":
+        pytest.skip("only a GPU has a queue")
+    code = """
+x = torch.ones(1, device=device)
+dist.all_reduce(x); x.item()
+while rank and not os.path.exists("go"): time.sleep(0.05)
+dist.all_reduce(x)
+if rank: x.item(); time.sleep(600)
+"""
+    quick = {"NBFLIGHT_STALL_AFTER": "1", "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0"}
+    with Scripts(tmp_path, START + code, 2, BACKEND=backend, **quick) as job:
+        assert "Rank 0 exited before all_reduce #3" in job.wait_for_verdict("had not called it by then")
+        (tmp_path / "go").touch()
+        assert "Rank 0 exited before all_reduce #3" in job.wait_for_verdict("in it at")
+
+
 def test_errors_that_a_program_can_handle_leave_its_groups_whole(tmp_path):
     code = """
 from datetime import timedelta
