@@ -33,8 +33,9 @@ class Arrays:
 
     @property
     def _gpu(self) -> Gpu | None:
-        """None unless CuPy is in use."""
-        return self._session.gpu if hasattr(sys.modules.get("cupy"), "ndarray") else None
+        """None unless CuPy is in use, in a job that goes on after an abort."""
+        has_cupy = hasattr(sys.modules.get("cupy"), "ndarray")
+        return self._session.gpu if has_cupy and self._session.folder.kind.survives_abort else None
 
     def _list(self) -> WeakValueDictionary[int, Any]:
         found = _ArrayReach(variables_of(self._session), quick=True).arrays() if self._gpu else []
@@ -67,11 +68,15 @@ class Arrays:
         def names(is_meant: Callable[[Block], bool]) -> list[str]:
             return names_of(path for block, _, path in blocks if is_meant(block))
 
+        overwritten = names(lambda it: is_written(it.address, it.size))
+        computed = names(lambda it: it in doubtful and not is_written(it.address, it.size))
+        unsaved = names(lambda it: it not in saved) + reach.unsearched if was_needed else []
+        earlier = self._report or RankReport(rank=self._session.rank)  # A cell can be aborted twice.
         report = RankReport(
             rank=self._session.rank,
-            written=names(lambda it: is_written(it.address, it.size)),
-            computed=names(lambda it: it in doubtful and not is_written(it.address, it.size)),
-            unsaved=names(lambda it: it not in saved) + reach.unsearched if was_needed else [],
+            written=sorted({*earlier.get("written", []), *overwritten}),
+            computed=sorted({*earlier.get("computed", []), *computed}),
+            unsaved=sorted({*earlier.get("unsaved", []), *unsaved}),
         )
         if self._session.role.runs_cells:
             self._report = report

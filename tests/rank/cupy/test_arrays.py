@@ -39,6 +39,7 @@ step()
 assert total[0, 0] == 2 and "torch" not in sys.modules
 comm.stop()
 """
+HANG = "if rank: dist.all_reduce(x); total += 7; late = total + 1"
 
 
 @pytest.mark.parametrize(
@@ -62,7 +63,8 @@ def test_a_scripts_arrays_are_kept_and_the_rest_is_named(tmp_path, blocker, is_c
         assert "trust" not in job.output(1)
 
 
-def test_arrays_are_kept_in_a_job_whose_groups_are_pytorchs(notebook):
+@pytest.fixture
+def with_arrays(notebook):
     notebook.start_ranks(2, "nccl", "--stall-after 1")
     notebook.run(
         """
@@ -73,9 +75,37 @@ def test_arrays_are_kept_in_a_job_whose_groups_are_pytorchs(notebook):
         total += 0; (total + 1).get()
         """
     )
-    code = "%%ranks\nif rank: dist.all_reduce(x); total += 7; late = total + 1"
-    error = hang_and_abort(notebook, code)
+    return notebook
+
+
+def assert_kept_or_named(notebook, report):
     assert notebook.rank_values("total.sum().item()") == [0, 0]
-    assert "`late` on rank 1: the values may come" in error
-    assert "Do not trust `x`, `shared` on rank 1" in error
-    assert "`total`" not in error
+    assert "`late` on rank 1: the values may come" in report
+    assert "Do not trust `x`, `shared` on rank 1" in report
+    assert "`total`" not in report
+
+
+def test_arrays_are_kept_in_a_job_whose_groups_are_pytorchs(with_arrays):
+    error = hang_and_abort(with_arrays, f"%%ranks\n{HANG}")
+    assert_kept_or_named(with_arrays, error)
+
+
+def test_a_second_abort_of_one_cell_keeps_the_names_from_the_first(with_arrays):
+    cell = with_arrays.begin(
+        f"""
+        %%ranks
+        import contextlib, time, nbflight
+        from nbflight.rank.session import active
+        {HANG}
+        while rank == 0 and active[0].epoch < 2:
+            with contextlib.suppress(nbflight.Aborted):
+                time.sleep(600)
+        time.sleep(600)
+        """
+    )
+    monitor = with_arrays.monitor()
+    wait_for_finding(monitor, "missing")
+    assert [each["rank"] for each in monitor.abort()["stuck"]] == [0]
+    assert monitor.abort()["stuck"] == []
+    assert cell.wait(60).error_name == "Aborted"
+    assert_kept_or_named(with_arrays, cell.error)

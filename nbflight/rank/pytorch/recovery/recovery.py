@@ -103,7 +103,8 @@ class Recovery:
         if self._snapshot is not None:
             self._doubtful += self._snapshot.put_back()
             left_out = holds_any([each.data_ptr() for each in self._snapshot.left_out])
-            report["unsaved"] = sorted({*names_of_tensors(reach, left_out), *reach.unsearched})
+            unsaved = [*names_of_tensors(reach, left_out), *reach.unsearched]
+            report["unsaved"] = sorted({*report.get("unsaved", []), *unsaved})
             report["rescued_bytes"] = self._snapshot.size
             report["undone_steps"] += self.steps.undo_queued()
         elif self._failure:
