@@ -1,5 +1,10 @@
 """Abort in a program that is not one of a notebook's ranks."""
 
+import os
+import shutil
+import subprocess
+import sys
+
 import pytest
 
 from tests.support.hangs import wait_for_finding
@@ -37,6 +42,18 @@ dist.destroy_process_group()
         for rank in range(2):
             assert "caught:" in job.output(rank)
             assert "moved by 2.0" in job.output(rank)
+
+
+@pytest.mark.full
+@pytest.mark.skipif(not shutil.which("runsc") or os.geteuid() != 0, reason="needs gVisor's runsc, and root")
+def test_gloo_is_aborted_under_gvisor():
+    test = f"{__file__}::{test_a_script_that_catches_the_abort_goes_on.__name__}[gloo]"
+    sandbox = ["runsc", "--network=none", "--ignore-cgroups", "do"]
+    # By name, gVisor's loopback gives one rank an IPv4 address and another an IPv6 address.
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": ""}
+    command = [*sandbox, sys.executable, "-m", "pytest", "-q", test]
+    result = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+    assert "1 passed" in result.stdout, result.stdout + result.stderr
 
 
 def test_an_abort_leaves_no_mode_on_in_a_rank_that_was_switching_it(tmp_path, backend):
