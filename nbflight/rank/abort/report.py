@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator
+from itertools import islice
 from typing import TypeVar
 
 from nbflight.job.kinds import NOTEBOOK_RANK, RankRole
@@ -172,14 +173,19 @@ def _left_ahead(reports: list[RankReport]) -> Iterator[str]:
         yield f"On {rank_list(ranks)}, the loop ran ahead: {text} at the dropped step."
     for loaders, ranks in _where_listed((each["rank"], each.get("loaders_ahead")) for each in reports):
         yield f"On {rank_list(ranks)}, {_names(loaders)} has already yielded the dropped step's batch."
-    if not any(report.get("repairs") or report.get("rewound") for report in reports):
-        return
+    if any(report.get("repairs") or report.get("rewound") for report in reports):
+        yield from islice(_unequal_counters(reports), _MAX_NAMES)
+
+
+def _unequal_counters(reports: list[RankReport]) -> Iterator[str]:
+    """Those that would differ even if they were set back on the ranks that ran ahead."""
     lead = 1 + max(report.get("undone_steps", 0) for report in reports)
     names = set.intersection(*(set(report.get("counters", ())) for report in reports))
-    for name in sorted(names.difference(*ahead.values()))[:_MAX_NAMES]:
+    for name in sorted(names):
         values = {report["rank"]: report["counters"][name] for report in reports}
+        set_back = [each.get("counters_ahead", {}).get(name, [each["counters"][name]])[0] for each in reports]
         is_rank_number = list(values) == list(values.values())
-        if 0 < max(values.values()) - min(values.values()) <= lead and not is_rank_number:
+        if 0 < max(set_back) - min(set_back) <= lead and not is_rank_number:
             sides = _disagreement(values.items())
             yield f"`{name}` is not the same on every rank ({sides}). If it counts steps, make it equal."
 
