@@ -37,6 +37,7 @@ class Survey(TypedDict):
     unsettled: list[str]  # The kind of each DDP model whose buckets are not final yet.
     models: Models
     is_mid_step: bool
+    changed_counters: list[str]  # The integers that the cell has changed.
 
 
 class _OfRank(TypedDict):
@@ -68,7 +69,7 @@ class RankReport(_OfRank, total=False):
     rewound: bool  # Random state and running statistics were set back to the step's start.
     loaders_ahead: list[str]  # Iterators that have already yielded the step's batch.
     counters_ahead: dict[str, list[int]]  # Each variable's value at that step, and now.
-    counters: dict[str, int]  # The integers that the cell has changed.
+    counters: dict[str, int]  # The integers that the cell has changed on any rank.
 
     # What the user must set up again.
     graphs_reset: bool

@@ -28,6 +28,7 @@ from nbflight.protocol.requests import CellId, Join, JoinError, UnusableGpuError
 from nbflight.protocol.states import RankState
 from nbflight.rank import autostart
 from nbflight.rank import session as sessions
+from nbflight.rank.abort.counters import all_counters
 from nbflight.rank.cuda import driver
 from nbflight.rank.definitions import COLLECTIVES
 from nbflight.rank.environment import environment
@@ -223,7 +224,8 @@ def survey() -> Survey:
     session.aborter.restore()
     gpu_error = _gpu_error(session)
     unsettled = filterfalse(world.recovery.is_settled, world.recovery.inventory().replicas) if world else ()
-    start = world.recovery.training.start if world else None
+    training = world.recovery.training if world else None
+    start = training.start if training else None
     return {
         "rank": session.rank,
         "groups": [
@@ -236,6 +238,7 @@ def survey() -> Survey:
         "unsettled": list(map(models.structure_key, unsettled)),
         "models": world.recovery.state() if world and not gpu_error else no_models(),
         "is_mid_step": start is not None and start.has_begun,
+        "changed_counters": training.counters.changed_in_cell(session.namespace) if training else [],
     }
 
 
@@ -294,7 +297,9 @@ def _recover_models(world: World, surveys: list[Survey], can_copy: bool) -> Rank
         recovery.forget_inventory()
     report["repairs"] = repair.done
     report["was_given_model"] = rank in repair.receivers
-    report["counters"] = recovery.training.counters.changed_in_cell(world.session.namespace)
+    changed = {name for each in surveys for name in each["changed_counters"]}
+    counters = all_counters(world.session.namespace)
+    report["counters"] = {name: counters[name] for name in changed.intersection(counters)}
     return report
 
 

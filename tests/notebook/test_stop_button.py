@@ -261,6 +261,12 @@ def test_one_ranks_exception_while_the_others_go_on(ranks, kind, place, culprit)
     assert ranks.rank_values(f"is_as_if_never_stopped(run, {done + 3})") == [True] * 3
 
 
+def test_a_counter_is_named_though_one_rank_raised_before_the_cell_first_changed_it(ranks):
+    ranks.run("%%ranks\nrun = None; gc.collect()\nrun = build('ddp')\nfor _ in range(3): step(run)")
+    error = hang_and_abort(ranks, RAISING.format(rank=2, place="step", until=9), "raised")
+    assert "`run.steps` is not the same" in error
+
+
 @pytest.mark.parametrize("kind", ["ddp", "fsdp2"])
 def test_one_ranks_exception_in_the_last_step_needs_no_abort(ranks, kind):
     ranks.run(f"%%ranks\nrun = None; gc.collect()\nrun = build({kind!r})")

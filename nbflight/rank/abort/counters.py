@@ -29,9 +29,8 @@ class Counters:
         self._at_cell = self._at_search = all_counters(namespace)
         self._steps = 0
 
-    def changed_in_cell(self, namespace: dict[str, Any]) -> dict[str, int]:
-        now = all_counters(namespace)
-        return {name: value for name, value in now.items() if self._at_cell.get(name) != value}
+    def changed_in_cell(self, namespace: dict[str, Any]) -> list[str]:
+        return [name for name, value in all_counters(namespace).items() if self._at_cell.get(name) != value]
 
     def at_step(self, namespace: dict[str, Any]) -> dict[str, int]:
         self._steps += 1
